@@ -1,0 +1,101 @@
+"""Where tests get their devices, and the rules for leaving a test out."""
+
+import gc
+import os
+
+import pytest
+import torch
+
+from tests import simdev
+
+GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+WHY_NO_SIM = pytest.StashKey[str]()
+
+
+def pytest_configure(config):
+    # This cannot wait for a fixture: autograd counts the devices once, at the first backward pass.
+    if GPUS:
+        config.stash[WHY_NO_SIM] = "the simulated devices would take torch.accelerator over from this machine's GPUs"
+        return
+    try:
+        simdev.register()
+    except simdev.Unavailable as reason:
+        config.stash[WHY_NO_SIM] = str(reason)
+
+
+def pytest_collection_modifyitems(config, items):
+    # Deselected rather than skipped, so that a skip always means something is missing.
+    if not GPUS:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
+        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_skip_in_ci((yield))
+
+
+def _fail_skip_in_ci(report):
+    # pytest files an expected failure under skips too.
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail"):
+        path, line, reason = report.longrepr
+        report.outcome = "failed"
+        report.longrepr = f"A skip is a failure when CI is set. {path}:{line}: {reason}"
+    return report
+
+
+def _require_sim(config):
+    if WHY_NO_SIM in config.stash:
+        pytest.skip(config.stash[WHY_NO_SIM])
+
+
+def _device_lists():
+    if not GPUS:
+        return {"sim": simdev.DEVICES}
+    if len(GPUS) > 1:
+        return {"cuda": GPUS}
+    # One GPU twice runs real kernels side by side; a GPU and the CPU show a missing transfer.
+    return {"cuda+cuda": ["cuda:0", "cuda:0"], "cuda+cpu": ["cuda:0", "cpu"]}
+
+
+@pytest.fixture(params=list(_device_lists()))
+def devices(request):
+    """The device strings for a multi-device test: at least two, not always distinct."""
+    if not GPUS:
+        _require_sim(request.config)
+    return list(_device_lists()[request.param])
+
+
+@pytest.fixture
+def workers(devices):
+    """`workers(n)` gives n device strings, cycling through `devices`."""
+    return lambda count: [devices[index % len(devices)] for index in range(count)]
+
+
+@pytest.fixture
+def sim(request):
+    """The simdev module with its counters reset, for byte counts, capacities and broken links."""
+    _require_sim(request.config)
+    if any(simdev.live()):
+        gc.collect()  # An earlier test's garbage would count against this one, then vanish partway through it.
+    simdev.reset()
+    return simdev
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def float64():
+    """Make float64 the default dtype for the test."""
+    previous = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(previous)

@@ -1,0 +1,97 @@
+// The one translation unit: hands the parts to torch as its PrivateUse1 backend, and exports what Python calls.
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <torch/library.h>
+
+#include "autocast.h"
+#include "fallback.h"
+#include "links.h"
+
+namespace sim {
+namespace {
+
+using std::optional;
+using torch::CppFunction;
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetAllocator(c10::kCPU); }
+  void resizePrivateUse1Bytes(const Storage& storage, size_t size) const override {
+    reallocate(storage, size, storage);
+  }
+};
+
+Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout>, optional<Device> device,
+             optional<bool> /*pin_memory*/, optional<c10::MemoryFormat> format) {
+  c10::DeviceGuard guard(device.value_or(Device(kSim)));
+  return at::detail::empty_generic(size, &Allocator::get(), DispatchKeySet(DispatchKey::PrivateUse1),
+                                   c10::dtype_or_default(dtype), format);
+}
+
+Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, optional<c10::ScalarType> dtype,
+                     optional<c10::Layout>, optional<Device> device, optional<bool> /*pin_memory*/) {
+  c10::DeviceGuard guard(device.value_or(Device(kSim)));
+  return at::detail::empty_strided_generic(size, stride, &Allocator::get(), DispatchKeySet(DispatchKey::PrivateUse1),
+                                           c10::dtype_or_default(dtype));
+}
+
+void record_stream(Tensor&, Stream) {}
+
+// Never destroyed: a library takes its kernels with it.
+torch::Library& library(const char* name_space, DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+}
+
+void register_kernels() {
+  for (auto key : {DispatchKey::PrivateUse1, DispatchKey::NestedTensorPrivateUse1})
+    library("_", key).fallback(CppFunction::makeFromBoxedFunction<&run_on_host>());
+
+  torch::Library& aten = library("aten", DispatchKey::PrivateUse1);
+  aten.impl("empty.memory_format", &empty);
+  aten.impl("empty_strided", &empty_strided);
+  aten.impl("_copy_from", &copy_from);
+  aten.impl("record_stream", &record_stream);
+  for (auto name : {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
+                    "set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset"})
+    aten.impl(name, CppFunction::makeFromBoxedFunction<&run_on_metadata>());
+  // These have a generic kernel, which wins over a fallback and then fails or takes another path off the CPU.
+  for (auto name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
+    aten.impl(name, CppFunction::makeFromBoxedFunction<&run_on_host>());
+
+  // copy_from honours the lazy bits itself. torch would resolve them with a copy, which would recurse for ever.
+  for (auto key : {DispatchKey::Conjugate, DispatchKey::Negative})
+    library("aten", key).impl("_copy_from", CppFunction::makeFallthrough());
+
+  library("_", DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
+  register_autocast_policies(library("aten", DispatchKey::AutocastPrivateUse1));
+}
+
+}  // namespace
+
+// Python checks every index first, since an exception cannot cross ctypes.
+extern "C" {
+
+void sim_register() {
+  c10::impl::registerDeviceGuard(kSim, new DeviceRuntime);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  c10::SetAllocator(kSim, &Allocator::get());
+  register_kernels();
+}
+
+int sim_current_device() { return current_device; }
+
+int64_t sim_exchange_capacity(int device, int64_t nbytes) { return Allocator::get().exchange_capacity(device, nbytes); }
+
+bool sim_exchange_broken(int source, int target, bool broken) { return links[source][target].broken.exchange(broken); }
+
+int64_t sim_moved(int source, int target) { return links[source][target].moved; }
+
+void sim_reset_moved() {
+  for (auto& row : links)
+    for (Link& link : row) link.moved = 0;
+}
+
+}  // extern "C"
+}  // namespace sim
