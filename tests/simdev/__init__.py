@@ -14,8 +14,8 @@ Once they are registered, torch.accelerator reports "sim", even beside a real GP
 Limits:
 - Backward runs a thread for each device, so sums across devices vary in the last bits.
   torch.autograd.set_multithreading_enabled(False) makes them repeat.
-- All devices draw from the CPU's random generator.
-- Sparse tensors are not supported, and Gloo rejects these devices.
+- All devices draw from the CPU's random generator: there is no torch.Generator("sim").
+- Sparse tensors and Event.elapsed_time are not supported, and Gloo rejects these devices.
 - They cannot show speed, stream races, non_blocking mistakes, NCCL, cuDNN, kernel workspaces or fragmentation.
 """
 
