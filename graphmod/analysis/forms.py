@@ -1,0 +1,107 @@
+"""What analysis knows of a value: everything but its numbers."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from graphmod.analysis.calls import literal_key
+from graphmod.errors import dtype_name
+from graphmod.tables import LITERALS, Leaf, outline
+
+
+@dataclass(frozen=True, slots=True)
+class Axis(Leaf):
+    """Where the rows of the batch lie: dimension `dim`, seen as `[outer, rows, inner]` flattened.
+
+    `[batch, time, width]` viewed as `[batch * time, width]` has `inner=time`, and its time-major twin `outer=time`.
+    """
+
+    dim: int
+    outer: int = 1
+    inner: int = 1
+
+    def size(self, rows: int) -> int:
+        return self.outer * rows * self.inner
+
+
+@dataclass(frozen=True, slots=True)
+class Cut(Leaf):
+    """The workers that share a batch, and the rows of each."""
+
+    devices: tuple[torch.device, ...]
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def of(rows: int, devices: tuple[torch.device, ...]) -> "Cut":
+        """As even as can be. Workers that would get no row are left out, but one always remains."""
+        size, extra = divmod(rows, len(devices))
+        sizes = tuple(size + (worker < extra) for worker in range(max(1, min(rows, len(devices)))))
+        return Cut(devices[: len(sizes)], sizes)
+
+    @property
+    def rows(self) -> int:
+        return sum(self.sizes)
+
+
+@dataclass(frozen=True, slots=True)
+class Form(Leaf):
+    """A tensor. `shape` is that of the whole batch.
+
+    With a `cut`, each worker has a piece along `axis`, or a copy if `axis` is None.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    order: tuple[int, ...] | None = None  # Dimensions from slowest to fastest in memory, unless contiguous.
+    cut: Cut | None = None
+    axis: Axis | None = None
+
+    def __repr__(self) -> str:
+        return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+    def shape_at(self, rows: int) -> tuple[int, ...]:
+        if self.axis is None:
+            return self.shape
+        return (*self.shape[: self.axis.dim], self.axis.size(rows), *self.shape[self.axis.dim + 1 :])
+
+
+@dataclass(frozen=True, slots=True)
+class Count(Leaf):
+    """A Python value that follows the number of rows, such as `x.size(0)`."""
+
+    cut: Cut
+    values: tuple[tuple[int, Any], ...]  # For the whole batch, then for each size of shard.
+
+    def at(self, rows: int) -> Any:
+        return dict(self.values)[rows]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a meta tensor of the same shape can stand in for it."""
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return ordinary and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    if tensor.is_contiguous() or 0 in (strides := tensor.stride()):
+        return None
+    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -strides[dim]))
+    return None if order == tuple(range(tensor.dim())) else order
+
+
+def form_of(tensor: torch.Tensor) -> Form:
+    return Form(tuple(tensor.shape), tensor.dtype, tensor.device, memory_order(tensor))
+
+
+def _key(leaf: Any) -> Hashable:
+    if isinstance(leaf, Leaf | torch.dtype):
+        return leaf
+    return (type(leaf), literal_key(leaf)) if isinstance(leaf, LITERALS) else type(leaf)
+
+
+def signature(forms: Any) -> Hashable:
+    """A key for a table of forms. Of an object that is no literal only the type counts."""
+    return outline(forms, _key)

@@ -1,0 +1,199 @@
+"""Shapes and dtypes of nodes as they are declared, with the batch and other sizes left free.
+
+A call is tried three times, with three values for each free size. A size that is the same each time is fixed.
+"""
+
+import os
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphmod import internals
+from graphmod.analysis.kernels import empty
+from graphmod.analysis.sandbox import NeedsInput, Outcome, try_call
+from graphmod.analysis.standins import StandIns
+from graphmod.devices import CPU
+from graphmod.errors import dtype_name
+from graphmod.ir.standard import is_standard_call
+from graphmod.ir.structure import Declared, Ref
+from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, outline, refill
+
+_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+_ABOUT_STAND_INS = re.compile(r"meta|device|cuda|cpu|data pointer|storage|numpy|grad", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Free(Leaf):
+    """A size, or another Python value, that varies. It holds its value in each trial.
+
+    The last trial is very small, to find sizes that are only capped, as by `x[:, :5]`. It may fail, and is then None.
+    """
+
+    values: tuple[Any, Any, Any]
+
+    def __repr__(self) -> str:
+        return "batch" if self.values[:2] == BATCH.values[:2] else "?"
+
+
+BATCH, ANY = Free((12, 20, 1)), Free((64, 96, 1))
+
+
+@dataclass(frozen=True, slots=True)
+class Spec(Leaf):
+    """What is known of a tensor before a graph runs."""
+
+    sizes: tuple[int | Free, ...]
+    dtype: torch.dtype
+    assumed: bool = False  # The dtype goes back to an input that declared none.
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """The sizes, with None for one that is free."""
+        return tuple(size if isinstance(size, int) else None for size in self.sizes)
+
+    def __repr__(self) -> str:
+        return f"{dtype_name(self.dtype)}[{', '.join(map(repr, self.sizes))}]"
+
+
+class Mismatch(Exception):
+    """The call fails on operands of these shapes, whatever their free sizes."""
+
+
+def spec_of_input(declared: Declared) -> Spec | None:
+    if (sizes := declared.sizes(BATCH)) is None:
+        return None
+    dtype = declared.dtype or torch.get_default_dtype()
+    return Spec(tuple(ANY if size is None else size for size in sizes), dtype, declared.dtype is None)
+
+
+class _Inference:
+    def __init__(self, target: Callable[..., Any], arguments: Any) -> None:
+        self.target, self.arguments = target, arguments
+        self.specs: list[Spec] = leaves(arguments, Spec)
+        self.free: list[Free] = [size for spec in self.specs for size in spec.sizes if isinstance(size, Free)]
+        self.free += leaves(arguments, Free)
+        plain = map_type((Spec, Free), lambda _: Ref(0), arguments)
+        self.standard = is_standard_call(target, *plain)
+
+    def attempt(self, value_of: Callable[[Free], Any], dtype: torch.dtype | None) -> Outcome:
+        def make(leaf: Any) -> Any:
+            if isinstance(leaf, Spec):
+                shape = tuple(value_of(size) if isinstance(size, Free) else size for size in leaf.sizes)
+                return empty(shape, dtype if dtype and leaf.assumed else leaf.dtype)
+            return value_of(leaf) if isinstance(leaf, Free) else leaf
+
+        def arguments() -> Any:
+            return map_leaves(make, self.arguments)
+
+        return try_call(self.target, arguments, StandIns(CPU), grad=False, standard=self.standard)
+
+    def trial(self, number: int, dtype: torch.dtype | None) -> Outcome:
+        return self.attempt(lambda free: free.values[number], dtype)
+
+    def first_trial(self, dtype: torch.dtype | None) -> Outcome:
+        """Also gives each lazy module on the way its weights, unless their shape would hang on a free size."""
+        while isinstance(lazy := (outcome := self.trial(0, dtype)).error, NeedsInput):
+            other = self.trial(1, dtype).error
+            if not isinstance(other, NeedsInput) or _widths(lazy) != _widths(other):
+                break
+            internals.initialise_lazy(lazy.module, *lazy.call)
+        return outcome
+
+    def dtypes(self) -> Iterator[torch.dtype | None]:
+        """What an input that declared no dtype may turn out to hold."""
+        yield None
+        if any(spec.assumed for spec in self.specs):
+            weights = [weight for module in leaves(self.target, nn.Module) for weight in module.parameters()]
+            others = [tensor.dtype for tensor in weights + leaves(self.arguments, (torch.Tensor, Spec))]
+            yield from dict.fromkeys([*others, torch.int64, torch.bool, torch.complex64, torch.float32])
+
+    def works_at_some_size(self, error: BaseException) -> bool:
+        """Whether other values of the free sizes would do, such as those that the error itself mentions."""
+        numbers = {int(number) for number in re.findall(r"\d+", str(error))}
+        numbers |= {size for spec in self.specs for size in spec.shape if size}
+        tries = [*sorted(numbers - {0, 1})[:8], 2, 256]
+        for number in tries if self.free else ():
+            for everywhere in (True, False):
+
+                def value_of(free: Free, number: int = number, everywhere: bool = everywhere) -> Any:
+                    changed = isinstance(free.values[0], int) and (everywhere or repr(free) != "batch")
+                    return number if changed else free.values[0]
+
+                if not self.attempt(value_of, None).error:
+                    return True
+        return False
+
+
+def _widths(lazy: NeedsInput) -> Any:
+    """The sizes of its input that a lazy module takes its weights' shapes from."""
+    shapes = [tuple(tensor.shape) for tensor in leaves(lazy.call, torch.Tensor)]
+    if isinstance(lazy.module, nn.LazyLinear):
+        return [shape[-1:] for shape in shapes]
+    standard = type(lazy.module).__module__.startswith("torch.nn.")
+    return [shape[1:2] if standard else shape[1:] for shape in shapes]
+
+
+def _is_mistake(error: BaseException) -> bool:
+    """Whether PyTorch itself refused the call, and not because of the stand-ins."""
+    if isinstance(error, NotImplementedError) or not isinstance(error, Exception):
+        return False
+    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+    return raised_in.startswith(_LIBRARIES) and not _ABOUT_STAND_INS.search(str(error))
+
+
+def _merge(versions: tuple[Any, ...], assumed: bool) -> Any:
+    def size(*values: Any) -> Any:
+        return values[0] if all(value == values[0] for value in values) else Free((*values, None)[:3])
+
+    if not isinstance(versions[0], torch.Tensor):
+        return size(*versions)
+    sizes = tuple(size(*each) for each in zip(*[tensor.shape for tensor in versions], strict=True))
+    return Spec(sizes, versions[0].dtype, assumed)
+
+
+def _nesting(result: Any) -> Any:
+    return outline(result, lambda leaf: leaf.dim() if isinstance(leaf, torch.Tensor) else type(leaf))
+
+
+def infer(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The specs of a call's result, from arguments that hold specs, or None if they cannot be known.
+
+    Raises `Mismatch` if the call is sure to fail.
+    """
+    inference = _Inference(target, (args, kwargs))
+    errors = []
+    for dtype in inference.dtypes():
+        first = inference.first_trial(dtype)
+        if not first.error:
+            break
+        if not _is_mistake(first.error):
+            return None
+        errors.append(first.error)
+    else:
+        if inference.works_at_some_size(errors[0]):
+            return None
+        raise Mismatch(str(errors[0])) from errors[0]
+    results = [first.result]
+    for number in (1, 2) if inference.free else ():
+        if any(free.values[number] is None for free in inference.free):
+            continue
+        outcome = inference.trial(number, dtype)
+        if not outcome.error and _nesting(outcome.result) == _nesting(first.result):
+            results.append(outcome.result)
+        elif number == 1:
+            return None
+    if not all(isinstance(leaf, (torch.Tensor, *LITERALS)) for leaf in leaves(first.result)):
+        return None
+    assumed = any(spec.assumed for spec in inference.specs)
+    merged = [_merge(versions, assumed) for versions in zip(*map(leaves, results), strict=True)]
+    return refill(first.result, merged)
+
+
+def concrete(spec: Spec, rows: int) -> tuple[int, ...]:
+    """A shape that the spec allows."""
+    return tuple(size if isinstance(size, int) else rows if size == BATCH else size.values[0] for size in spec.sizes)

@@ -1,0 +1,155 @@
+"""Choosing, step by step, the axis along which each operand is cut.
+
+Every choice is proved before it is used, so a poor guess at the batch axis can cost speed but never a result.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphmod.analysis.forms import Axis, Count, Cut, Form, signature
+from graphmod.analysis.mirror import fingerprint
+from graphmod.analysis.verdict import Conditions, Verdict, judge
+from graphmod.caches import Variants
+from graphmod.ir.steps import Lowered, Step
+from graphmod.ir.structure import Ref
+from graphmod.tables import Leaf, leaves, refill
+
+_MAX_TRIES = 24
+_MAX_SURPRISES = 4  # In one call. After that the step's code is taken to be beyond following.
+
+
+@dataclass(frozen=True, slots=True)
+class Batch(Leaf):
+    """The batch of one call: of a data-parallel table, or of the whole graph under the "data" strategy."""
+
+    cut: Cut
+    home: torch.device  # Where results go.
+    dim: int  # The axis to try first.
+    known: tuple[tuple[Ref, int], ...]  # The values that are known to hold the batch, each with its axis.
+    never: frozenset[Ref] = frozenset()
+
+
+@dataclass(frozen=True)
+class Decision(Leaf):
+    verdict: Verdict
+    cut: Cut
+    operands: dict[Ref, Any]  # Their forms, with the axes that the verdict assumes.
+
+    @property
+    def splits(self) -> bool:
+        """Whether shards get different work, as opposed to a copy each of the same."""
+        return self.verdict.reason is None and any(form.axis for form in leaves(self.operands, Form))
+
+
+class Splitter:
+    """Makes and remembers the decisions for one lowered graph."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
+        self._stored = frozenset(stored.ref for stored in lowered.stored)
+        self._decisions: Variants[Decision] = Variants(64 * len(lowered.steps) + 256)
+        self._answers: dict[Ref, list[Any]] = {}
+        self._beyond_following: dict[Ref, list[Any]] = {}
+        self._descendants = functools.cache(self._find_descendants)
+
+    def decide(self, step: Step, forms: dict[Ref, Any], batch: Batch, conditions: Conditions) -> Decision:
+        operands = {ref: forms[ref] for ref in step.operands}
+        if self._beyond_following.get(step.ref) == (settings := fingerprint(step.modules)):
+            return Decision(
+                Verdict(step, settings, reason="does not do the same from call to call"), batch.cut, operands
+            )
+        key: Hashable = (step.ref, signature(list(operands.values())), batch, conditions)
+        decision = self._decisions.find(key, lambda decision: decision.verdict.holds())
+        return decision or self._decisions.add(key, self._search(step, operands, batch, conditions))
+
+    def surprise(self, step: Step, answers: list[Any], times: int) -> None:
+        """A shard did something other than what was proved, after reading `answers` from tensors."""
+        self._decisions.discard(lambda decision: decision.verdict.step is step)
+        self._answers[step.ref] = answers
+        if times >= _MAX_SURPRISES:
+            self._beyond_following[step.ref] = fingerprint(step.modules)
+
+    def _search(self, step: Step, operands: dict[Ref, Any], batch: Batch, conditions: Conditions) -> Decision:
+        if refusal := self._refusal(operands, batch):
+            return Decision(Verdict(step, fingerprint(step.modules), reason=refusal), batch.cut, operands)
+        rejected: list[Decision] = []
+        for axes in itertools.islice(self._choices(step, operands, batch), _MAX_TRIES):
+            forms = [
+                dataclasses.replace(form, axis=axis) for form, axis in zip(leaves(operands, Form), axes, strict=True)
+            ]
+            cut = refill(operands, forms, Form)
+            verdict = judge(step, cut, batch.cut, batch.home, conditions, self._stored, self._answers.get(step.ref, ()))
+            if verdict.reason is None or verdict.final:
+                return Decision(verdict, batch.cut, cut)
+            rejected.append(Decision(verdict, batch.cut, cut))
+        if rejected:
+            return next((each for each in rejected if "does not run" not in str(each.verdict.reason)), rejected[0])
+        return Decision(
+            Verdict(step, fingerprint(step.modules), reason="has no batch axis in its input"), batch.cut, operands
+        )
+
+    @staticmethod
+    def _refusal(operands: dict[Ref, Any], batch: Batch) -> str | None:
+        if leaves(operands, (torch.Tensor, nn.utils.rnn.PackedSequence)):
+            return "takes a packed sequence, or a tensor that is not dense"
+        if any(count.cut != batch.cut for count in leaves(operands, Count)):
+            return "takes a size from another data-parallel region"
+        return None
+
+    def _choices(self, step: Step, operands: dict[Ref, Any], batch: Batch) -> Iterator[tuple[Axis | None, ...]]:
+        """Axes for the operands' tensors: the likeliest first, then with one or two changed."""
+        tensors = [(ref, form) for ref, value in operands.items() for form in leaves(value, Form)]
+        if len(batch.cut.sizes) == 1:
+            yield (None,) * len(tensors)
+            return
+        follows = self._descendants(tuple(ref for ref, _ in batch.known))
+        weighted = any(True for module in step.modules for _ in module.parameters())
+        eager = weighted and not any(ref in follows for ref in operands)
+        layouts = [form.axis for _, form in tensors if form.axis and form.cut == batch.cut]
+        options = [self._options(ref, form, batch, ref in follows, eager, layouts) for ref, form in tensors]
+        best = tuple(each[0] for each in options)
+        # With nothing to cut, each worker may compute its own copy, if that is cheap and needs no gather.
+        copies = not weighted and all(ref not in follows or form.cut == batch.cut for ref, form in tensors)
+        if any(best) or copies or leaves(operands, Count):
+            yield best
+        changes = [(place, axis) for place, each in enumerate(options) for axis in each[1:]]
+        for changed in itertools.chain(zip(changes), itertools.combinations(changes, 2)):
+            axes = tuple(dict(changed).get(place, axis) for place, axis in enumerate(best))
+            if any(axes) and len(dict(changed)) == len(changed):
+                yield axes
+
+    def _options(
+        self, ref: Ref, form: Form, batch: Batch, follows: bool, eager: bool, layouts: list[Axis]
+    ) -> list[Axis | None]:
+        if form.axis and form.cut == batch.cut:
+            return [form.axis] if follows else [form.axis, None]
+        if ref in batch.never or ref in self._stored:
+            return [None]
+        rows = batch.cut.rows
+        if (known := dict(batch.known).get(ref)) is not None and form.shape[known : known + 1] == (rows,):
+            return [Axis(known)]
+        dims = sorted(range(len(form.shape)), key=lambda dim: dim != batch.dim)
+        exact = [Axis(dim) for dim in dims if form.shape[dim] == rows]
+        merged = [Axis(d, a.outer, a.inner) for a in layouts for d in dims if form.shape[d] == a.size(rows) != rows]
+        if follows and not exact and form.shape and form.shape[0] and form.shape[0] % rows == 0:
+            merged.append(Axis(0, 1, form.shape[0] // rows))
+        axes = list(dict.fromkeys(exact + merged))
+        if follows:
+            return [*axes, None]
+        free = self._descendants(tuple(each for each in self._lowered.inputs if each not in batch.never))
+        clear = ref in free and exact and (len(exact) == 1 or eager)
+        return [*axes, None] if clear else [None, *axes]
+
+    def _find_descendants(self, sources: tuple[Ref, ...]) -> frozenset[Ref]:
+        found = set(sources)
+        for step in self._lowered.steps:
+            if not found.isdisjoint(step.operands):
+                found.add(step.ref)
+        return frozenset(found)

@@ -1,0 +1,137 @@
+"""Running a user's code on stand-ins: meta tensors that claim to be on a real device."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+from torch.overrides import TorchFunctionMode
+
+from graphmod import internals
+from graphmod.analysis import calls, losses
+from graphmod.analysis.forms import is_dense, memory_order
+from graphmod.analysis.kernels import META, MetaKernels, ReadsData, empty
+from graphmod.tables import map_type
+
+_MAX_GUESSES = 1000  # Ends a loop that runs until its data converges.
+_MOVES = calls.words("cpu cuda xpu pin_memory")
+
+
+def _like(source: torch.Tensor, *shape: int) -> torch.Tensor:
+    """A result that descends from `source`, as far as autograd knows."""
+    return source.sum().real.expand(shape).clone()
+
+
+def _recurrent(args: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
+    """The meta device would run an RNN one time step after another."""
+    sequence, state, weights, *_, bidirectional, _ = args
+    states = [state] if isinstance(state, torch.Tensor) else state
+    if sequence.dtype != weights[0].dtype:
+        raise ValueError(f"the input is {sequence.dtype}, and the weights are {weights[0].dtype}")
+    width = states[0].shape[2] * (2 if bidirectional else 1)
+    return _like(weights[0], *sequence.shape[:2], width), *[_like(weights[0], *each.shape) for each in states]
+
+
+def _istft(spectrum: torch.Tensor, n_fft: int, hop_length: int | None = None, *rest: Any, **options: Any) -> Any:
+    """The real one reads its window, to see that the frames overlap."""
+    options |= zip(("win_length", "window", "center", "normalized", "onesided", "length"), rest, strict=False)
+    length = (hop_length or n_fft // 4) * (spectrum.shape[-1] - 1) + (
+        n_fft % 2 if options.get("center", True) else n_fft
+    )
+    result = _like(spectrum, *spectrum.shape[:-2], options.get("length") or length)
+    return result.to(spectrum.dtype) if options.get("return_complex") else result
+
+
+def guess_read(name: str, tensor: torch.Tensor) -> Any:
+    """A plausible answer to a question about numbers that are not there."""
+    if name in ("__repr__", "__format__"):
+        return "tensor(...)"
+    one = 1.0 if tensor.is_floating_point() else 1
+    if name in calls.BULK_READS:
+        kind = numpy.float32 if tensor.dtype is torch.bfloat16 else str(tensor.dtype).removeprefix("torch.")
+        ones = numpy.ones(tensor.shape, dtype=kind)
+        return ones.tolist() if name == "tolist" else ones
+    return {"item": one, "__int__": 1, "__index__": 1, "__float__": 1.0, "__complex__": 1j}.get(name, True)
+
+
+class StandIns(TorchFunctionMode):
+    """While active, with its `kernels`, no call touches, allocates or draws anything real.
+
+    A real tensor, such as a weight, is swapped for a meta twin as it is used. With `guess`, a read of a stand-in's
+    numbers gets a made-up answer in place of `ReadsData`.
+    """
+
+    def __init__(self, device: torch.device, *, guess: bool = False) -> None:
+        super().__init__()
+        self.device = device
+        self.guess = guess
+        self.kernels = MetaKernels(self.twin)
+        self.originals: dict[int, torch.Tensor] = {}  # By the id of the twin.
+        self._twins: dict[int, torch.Tensor] = {}
+        self._guesses = 0
+
+    def twin(self, tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) in self._twins:
+            return self._twins[id(tensor)]
+        with internals.no_function_modes(), internals.no_dispatch_modes():
+            weight = isinstance(tensor, torch.nn.Parameter)
+            if tensor.is_meta and not weight:
+                return tensor
+            if not is_dense(tensor):
+                raise NotImplementedError(f"no stand-in for a {type(tensor).__name__} of layout {tensor.layout}")
+            twin = empty(tuple(tensor.shape), tensor.dtype, memory_order(tensor)).requires_grad_(tensor.requires_grad)
+        self._twins[id(tensor)], self.originals[id(twin)] = twin, tensor
+        return twin
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = calls.name_of(func), kwargs or {}
+        if name in (internals.FLATTEN_RNN, internals.MASK_IS_LEFT_ALIGNED):
+            return False
+        if calls.is_metadata(name):
+            if name == "device" and args[0].is_meta:
+                return self.device
+            if name in ("is_cpu", "is_cuda", "is_xpu", "is_mps") and args[0].is_meta:
+                return name == f"is_{self.device.type}"
+            return func(*args, **kwargs)
+        if name in calls.POINTER_READS:
+            raise ReadsData
+        return self.call(func, name, *map_type(torch.Tensor, self.twin, (tuple(args), kwargs)))
+
+    def call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make one call, all of whose tensors are stand-ins."""
+        if name in calls.READS:
+            return self.read(func, name, args)
+        if name in _MOVES:
+            return args[0]
+        if name in calls.RECURRENT and isinstance(args[-1], bool) and isinstance(args[3], bool):
+            self.kernels.random |= bool(args[5] and args[6])
+            return _recurrent(args)
+        if name == "istft":
+            return _istft(*args, **kwargs)
+        if name in losses.CHECK_THEIR_DATA:
+            return _like(args[0], *losses.result_shape(name, losses.bind(func, args, kwargs)))
+        if name == "to":
+            args = (args[0], *[META if isinstance(arg, str | torch.device) else arg for arg in args[1:]])
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": META}
+        return func(*args, **kwargs)
+
+    def read(self, func: Any, name: str, args: tuple[Any, ...]) -> Any:
+        """Answer a question about a tensor's numbers."""
+        real = self.originals.get(id(args[0]))
+        if real is not None and not real.is_meta and len(args) == 1 and name not in ("numpy", "__array__"):
+            with internals.no_dispatch_modes():
+                return func(real.detach())
+        if not self.guess:
+            raise ReadsData
+        return self.make_up(name, args[0])
+
+    def make_up(self, name: str, tensor: torch.Tensor) -> Any:
+        self._guesses += 1
+        if self._guesses > _MAX_GUESSES:
+            raise ReadsData
+        return guess_read(name, tensor)
+
+    def unit(self, function: Callable[..., Any], local: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call what the user has declared row-wise."""
+        return function(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Declaring a model: nodes, the `Graph` that they become, and edits of it."""

@@ -1,0 +1,259 @@
+"""Looking nodes up, and making changed copies of a graph by declaring it again."""
+
+import copy
+import dataclasses
+import difflib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import nn
+
+from graphmod import internals
+from graphmod.analysis.shapes import BATCH, Spec
+from graphmod.errors import GraphError
+from graphmod.graph.building import ancestors, as_node, held_by, redeclare
+from graphmod.graph.core import GraphCore
+from graphmod.graph.node import Input, Node, apply
+from graphmod.ir.inputs import bind_inputs
+from graphmod.ir.structure import Declared, Entry, Held, Method
+from graphmod.tables import leaves, map_leaves
+
+AnyGraph = TypeVar("AnyGraph", bound=GraphCore)
+
+
+def _parts(module: Any) -> dict[str, Any]:
+    """A graph's targets by the names of their nodes, or another module's children."""
+    if isinstance(module, GraphCore):
+        entries = module._structure.entries
+        return {e.name: held_by(module, e.target.key) if isinstance(e.target, Held) else e.target for e in entries}
+    return dict(internals.children_of(module)) if isinstance(module, nn.Module) else {}
+
+
+def _graphs(module: Any, prefix: str = "") -> Iterator[tuple[str, GraphCore]]:
+    """Every graph in a module, with what the names of its nodes start with."""
+    if isinstance(module, GraphCore):
+        yield prefix, module
+    for name, part in _parts(module).items():
+        yield from _graphs(part, f"{prefix}{name}.")
+
+
+def _path(graph: GraphCore, node: Any) -> str:
+    if isinstance(node, str):
+        return node
+    if not isinstance(node, Node):
+        raise GraphError(f"expected a node or its name, received {node!r}.")
+    found = [
+        prefix + e.name for prefix, inner in _graphs(graph) for e in inner._structure.entries if e.token == node._token
+    ]
+    if len(found) != 1:
+        problem = (
+            f"occurs as {', '.join(map(repr, found))}: give one of those names" if found else "is not in this graph"
+        )
+        raise GraphError(f"{node._title} {problem}.")
+    return found[0]
+
+
+def _route(graph: GraphCore, node: Any) -> list[tuple[Any, str]]:
+    """Each module on the way to a node, with the name of the next part in it. A name may itself hold dots."""
+
+    def search(module: Any, path: str) -> list[tuple[Any, str]] | None:
+        parts = _parts(module)
+        if path in parts:
+            return [(module, path)]
+        for name, part in parts.items():
+            if path.startswith(f"{name}.") and (rest := search(part, path[len(name) + 1 :])):
+                return [(module, name), *rest]
+        return None
+
+    if route := search(graph, path := _path(graph, node)):
+        return route
+    names = [prefix + entry.name for prefix, inner in _graphs(graph) for entry in inner._structure.entries]
+    close = difflib.get_close_matches(path, names, 3) or names[:8]
+    raise GraphError(f"no node is named {path!r}. There are: {', '.join(map(repr, close))}.")
+
+
+def nodes_of(graph: GraphCore) -> dict[str, Node]:
+    """A graph's own nodes, declared anew, with their shapes."""
+    nodes: dict[str, Node] = {}
+
+    def visit(entry: Entry, *call: Any) -> Node:
+        return nodes.setdefault(entry.name, as_node(entry, *call, strict=False))
+
+    redeclare(graph, graph._structure, visit)
+    return nodes
+
+
+def find_node(graph: GraphCore, node: Any) -> Node:
+    route = _route(graph, node)
+    owner, name = route[-1]
+    if not isinstance(owner, GraphCore):
+        raise GraphError(f"{_path(graph, node)!r} is a layer of a {type(owner).__name__}, not a node. Use find_module.")
+    path = _path(graph, node)
+    opened = _Opened(graph, [path]).nodes.get(path) if all(isinstance(each, GraphCore) for each, _ in route) else None
+    return (
+        opened if isinstance(opened, Node) and not isinstance(_parts(owner)[name], Declared) else nodes_of(owner)[name]
+    )
+
+
+def find_nodes(graph: GraphCore, kind: Any) -> dict[str, Node]:
+    def matches(target: Any) -> bool:
+        return kind is None or (isinstance(target, kind) if isinstance(kind, type) else target is kind)
+
+    found = {prefix + name: node for prefix, inner in _graphs(graph) for name, node in nodes_of(inner).items()}
+    return {path: node for path, node in found.items() if matches(node._target)}
+
+
+def find_module(graph: GraphCore, node: Any) -> nn.Module:
+    owner, name = _route(graph, node)[-1]
+    if isinstance(target := _parts(owner)[name], Method):  # Of a module, perhaps.
+        first = next(entry for entry in owner._structure.entries if entry.name == name).args[0]
+        target = held_by(owner, first.key) if isinstance(first, Held) else None
+    if not isinstance(target, nn.Module):
+        raise GraphError(f"node {_path(graph, node)!r} calls no module.")
+    return target
+
+
+def _input_like(value: Any, entry: Entry) -> Node:
+    """An input that takes what a node gave."""
+    spec = value._known if isinstance(value, Node) else None
+    if not isinstance(spec, Spec):
+        node = Input()
+    elif (axes := [dim for dim, size in enumerate(spec.sizes) if size == BATCH]) and len(axes) == 1:
+        shape = spec.shape[: axes[0]] + spec.shape[axes[0] + 1 :]
+        node = Input(shape, dtype=None if spec.assumed else spec.dtype, batch_dim=axes[0] or "auto")
+    else:
+        node = (
+            Input()
+            if None in spec.shape
+            else Input(spec.shape, dtype=None if spec.assumed else spec.dtype, batch_dim=None)
+        )
+    node._name, node._named, node._token = entry.name, entry.named, entry.token or node._token
+    return node
+
+
+class _Opened:
+    """A graph declared anew, with the nested graphs that hold `paths` written out, and new inputs at `starts`."""
+
+    def __init__(self, graph: GraphCore, paths: Collection[str], starts: Collection[str] = ()) -> None:
+        self.nodes: dict[str, Any] = {}
+        self._paths, self._starts = paths, starts
+        self.inputs, self.outputs = self._open(graph, "", {}, None)
+
+    def _open(self, graph: GraphCore, prefix: str, given: dict[str, Any], pin: str | None) -> tuple[list[Any], Any]:
+        def visit(own: Entry, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            marks = dataclasses.replace(own.marks, device=own.marks.device or pin)
+            entry = dataclasses.replace(own, name=prefix + own.name, marks=marks)
+            if own.name in given:
+                value = given[own.name]
+            elif isinstance(target, GraphCore) and any(path.startswith(f"{entry.name}.") for path in self._paths):
+                values = bind_inputs(inputs := target._inputs(), args, kwargs)
+                bound = {each.name: value for each, value in zip(inputs, values, strict=True)}
+                value = self._open(target, f"{entry.name}.", bound, marks.device)[1]
+            else:
+                value = as_node(entry, target, args, kwargs, strict=False)
+            if entry.name in self._starts and (prefix or not isinstance(target, Declared)):
+                value = _input_like(value, entry)
+            self.nodes[entry.name] = value
+            return value
+
+        return redeclare(graph, graph._structure, visit)
+
+
+def cut(graph: GraphCore, inputs: Any, outputs: Any) -> tuple[list[Node], Any]:
+    """The inputs and outputs of a sub-graph."""
+    starts = [_path(graph, node) for node in leaves(inputs)] if inputs is not None else []
+    ends = None if outputs is None else map_leaves(lambda node: _path(graph, node), outputs)
+    paths = starts + leaves(ends, str)
+    for path in paths:
+        if closed := [owner for owner, _ in _route(graph, path) if not isinstance(owner, GraphCore)]:
+            raise GraphError(f"{path!r} is inside a {type(closed[0]).__name__}. A cut can open only nested graphs.")
+    opened = _Opened(graph, paths, starts)
+    results = opened.outputs if ends is None else map_leaves(opened.nodes.__getitem__, ends)
+    if inputs is not None:
+        return [opened.nodes[path] for path in starts], results
+    needed = set(map(id, ancestors(results)))
+    return [node for node in opened.inputs if id(node) in needed], results
+
+
+def _checked(module: Any) -> Any:
+    if not callable(module) or isinstance(module, type | Node):
+        raise GraphError(f"expected a module or a function, received {module!r}.")
+    return module
+
+
+@dataclass(frozen=True)
+class Replace:
+    module: Any
+
+    def node(self, entry: Entry, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(target, Declared):
+            raise GraphError(f"node {entry.name!r} is an input, and cannot be replaced. Insert a node after it.")
+        if isinstance(target, Method) and isinstance(args[0], nn.Module):
+            args = args[1:]
+        made = apply(_checked(self.module), *args, **kwargs)
+        return as_node(dataclasses.replace(entry, site=made._site), made._target, made._args, made._kwargs, strict=True)
+
+    def layers(self, layers: dict[str, Any], name: str) -> dict[str, Any]:
+        return layers | {name: self.module}
+
+
+@dataclass(frozen=True)
+class Insert:
+    module: Any
+    name: str | None
+
+    def node(self, entry: Entry, *call: Any) -> Any:
+        return apply(_checked(self.module), as_node(entry, *call, strict=True)).annotate(self.name)
+
+    def layers(self, layers: dict[str, Any], name: str) -> dict[str, Any]:
+        if (new := self.name or f"after_{name}") in layers:
+            raise GraphError(f"there is a layer named {new!r} already.")
+        return {k: v for key, layer in layers.items() for k, v in [(key, layer), *[(new, self.module)] * (key == name)]}
+
+
+@dataclass(frozen=True)
+class Remove:
+    def node(self, entry: Entry, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        operands = [value for value in (*args, *kwargs.values()) if leaves(value, Node)]
+        if len(operands) != 1:
+            raise GraphError(
+                f"node {entry.name!r} has {len(operands)} operands, so nothing can take its place. Use replace."
+            )
+        return operands[0]
+
+    def layers(self, layers: dict[str, Any], name: str) -> dict[str, Any]:
+        return {key: layer for key, layer in layers.items() if key != name}
+
+
+Change = Replace | Insert | Remove
+
+
+def _changed_container(container: nn.Module, name: str, change: Change) -> nn.Module:
+    if not isinstance(change, Replace) and not isinstance(container, nn.Sequential):
+        raise GraphError(f"a part of a {type(container).__name__} can only be replaced.")
+    layers = change.layers(dict(internals.children_of(container)), name)
+    if not all(layer is None or isinstance(layer, nn.Module) for layer in layers.values()):
+        raise GraphError(f"a {type(container).__name__} can hold only modules.")
+    changed = copy.copy(container)
+    vars(changed).update(
+        {key: copy.copy(value) for key, value in vars(changed).items() if isinstance(value, dict | set)}
+    )
+    vars(changed)[internals.CHILDREN] = layers
+    return changed
+
+
+def edit(graph: AnyGraph, node: Any, change: Change, build: Callable[[Any, Any, Any], Any]) -> AnyGraph:
+    """Make the change where the node is, and then replace each module on the way to it by its changed copy."""
+    result: Any = None
+    for owner, name in reversed(_route(graph, node)):
+        if isinstance(owner, GraphCore):
+
+            def visit(entry: Entry, *call: Any, name: str = name, change: Change = change) -> Any:
+                return change.node(entry, *call) if entry.name == name else as_node(entry, *call, strict=True)
+
+            result = build(owner, *redeclare(owner, owner._structure, visit))
+        else:
+            result = _changed_container(owner, name, change)
+        change = Replace(result)
+    return result

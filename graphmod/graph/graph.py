@@ -1,0 +1,75 @@
+"""`Graph`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from graphmod.errors import GraphError
+from graphmod.graph import editing
+from graphmod.graph.building import flatten
+from graphmod.graph.core import GraphCore
+from graphmod.graph.node import Node
+from graphmod.ir.structure import Structure
+
+Names = str | Node | Sequence[str | Node]
+
+
+class Graph(GraphCore):
+    """A module that computes `outputs`, a node or a table of them, from `inputs`, an `Input` or a list of them.
+
+    It is called with one argument for each input; named inputs may be keywords. Called on nodes, it is a node itself.
+    Each module is a child under the name of the first node that calls it. Where methods take a node, they take the
+    node itself or its name, dotted to reach inside nested graphs and containers. Edits return a new graph that shares
+    this one's weights.
+    """
+
+    def __init__(self, inputs: Node | Sequence[Node], outputs: Any, name: str | None = None) -> None:
+        super().__init__()
+        if name is not None and not isinstance(name, str):
+            raise GraphError(f"a graph's name is a string, not {name!r}.")
+        self._fill(*flatten(inputs, outputs, {*dir(type(self)), *vars(self), "name", "_structure", "_harmless"}), name)
+
+    @classmethod
+    def _from_structure(cls, structure: Structure, held: dict[str, Any], name: str | None) -> "Graph":
+        graph = cls.__new__(cls)
+        GraphCore.__init__(graph)
+        graph._fill(structure, held, name)
+        return graph
+
+    def find_node(self, node: str | Node) -> Node:
+        """A node with its name and shape. It is a copy: to change the graph, use the edits."""
+        return editing.find_node(self, node)
+
+    def find_nodes(self, kind: type | Callable[..., Any] | None = None) -> dict[str, Node]:
+        """All nodes by name, those of nested graphs too; or those that call a module of that class, or that function."""
+        return editing.find_nodes(self, kind)
+
+    def find_module(self, node: str | Node) -> nn.Module:
+        """The module that a node calls."""
+        return editing.find_module(self, node)
+
+    def subgraph(self, inputs: Names | None = None, outputs: Any = None) -> "Graph":
+        """The part that computes `outputs` from `inputs`. By default those are this graph's, as far as they are needed."""
+        return self._like(*editing.cut(self, inputs, outputs))
+
+    def replace(self, node: str | Node, module: Callable[..., Any]) -> "Graph":
+        """With `module`, or a function, called in the node's place, under its name and on its arguments."""
+        return editing.edit(self, node, editing.Replace(module), Graph._like)
+
+    def insert(self, after: str | Node, module: Callable[..., Any], name: str | None = None) -> "Graph":
+        """With a new node that takes the value of `after`, and that everything which read that value now reads."""
+        return editing.edit(self, after, editing.Insert(module, name), Graph._like)
+
+    def remove(self, node: str | Node) -> "Graph":
+        """Without a node of one operand. What read it now reads that operand."""
+        return editing.edit(self, node, editing.Remove(), Graph._like)
+
+    def extra_repr(self) -> str:
+        named = "" if self.name is None else f"name={self.name!r}, "
+        return f"{named}inputs={[entry.name for entry in self._inputs()]}, nodes={len(self._structure.entries)}"
+
+    def _like(self, inputs: Any, outputs: Any) -> "Graph":
+        graph = Graph(inputs, outputs, self.name)
+        graph.training = self.training
+        return graph

@@ -1,0 +1,60 @@
+"""Running a graph node by node, for whatever follows Python calls: `torch.compile`, `torch.export` or an analysis."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphmod.ir import standard
+from graphmod.ir.inputs import bind_inputs, check_inputs
+from graphmod.ir.structure import Declared, Held, Ref, Structure
+from graphmod.runtime.executor import Executed
+from graphmod.tables import map_leaves, map_type
+
+
+def harmless_types(graph: nn.Module, structure: Structure) -> tuple[type | None, ...]:
+    """For each entry that leaves its operands alone, the type of its target. A compiler cannot work this out itself."""
+    types: list[type | None] = []
+    known: dict[Any, bool] = {}
+    for entry in structure.entries:
+        target = getattr(graph, entry.target.key) if isinstance(entry.target, Held) else entry.target
+        if not isinstance(target, nn.Module):
+            harmless = standard.is_standard_function(target) and not standard.writes_first_operand(
+                target, entry.args, entry.kwargs
+            )
+        elif (harmless := known.get(target)) is None:  # type: ignore[assignment]
+            own = standard.is_standard_module(target) and not standard.writes_first_operand(target, (), {})
+            harmless = known[target] = own or (isinstance(target, Executed) and target._inputs() is not None)
+        types.append(type(target) if harmless else None)
+    return tuple(types)
+
+
+def interpret(
+    graph: nn.Module, structure: Structure, harmless: tuple[type | None, ...], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    declared = [structure.entries[index] for index in structure.inputs]
+    args = bind_inputs(declared, args, kwargs)
+    check_inputs(declared, args)
+    values = dict(zip(structure.inputs, args, strict=True))
+
+    def resolve(leaf: Any) -> Any:
+        return (
+            values[leaf.index]
+            if isinstance(leaf, Ref)
+            else getattr(graph, leaf.key)
+            if isinstance(leaf, Held)
+            else leaf
+        )
+
+    def resolve_to_copy(leaf: Any) -> Any:
+        return map_type(torch.Tensor, torch.clone, resolve(leaf)) if isinstance(leaf, Ref) else resolve(leaf)
+
+    for index, entry in enumerate(structure.entries):
+        if not isinstance(entry.target, Declared):
+            target = resolve(entry.target)
+            safe = type(target) is harmless[index] and not (
+                isinstance(target, nn.Module) and getattr(target, "inplace", False)
+            )
+            operands, keywords = map_leaves(resolve if safe else resolve_to_copy, (entry.args, entry.kwargs))
+            values[index] = target(*operands, **keywords)
+    return map_leaves(resolve, structure.outputs)

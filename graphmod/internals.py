@@ -1,0 +1,210 @@
+"""Every use of PyTorch's private names, so that a new release of it can break only this file."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+from torch.nn.utils import parametrize
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS: list[dict[Any, Any]] = [getattr(_module, "_global" + table) for table in HOOK_TABLES]
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+MODULE_CALL = "_call_impl"
+RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
+# The names in a module's `__dict__` that are PyTorch's machinery, and not the module's settings.
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | RNN_CACHES | {"_compiled_call_impl"}
+
+# Operators that run in place of a public function, by name.
+PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"
+FLATTEN_RNN = "_cudnn_rnn_flatten_weight"
+MASK_IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
+
+BatchNorm: type[nn.Module] = nn.modules.batchnorm._BatchNorm
+Convolution: type[nn.Module] = nn.modules.conv._ConvNd
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, this lists a module as often as it occurs."""
+    return module._modules
+
+
+def hooks_of(module: nn.Module) -> list[dict[Any, Any]]:
+    return [vars(module).get(table, {}) for table in HOOK_TABLES]
+
+
+def has_backward_hook(module: nn.Module) -> bool:
+    return any(hooks_of(module)[2:]) or any(GLOBAL_HOOKS[2:])
+
+
+def drop_compiled_call(module: nn.Module) -> None:
+    """A shallow copy must not keep the compiled call of its original."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def apply_to_own_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """What `Module.to` does, without the children."""
+    module._apply(function, recurse=False)
+
+
+def forget_rnn_weights(rnn: nn.RNNBase) -> None:
+    """Make an RNN list its weights anew at its next call."""
+    dead: Any = type(None)  # Called, it gives None, as a dead weak reference does.
+    rnn._flat_weights = [rnn._parameters.get(name) for name in rnn._flat_weights_names]
+    rnn._flat_weight_refs = [dead] * len(rnn._flat_weights)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or "_orig_mod" in module._modules
+
+
+def forbid_data_access(tensor: torch.Tensor) -> None:
+    """Make a C++ extension raise when it asks a meta tensor for its memory, where it would otherwise crash."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def initialise_lazy(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    module._infer_parameters(module, args, kwargs)
+
+
+def is_lazy(module: nn.Module) -> bool:
+    """Whether a lazy module has yet to see its first input."""
+    return "_initialize_hook" in vars(module)
+
+
+def replace_lazy_hook(copy: nn.Module, hook: Callable[..., None]) -> None:
+    copy._forward_pre_hooks = copy._forward_pre_hooks.copy()
+    copy._forward_pre_hooks[vars(copy)["_initialize_hook"].id] = hook
+
+
+def parametrization_cache() -> dict[Any, Any]:
+    return parametrize._cache
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an ATen operator's schema says it writes."""
+    given = itertools.chain(args, (kwargs.get(formal.name) for formal in operator._schema.arguments[len(args) :]))
+    pairs = zip(operator._schema.arguments, given, strict=True)
+    return [value for formal, value in pairs if formal.alias_info and formal.alias_info.is_write]
+
+
+def returns_fresh_tensors(operator: Any) -> bool:
+    schema = operator._schema
+    return all(formal.alias_info is None for formal in (*schema.arguments, *schema.returns)) and (
+        operator is not torch.ops.aten._unsafe_view.default
+    )
+
+
+def takes_device(operator: Any) -> bool:
+    return any(formal.name == "device" and formal.kwarg_only for formal in operator._schema.arguments)
+
+
+def operator_namespace(function: Any) -> str | None:
+    """`"aten"` for `torch.ops.aten.add`, and None for a function that is not from `torch.ops`."""
+    if isinstance(function, torch._ops.OpOverload):
+        return function.namespace
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        return function._qualified_op_name.partition("::")[0]
+    return None
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair from `saved_tensors_hooks`, as `torch.utils.checkpoint` sets, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def in_transform() -> bool:
+    """Whether `torch.func`, forward-mode differentiation or the JIT tracer is following this thread."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
+
+
+def function_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()
+
+
+@contextlib.contextmanager
+def using_function_modes(modes: list[Any]) -> Iterator[None]:
+    for mode in modes:
+        torch.overrides._push_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in modes:
+            torch.overrides._pop_mode()
+
+
+def no_function_modes() -> contextlib.AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
+
+
+def no_dispatch_modes() -> contextlib.AbstractContextManager[None]:
+    return torch._C._DisableTorchDispatch()
+
+
+def is_custom_backward(node: Any) -> bool:
+    """Whether an autograd node is that of a `torch.autograd.Function`."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def saved_tensor_names(node: Any) -> list[str]:
+    """The attributes through which a built-in autograd node shows the tensors that it saved."""
+    return [name.removeprefix("_raw") for name in dir(node) if name.startswith("_raw_saved_")]
+
+
+class Facade(nn.Module):
+    """Has the children, tensors and `state_dict` keys of the module that it stands in front of."""
+
+    module: nn.Module
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        shared = (PARAMETERS, BUFFERS, CHILDREN, "_non_persistent_buffers_set", "training")
+        vars(self).update({name: vars(module)[name] for name in shared}, module=module)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = self.module.train(mode).training
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self.module.apply(fn)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.module._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        self.module._apply(fn, recurse)
+        return self

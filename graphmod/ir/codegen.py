@@ -1,0 +1,142 @@
+"""Building a `torch.fx` graph from steps, and turning it into a Python function."""
+
+import keyword
+import linecache
+import math
+import re
+import weakref
+from collections.abc import Callable
+from types import SimpleNamespace, TracebackType
+from typing import Any
+
+from torch import fx
+
+from graphmod.errors import describe
+from graphmod.ir.steps import Step
+from graphmod.ir.structure import Ref
+from graphmod.tables import Leaf, children, leaves, refill
+
+
+def identifier(name: str) -> str:
+    """Users' names reach generated code only through this."""
+    name = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:60] or "value"
+    return f"n{name}" if name[0].isdigit() else f"{name}_" if keyword.iskeyword(name) or name == "self" else name
+
+
+def call_with(function: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def fill(template: Any, *values: Any) -> Any:
+    return refill(template, values, Ref)
+
+
+class Code(Leaf):
+    """A generated function. An error that passes through it gains a note that names the node."""
+
+    def __init__(self, graph: fx.Graph, attributes: dict[str, Any], steps: dict[str, tuple[Step, Any]]) -> None:
+        generated = graph.python_code("self")
+        self.graph = graph
+        self.source = re.sub(r";  \w+( = \w+)* = None$", "", generated.src.strip(), flags=re.MULTILINE)
+        for alias, value in generated.globals.items():
+            if alias.startswith("graphmod_"):
+                self.source = self.source.replace(f"{alias}(", f"{value.__name__}(")
+        self._lines = generated.src.splitlines(keepends=True)
+        self._steps = steps
+        self._file = f"<graphmod {id(self):x}>"
+        linecache.cache[self._file] = (len(generated.src), None, self._lines, self._file)
+        weakref.finalize(self, linecache.cache.pop, self._file, None)
+        scope = dict(generated.globals)
+        exec(compile(generated.src, self._file, "exec"), scope)
+        self.function = scope["forward"].__get__(SimpleNamespace(**attributes))
+
+    def __call__(self, *args: Any) -> Any:
+        try:
+            return self.function(*args)
+        except Exception as error:
+            self.blame(error)
+            raise
+
+    def blame(self, error: Exception) -> None:
+        """Find the failing step from the traceback, which costs nothing while nothing fails."""
+        trace: TracebackType | None = error.__traceback__
+        while trace is not None and trace.tb_frame.f_code.co_filename != self._file:
+            trace = trace.tb_next
+        if trace is None or (found := self._steps.get(self._lines[trace.tb_lineno - 1].split()[0])) is None:
+            return
+        step, operands = found
+        values = [trace.tb_frame.f_locals.get(node.name) for node in operands]
+        received = ", ".join(describe(value, devices=True) for value in values)
+        error.add_note(f"in {step.title}" + (f"\n  received: {received}" if received else ""))
+
+
+class Builder:
+    """Writes one function. Whatever is not a literal reaches the code as an attribute of `self`."""
+
+    def __init__(self, names: dict[Ref, str]) -> None:
+        self.graph = fx.Graph()
+        self.values: dict[Ref, fx.Node] = {}
+        self._names = names
+        self._attributes: dict[str, Any] = {}
+        self._keys: dict[int, str] = {}
+        self._taken: dict[str, int] = {}
+        self._steps: dict[str, tuple[Step, Any]] = {}
+
+    def placeholder(self, name: str) -> fx.Node:
+        node = self.graph.placeholder(identifier(name))
+        node.target = node.name
+        return node
+
+    def input(self, ref: Ref) -> None:
+        self.values[ref] = self.placeholder(self._names[ref])
+
+    def attribute(self, value: Any, name: str, path: str = "") -> fx.Node:
+        return self.graph.create_node("get_attr", self._key(value, name) + path)
+
+    def argument(self, value: Any, values: dict[Ref, fx.Node] | None = None) -> Any:
+        """A step's argument as fx writes it. `values` overrides what some `Ref`s mean."""
+        if isinstance(value, Ref):
+            return values[value] if values and value in values else self.values[value]
+        kind = type(value)
+        if kind in (fx.Node, bool, int, str, type(None)) or (kind is float and math.isfinite(value)):
+            return value
+        if kind is list or kind is tuple:
+            return kind([self.argument(item, values) for item in value])
+        if kind is dict and all(type(key) in (str, int) for key in value):
+            return {key: self.argument(item, values) for key, item in value.items()}
+        constant = self.attribute(value, "constant")
+        if children(value) is None or not (refs := leaves(value, Ref)):
+            return constant
+        return self.function(fill, constant, *[self.argument(ref, values) for ref in refs])
+
+    def function(self, function: Callable[..., Any], *args: Any, name: str | None = None) -> fx.Node:
+        """Call an importable function. Its arguments are already fx's."""
+        return self.graph.create_node("call_function", function, args, name=name and identifier(name))
+
+    def call(
+        self, callee: Any, name: str, *args: Any, kwargs: dict[str, Any] | None = None, path: str = "", result: str = ""
+    ) -> fx.Node:
+        """Call any object, or its method at `path`. Its arguments are already fx's."""
+        if kwargs and not all(key.isascii() and key.isidentifier() and not keyword.iskeyword(key) for key in kwargs):
+            return self.function(call_with, self.attribute(callee, name, path), list(args), kwargs, name=name)
+        target = self._key(callee, name) + path
+        return self.graph.create_node("call_module", target, args, kwargs, name=identifier(result or name))
+
+    def attribute_to(self, step: Step, node: fx.Node, operands: list[fx.Node] | None = None) -> fx.Node:
+        """Blame errors at `node` on `step`."""
+        self._steps[node.name] = (step, [self.values[ref] for ref in step.operands] if operands is None else operands)
+        return node
+
+    def finish(self, outputs: Any) -> Code:
+        self.graph.output(self.argument(outputs))
+        return Code(self.graph, self._attributes, self._steps)
+
+    def _key(self, value: Any, name: str) -> str:
+        if id(value) not in self._keys:
+            key = base = identifier(name)
+            while key in self._attributes:
+                self._taken[base] = self._taken.get(base, 0) + 1
+                key = f"{base}_{self._taken[base]}"
+            self._attributes[key] = value
+            self._keys[id(value)] = key
+        return self._keys[id(value)]

@@ -1,0 +1,100 @@
+"""A declared graph as plain data. It is flat, so copying and pickling it never recurse along its edges."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graphmod.tables import Leaf
+
+
+@dataclass(frozen=True, slots=True)
+class Ref(Leaf):
+    """An earlier value: an entry of a `Structure`, or an input or step of a lowered graph."""
+
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Held(Leaf):
+    """A module, parameter or buffer that the graph holds under this attribute name."""
+
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Method(Leaf):
+    """A target that calls the named method of its first argument."""
+
+    name: str
+
+    def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(owner, self.name)(*args, **kwargs)
+
+
+@dataclass(frozen=True, slots=True)
+class Site(Leaf):
+    """The line that declared a node."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+@dataclass(frozen=True, slots=True)
+class Declared(Leaf):
+    """The target of an input: the arguments of `Input`."""
+
+    shape: tuple[int | None, ...] | None = None
+    dtype: torch.dtype | None = None
+    batch_dim: int | str | None = "auto"
+
+    @property
+    def axis(self) -> int | None:
+        """The batch axis, if one was declared. It is negative only where the rank is unknown."""
+        if isinstance(self.batch_dim, int):
+            return self.batch_dim if self.shape is None else self.batch_dim % (len(self.shape) + 1)
+        return 0 if self.batch_dim == "auto" and self.shape is not None else None
+
+    def sizes(self, batch: Any) -> tuple[Any, ...] | None:
+        """The whole shape, with `batch` on the batch axis."""
+        if self.shape is None or self.axis is None:
+            return self.shape
+        return (*self.shape[: self.axis], batch, *self.shape[self.axis :])
+
+
+@dataclass(frozen=True, slots=True)
+class Marks(Leaf):
+    """What a user can say about a node, apart from its name."""
+
+    description: str | None = None
+    attributes: tuple[tuple[str, str], ...] = ()  # For Graphviz.
+    device: str | None = None
+    recompute: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Entry(Leaf):
+    """One node. `Ref` and `Held` may sit anywhere in its arguments."""
+
+    name: str
+    target: Declared | Held | Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    site: Site | None = None
+    marks: Marks = Marks()
+    named: bool = False  # The user chose the name.
+    token: int | None = None  # Lets the `Node` that made this entry find it again.
+
+
+@dataclass(frozen=True, slots=True)
+class Structure(Leaf):
+    """Entries in the order of their declaration, which is the order in which they run."""
+
+    entries: tuple[Entry, ...]
+    inputs: tuple[int, ...]
+    outputs: Any  # A `Ref`, or a table of them.

@@ -1,0 +1,152 @@
+"""`parallelize`, and the model that it returns."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphmod import internals
+from graphmod.devices import find_devices
+from graphmod.errors import GraphError, PlanError, describe
+from graphmod.parallel import planning
+from graphmod.planner.plan import Plan
+from graphmod.runtime import blame
+from graphmod.runtime.call import Trail
+from graphmod.runtime.executor import Executor, is_followed
+from graphmod.runtime.owners import move_weights, own_tensors
+from graphmod.runtime.program import Mode
+from graphmod.runtime.run import Run
+from graphmod.runtime.transfers import check_links, move
+from graphmod.tables import map_type
+
+
+class ParallelModel(internals.Facade):
+    """A graph under a plan, as `parallelize` returns it. It has the graph's own parameters and `state_dict` keys.
+
+    Calling it is differentiable as usual. Inputs may be on any device, and outputs land on the plan's first.
+    """
+
+    plan: Plan
+    module: nn.Module
+    """The graph."""
+
+    def __init__(self, module: nn.Module, plan: Plan) -> None:
+        super().__init__(module)
+        vars(self).update(plan=plan, _executor=None, _foreseen="")
+
+    @property
+    def code(self) -> str:
+        """The generated `torch.fx` code of the latest call, or before any, of the example."""
+        return "\n\n".join(map(str, self._own_executor().last_stages)) or vars(self)["_foreseen"]
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        return self.module(*inputs, **named) if is_followed() else self._own_executor()(inputs, named)
+
+    def run(self, /, *inputs: Any, **named: Any) -> Run:
+        """A forward pass that keeps every node's value, and whose `backward` returns the gradInputs."""
+        return Run(self._own_executor(), inputs, named)
+
+    def step(
+        self,
+        /,
+        *inputs: Any,
+        target: Any = None,
+        scaler: Any = None,
+        weight: float = 1.0,
+        return_output: bool = False,
+        **named: Any,
+    ) -> Any:
+        """Forward, `loss(output, target)` and backward, with the loss kept on the shards.
+
+        With no loss in the plan, the graph's scalar output is the loss. Gradients accumulate, times `weight` and the
+        scale of `scaler`, a `GradScaler`. Under `no_grad` there is no backward. Returns the whole batch's loss, or
+        `(loss, output)`, detached.
+        """
+        executor, function, trail = self._own_executor(), self.plan.loss, Trail()
+        if function is None and target is not None:
+            raise GraphError("step was given a target, but the plan has no loss. Pass loss=... to parallelize.")
+        mode = Mode(loss=function, output=return_output or function is None)
+        output, loss = executor.results(executor.execute(*executor.bind(inputs, named), mode, target, trail))
+        if function is None:
+            loss = output
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            source = "with no loss in the plan, the graph's output" if function is None else "the loss"
+            raise GraphError(f"step needs one number to differentiate, but {source} is {describe(loss)}.")
+        output = map_type(torch.Tensor, torch.Tensor.detach, output)
+        if torch.is_grad_enabled():
+            scaled = loss if isinstance(weight, int | float) and weight == 1 else loss * weight
+            with contextlib.ExitStack() as stack:  # Backward follows the dtypes that forward used.
+                for kind in {"cpu", loss.device.type}:
+                    if torch.is_autocast_enabled(kind):
+                        stack.enter_context(torch.autocast(kind, enabled=False))
+                blame.backward([scaled if scaler is None else scaler.scale(scaled)], [None], trail)
+        return (loss.detach(), output) if return_output else loss.detach()
+
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> torch.Tensor:
+        """As `torch.nn.utils.clip_grad_norm_` on one device. Returns the norm, on the first device."""
+        first = self._own_executor().devices[0]
+        owned: dict[torch.device, list[Any]] = {}
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                owned.setdefault(parameter.device, []).append(parameter)
+        with torch.no_grad():
+            norms = [
+                move(torch.linalg.vector_norm(each.grad, norm_type), first)
+                for group in owned.values()
+                for each in group
+            ]
+            total = nn.utils.get_total_norm(norms, norm_type, error_if_nonfinite).to(first)
+            for device, group in owned.items():
+                nn.utils.clip_grads_with_norm_(group, max_norm, move(total, device))
+        return total
+
+    def extra_repr(self) -> str:
+        return f"strategy={self.plan.strategy!r}, devices={list(self.plan.devices)}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_executor": None}
+
+    def _own_executor(self) -> Executor:
+        executor = vars(self)["_executor"]
+        if executor is None:
+            devices = find_devices(self.plan.devices, "the plan")
+            data = self.plan.strategy == "data" and len(devices) > 1
+            executor = vars(self)["_executor"] = Executor(self.module, devices, data=data)
+        return executor
+
+
+def parallelize(
+    graph: nn.Module, example: Any = None, *, plan: Plan | None = None, **plan_options: Any
+) -> ParallelModel:
+    """Place a graph's own parameters, as `.to()` would, and return a model that runs it under a plan.
+
+    Takes a ready `plan`, or the options of `graphmod.plan`. A ready plan can still be given its `loss`. Any module may
+    stand for the graph. Make the optimizer afterwards.
+    """
+    if isinstance(graph, ParallelModel):
+        graph = graph.module
+    if plan is None:
+        plan = planning.plan(graph, example, **plan_options)
+    elif not isinstance(plan, Plan):
+        raise PlanError(f"`plan` is what graphmod.plan returns, not {type(plan).__name__}.")
+    elif extra := sorted(plan_options.keys() - {"loss", "example_kwargs", "example_target"}):
+        raise PlanError(f"a ready plan cannot be combined with {', '.join(extra)}: give those to graphmod.plan.")
+    elif "loss" in plan_options:
+        plan = dataclasses.replace(plan, loss=plan_options["loss"])
+
+    holders = {path: module for path, module in graph.named_modules() if own_tensors(module)}
+    if odd := sorted(holders.keys() ^ dict(plan.owners).keys()):
+        where = "the graph, but not in the plan" if odd[0] in holders else "the plan, but not in the graph"
+        raise PlanError(f"the plan was made for another graph: {odd[0]!r} is in {where}.")
+    model = ParallelModel(graph, plan)
+    executor = model._own_executor()
+    keywords, target = plan_options.get("example_kwargs"), plan_options.get("example_target")
+    program, layouts = planning.survey(executor, example, keywords, plan.loss, target, grad=True)
+    vars(model)["_foreseen"] = program.source(layouts)
+    check_links(executor.devices)
+    move_weights((holders[path], find_devices(device, "the plan")[0]) for path, device in plan.owners)
+    return model

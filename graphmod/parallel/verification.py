@@ -1,0 +1,188 @@
+"""`verify`: comparing a model with one device, node by node."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphmod import internals
+from graphmod.analysis.snapshot import Snapshot
+from graphmod.devices import CPU, accelerators
+from graphmod.errors import GraphError
+from graphmod.ir.steps import Kind
+from graphmod.ir.structure import Ref
+from graphmod.parallel.model import ParallelModel
+from graphmod.parallel.steady import Steady
+from graphmod.runtime.executor import Executed, Executor
+from graphmod.runtime.program import Mode
+from graphmod.runtime.run import Run
+from graphmod.runtime.transfers import move
+from graphmod.tables import leaves, map_type
+
+# Relative to a tensor's norm. Rounding differs with the order of a sum, and grows with depth.
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+# A gradient that should cancel to zero is all rounding. It is measured against this share of the largest of its kind.
+_FLOOR = 1e-2
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`kind` is `"value"`, `"gradient"`, `"parameter gradient"` or `"buffer"`, and `name` is that of the node or tensor.
+
+    `node` is where it arose, as far as that can be told. `error` is the largest absolute difference.
+    """
+
+    node: str
+    kind: str
+    name: str
+    error: float
+
+    def __str__(self) -> str:
+        return f"the {self.kind} of {self.name!r} is off by {self.error:.3g}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `verify` found. `differences` are in the order in which they would arise, so the first is the cause."""
+
+    differences: tuple[Difference, ...]
+    compared: int
+    largest_error: float
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences
+
+    @property
+    def node(self) -> str | None:
+        """The first node that differs."""
+        return self.differences[0].node if self.differences else None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        if self.ok:
+            return f"All {self.compared} tensors match one device. The largest difference is {self.largest_error:.3g}."
+        lines = [f"Node {self.node!r} is the first to differ from one device:", *self.differences[:5]]
+        return "\n  ".join(map(str, lines + [f"and {len(self.differences) - 5} more"] * (len(self.differences) > 5)))
+
+
+@contextlib.contextmanager
+def _borrowed(module: nn.Module, device: torch.device | None) -> Iterator[None]:
+    """Let the module work on copies of its tensors, and then undo all that it did."""
+    snapshot, copies = Snapshot([module]), {}
+    present = accelerators()
+    try:
+        for inner in module.modules():
+            for table in (internals.parameters_of(inner), internals.buffers_of(inner)):
+                for name, own in table.items():
+                    if own is not None and id(own) not in copies:
+                        copy = move(own.detach(), device or own.device).clone()
+                        copies[id(own)] = (
+                            nn.Parameter(copy, own.requires_grad) if isinstance(own, nn.Parameter) else copy
+                        )
+                    table[name] = copies.get(id(own))
+        with torch.random.fork_rng(present, device_type=present[0].type if present else "cpu"), Steady():
+            yield
+    finally:
+        snapshot.restore()
+        for inner in module.modules():
+            if isinstance(inner, nn.RNNBase):
+                internals.forget_rnn_weights(inner)
+
+
+def _observe(
+    executor: Executor, inputs: Any, named: Any, mode: Mode, target: Any
+) -> tuple[dict[tuple[str, str], Any], Run]:
+    """Every tensor to compare, on the CPU, in the order in which a fault would spread."""
+    module, generator = executor.module, torch.Generator().manual_seed(0)
+
+    def noise(output: torch.Tensor) -> torch.Tensor | None:
+        with internals.no_function_modes():
+            return torch.randn(output.shape, dtype=output.dtype, generator=generator) if output.requires_grad else None
+
+    run = Run(executor, inputs, named, mode, target)
+    grad_inputs = run.backward(None if mode.loss else map_type(torch.Tensor, noise, run.output))
+    names = list(run._lowered.taps)
+    seen = {("value", name): run.value(name) for name in names}
+    seen.setdefault(("value", "<loss>" if mode.loss else "<output>"), run.output)
+    seen |= {("gradient", name): run.grad(name) for name in reversed(names)}
+    if not names:
+        seen["gradient", "input"] = grad_inputs
+    seen |= {("parameter gradient", name): weight.grad for name, weight in module.named_parameters()}
+    seen |= {("buffer", name): buffer for name, buffer in module.named_buffers()}
+    return {key: [each.detach().cpu() for each in leaves(value, torch.Tensor)] for key, value in seen.items()}, run
+
+
+def _numbers(tensor: torch.Tensor) -> torch.Tensor:
+    """Real and finite, with a NaN or an infinity equal only to its like."""
+    dense = tensor.to_dense().resolve_conj()
+    return (torch.view_as_real(dense) if dense.is_complex() else dense).double().nan_to_num(3e100, 1e100, -1e100)
+
+
+def _size(tensor: torch.Tensor) -> float:
+    """The root mean square of the finite entries."""
+    numbers = _numbers(tensor)
+    finite = numbers[numbers.abs() < 1e100]
+    return float(finite.square().mean().sqrt()) if finite.numel() else 0.0
+
+
+def _source(run: Run, kind: str, name: str) -> str:
+    """A wrong gradient at a node comes from the backward of a node that reads it, and a tensor belongs to its node."""
+    lowered = run._lowered
+    if kind == "gradient" and name in lowered.taps:
+        refs = set(leaves(lowered.taps[name], Ref))
+        readers = [step for step in lowered.steps if step.kind is Kind.CALL and refs.intersection(step.operands)]
+        name = min(readers, key=lambda step: step.is_standard()).origin.name if readers else name
+    elif kind == "value":
+        return name
+    owners = [node for node in lowered.taps if f"{name}.".startswith(f"{node}.")]
+    return max(owners, key=len, default=name)
+
+
+def verify(model: nn.Module, /, *inputs: Any, target: Any = None, **named: Any) -> Report:
+    """Compare every node's value and gradient, every parameter's gradient and every buffer with one device.
+
+    `model` comes from `parallelize`, or is a graph or `DataParallelTable`. With a `target`, the plan's loss is checked
+    too. Dropout is off and noise is constant in both runs. The whole batch must fit on the first device. No weight,
+    gradient, buffer, attribute or random state is changed.
+    """
+    if not isinstance(model, ParallelModel | Executed):
+        raise GraphError(
+            f"verify takes a parallelized model, a Graph or a DataParallelTable, not {type(model).__name__}."
+        )
+    executor, loss = model._own_executor(), None
+    if target is not None and (loss := model.plan.loss if isinstance(model, ParallelModel) else None) is None:
+        raise GraphError("verify was given a target, but the model has no loss.")
+    first = next(iter(executor.devices or [weight.device for weight in model.parameters()]), CPU)
+    with _borrowed(executor.module, first):
+        expected, _ = _observe(
+            Executor(executor.module, (first,)), inputs, named, Mode(True, loss, spread=False), target
+        )
+    with _borrowed(executor.module, None):
+        actual, run = _observe(executor.fresh(), inputs, named, Mode(True, loss), target)
+
+    precisions = {each.dtype.to_real() for tensors in expected.values() for each in tensors}
+    tolerance = max((limit for dtype, limit in _TOLERANCES.items() if dtype in precisions), default=0.0)
+    largest: dict[str, float] = {}
+    for (kind, _), tensors in expected.items():
+        largest[kind] = max([largest.get(kind, 0.0), *[_size(each) for each in tensors if each.is_floating_point()]])
+    differences, errors = [], []
+    for (kind, name), wanted in expected.items():
+        got = actual.get((kind, name), [])
+        if [(each.shape, each.dtype) for each in got] != [(each.shape, each.dtype) for each in wanted]:
+            differences.append(Difference(_source(run, kind, name), kind, name, math.inf))
+            continue
+        for one, other in zip(wanted, got, strict=True):
+            gap = (_numbers(one) - _numbers(other)).abs()
+            errors.append(float(gap.max()) if gap.numel() else 0.0)
+            scale = _size(one) + (_FLOOR * largest[kind] if kind != "value" else 0)
+            exact = not one.is_floating_point() and not one.is_complex()
+            if errors[-1] and float(gap.square().mean().sqrt()) > (0 if exact else tolerance * scale):
+                differences.append(Difference(_source(run, kind, name), kind, name, errors[-1]))
+    return Report(tuple(differences), len(errors), max(errors, default=0.0))

@@ -1,0 +1,5 @@
+"""Plans. This package works on names and numbers, and never sees a tensor."""
+
+from graphmod.planner.plan import NodePlan, Plan
+
+__all__ = ["NodePlan", "Plan"]

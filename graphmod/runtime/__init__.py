@@ -1,0 +1,1 @@
+"""Placing a lowered graph on devices, and running it in one process."""

@@ -1,0 +1,74 @@
+"""Finding the batch among a call's inputs."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from graphmod.analysis.forms import Cut, Form
+from graphmod.analysis.splitting import Batch
+from graphmod.devices import CPU
+from graphmod.errors import GraphError
+from graphmod.ir.steps import Table
+from graphmod.ir.structure import Declared, Ref
+from graphmod.tables import children, leaves
+
+
+def _image_lists(value: Any, forms: dict[Ref, Any]) -> Iterator[Ref]:
+    """The entries of lists of `[channels, height, width]` tensors of different sizes. Each is a sample, not a batch."""
+    items = children(value) or []
+    shapes = [getattr(forms[item], "shape", ()) if isinstance(item, Ref) else () for item in items]
+    if len(shapes) > 1 and all(len(shape) == 3 for shape in shapes):
+        channels, heights, widths = map(set, zip(*shapes, strict=True))
+        if channels in ({1}, {3}, {4}) and len(heights) > 1 and len(widths) > 1:
+            yield from items
+    for item in items:
+        yield from _image_lists(item, forms)
+
+
+def _tensors(arguments: Sequence[Any], forms: dict[Ref, Any], never: frozenset[Ref]) -> list[tuple[Ref, Form]]:
+    return [(ref, form) for ref in leaves(arguments, Ref) if ref not in never for form in leaves(forms[ref], Form)]
+
+
+def _samples(arguments: Sequence[Any], forms: dict[Ref, Any]) -> frozenset[Ref]:
+    return frozenset(ref for argument in arguments for ref in _image_lists(argument, forms))
+
+
+def table_batch(
+    table: Table, arguments: Sequence[Any], forms: dict[Ref, Any], devices: tuple[torch.device, ...]
+) -> Batch:
+    """The batch of a data-parallel table is along its `dim` of the first tensor that has one."""
+    never = _samples(arguments, forms)
+    every = _tensors(arguments, forms, frozenset())
+    home = every[0][1].device if every else CPU
+    for ref, form in _tensors(arguments, forms, never):
+        if -len(form.shape) <= table.dim < len(form.shape):
+            dim = table.dim % len(form.shape)
+            return Batch(Cut.of(form.shape[dim], devices), form.device, dim, ((ref, dim),), never)
+    if any(form.shape for _, form in every) and not never:
+        raise GraphError(f"{table.title} splits along dim={table.dim}, but its input is {[form for _, form in every]}.")
+    return Batch(Cut.of(0, devices), home, 0, (), never)
+
+
+def graph_batches(
+    arguments: Sequence[Any], declared: Sequence[Declared], forms: dict[Ref, Any], devices: tuple[torch.device, ...]
+) -> list[Batch]:
+    """What the batch of a whole call may be, the likeliest first. If an input declares it, there is one answer."""
+    pairs = list(zip(arguments, declared, strict=True))
+    never = frozenset(ref for value, each in pairs if each.batch_dim is None for ref in leaves(value, Ref))
+    never |= _samples([value for value, each in pairs if each.axis is None], forms)
+
+    def batch(*known: tuple[Ref, int]) -> Batch:
+        rows = forms[known[0][0]].shape[known[0][1]] if known else 0
+        return Batch(Cut.of(rows, devices), devices[0], known[0][1] if known else 0, known, never)
+
+    known = [
+        (ref, each.axis % len(form.shape))
+        for value, each in pairs
+        if each.axis is not None
+        for ref, form in _tensors([value], forms, never)
+    ]
+    if known:
+        return [batch(*known)]
+    tensors = [(ref, form) for ref, form in _tensors(arguments, forms, never) if form.shape][:3]
+    return [batch((ref, dim)) for ref, form in tensors for dim in range(min(2, len(form.shape)))] or [batch()]

@@ -1,0 +1,81 @@
+"""The state of one call of a placed graph, and the workers that outlast it."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakIdKeyDictionary
+
+from graphmod.analysis.forms import Cut
+from graphmod.analysis.verdict import Conditions
+from graphmod.devices import CPU
+from graphmod.ir.steps import Step
+from graphmod.runtime.replicas import Replicas
+from graphmod.runtime.shards import Shards
+from graphmod.runtime.threads import Crew
+from graphmod.runtime.transfers import move
+from graphmod.tables import leaves, map_leaves
+
+# For each step that ran: where, and the autograd nodes of its results.
+Trail = list[tuple[Step, torch.device, list[Any]]]
+
+
+class Team:
+    """The threads and replicas of one model."""
+
+    def __init__(self) -> None:
+        self.crew = Crew()
+        self.lock = threading.RLock()  # Two callers must not lend weights to one replica.
+        self.warned: set[str] = set()  # The tables that have been reported as idle.
+        self._replicas: dict[tuple[int, torch.device], Replicas] = {}
+
+    def replicas(self, cut: Cut) -> list[Replicas]:
+        return [self._replicas.setdefault(worker, Replicas()) for worker in enumerate(cut.devices)]
+
+
+@dataclass
+class Call:
+    team: Team
+    conditions: Conditions
+    trail: Trail | None = None
+    sent: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # A tensor goes to each device once.
+
+
+def mark_trail(trail: Trail | None, step: Step, device: torch.device, result: Any) -> None:
+    if trail is not None:
+        trail.append((step, device, [tensor.grad_fn for tensor in leaves(result, torch.Tensor)]))
+
+
+def may_be_lengths(tensor: torch.Tensor) -> bool:
+    """PyTorch wants the lengths of sequences on the CPU, wherever the sequences are."""
+    return tensor.device == CPU and tensor.dim() == 1 and tensor.dtype in (torch.int64, torch.int32)
+
+
+def gather(call: Call, value: Any, device: torch.device | None, keep_lengths: bool = False) -> Any:
+    """The whole value on `device`. With None, shards go to where their batch came from, and nothing else moves."""
+
+    def fetch(leaf: Any) -> Any:
+        if isinstance(leaf, Shards):
+            return leaf.whole(device)
+        if isinstance(leaf, PackedSequence):
+            return leaf._make(part if part is leaf.batch_sizes else fetch(part) for part in leaf)
+        if (
+            not isinstance(leaf, torch.Tensor)
+            or device in (None, leaf.device)
+            or (keep_lengths and may_be_lengths(leaf))
+        ):
+            return leaf
+        assert device
+        copies = call.sent.setdefault(leaf, {})
+        if device not in copies:
+            copies[device] = move(leaf, device)
+        return copies[device]
+
+    return map_leaves(fetch, value, keep=PackedSequence)
+
+
+def send(call: Call, value: Any, device: torch.device, keep_lengths: bool = False) -> Any:
+    """How generated code spells `gather` for a value that was never split."""
+    return gather(call, value, device, keep_lengths)

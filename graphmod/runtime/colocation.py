@@ -1,0 +1,54 @@
+"""Bringing an operation's tensors to one device, where a user's code would otherwise mix devices.
+
+This is what lets a node read a plain tensor attribute, make `torch.ones(n)` with no device, or run whole while its
+weights have several owners.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from graphmod import internals
+from graphmod.analysis import calls
+from graphmod.runtime.transfers import move
+from graphmod.tables import leaves, map_type
+
+# These are meant to take tensors from several devices.
+_MAY_MIX = (
+    calls.LIKE_FIRST | calls.LIKE_SECOND | calls.words("copy tensor_split __set__ grad backward") | {internals.PAD}
+)
+
+
+def colocate(
+    func: Any, name: str, args: Any, kwargs: dict[str, Any], device: torch.device, anchors: Collection[int] = ()
+) -> tuple[Any, dict[str, Any]]:
+    """Move tensors to the one that is written, else to the first whose id is in `anchors`, else to `device`."""
+    if name == internals.PACK:
+        return (args[0], args[1].cpu() if isinstance(args[1], torch.Tensor) else args[1], *args[2:]), kwargs
+    tensors = leaves((args, kwargs), torch.Tensor)
+    if len(tensors) < 2 or name in _MAY_MIX or calls.is_metadata(name) or len({each.device for each in tensors}) == 1:
+        return args, kwargs
+    stays = None
+    if calls.is_in_place(func):
+        device = tensors[0].device
+    elif name in ("batch_norm", "instance_norm"):  # These write their running statistics.
+        device = tensors[1].device
+    else:
+        device = next((tensor.device for tensor in tensors if id(tensor) in anchors), device)
+        if name in calls.RECURRENT and not isinstance(args[3], bool):
+            stays = args[1]  # A packed sequence's batch sizes.
+    return map_type(torch.Tensor, lambda each: each if each is stays else move(each, device), (tuple(args), kwargs))
+
+
+class Colocation(TorchFunctionMode):
+    """For a node that runs whole. An operation with a weight runs where that weight is."""
+
+    def __init__(self, device: torch.device, weights: Collection[int]) -> None:
+        super().__init__()
+        self._device, self._weights = device, weights
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = colocate(func, calls.name_of(func), args, kwargs or {}, self._device, self._weights)
+        return func(*args, **kwargs)

@@ -1,0 +1,155 @@
+"""The one way into the runtime: it lowers a module as calls need it, and keeps what it generates."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphmod import internals
+from graphmod.analysis.declarations import following
+from graphmod.analysis.verdict import Conditions
+from graphmod.caches import Variants
+from graphmod.devices import accelerators
+from graphmod.ir.inputs import bind_inputs, check_inputs
+from graphmod.ir.lowering import Lowering, Openable
+from graphmod.ir.structure import Entry, Ref
+from graphmod.runtime import direct
+from graphmod.runtime.call import Call, Team, Trail, gather
+from graphmod.runtime.program import Execution, Mode, Program, dissolve
+from graphmod.runtime.stages import Stage
+from graphmod.tables import Leaf, leaves, map_type, outline
+
+
+def is_followed() -> bool:
+    """Whether a compiler, an analysis or a shard's guard is following this call, which must then be a plain one."""
+    return torch.compiler.is_compiling() or following.mode is not None
+
+
+def current_conditions() -> Conditions:
+    kinds = {"cpu", *[device.type for device in accelerators()[:1]]}
+    # Hooks and dispatch modes belong to one thread, and `torch.utils.checkpoint` counts on the order of operations.
+    serial = internals.saved_tensor_hooks() is not None or internals.in_dispatch_mode()
+    return Conditions(torch.is_grad_enabled(), any(map(torch.is_autocast_enabled, kinds)), serial)
+
+
+class _Direct:
+    """The code for a graph with declared inputs, for as long as it sits on one device."""
+
+    def __init__(self, module: Openable, inputs: Sequence[Entry]) -> None:
+        lowering = Lowering()
+        refs = tuple(lowering.input(entry.name) for entry in inputs)
+        lowering.lowered.outputs = lowering.root(module, refs, {}, called=True)
+        self.watch = lowering.watch
+        self.code = None if lowering.lowered.constrained else direct.generate(lowering.lowered)
+        tables = [
+            table(inner) for inner in module.modules() for table in (internals.parameters_of, internals.buffers_of)
+        ]
+        self._tables = [table for table in tables if table] if accelerators() else None
+
+    def serves(self, values: Sequence[Any]) -> bool:
+        if self.code is None or self._tables is None:
+            return self.code is not None
+        devices = {tensor.device for table in self._tables for tensor in table.values() if tensor is not None}
+        return len(devices.union([tensor.device for tensor in leaves(values, torch.Tensor)])) <= 1
+
+
+class Executor(Leaf):
+    """Runs one module: under a plan's `devices`, or with none, from within the module's own `forward`."""
+
+    def __init__(self, module: nn.Module, devices: tuple[torch.device, ...] = (), *, data: bool = False) -> None:
+        self.module, self.devices, self._data = module, devices, data
+        self.declared = module._inputs() if isinstance(module, Openable) else None
+        self.last_stages: list[Stage] = []
+        self._team = Team()
+        self._programs: Variants[Program] = Variants(32)
+        self._direct: _Direct | None = None
+        self._checked: Any = None
+
+    def fresh(self) -> "Executor":
+        """One that does the same, and shares nothing with this."""
+        return Executor(self.module, self.devices, data=self._data)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Check a call against the module's declared inputs, and put those in order."""
+        if self.declared is None:
+            return args, kwargs
+        if kwargs or len(args) != len(self.declared):
+            args = bind_inputs(self.declared, args, kwargs)
+        try:
+            shapes = [value.shape for value in args]
+        except (AttributeError, RuntimeError):
+            shapes = None
+        if shapes is None or shapes != self._checked:
+            check_inputs(self.declared, args)
+            self._checked = shapes
+        return args, {}
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = self.bind(args, kwargs)
+        if self.declared is not None and not self.devices:
+            fast = self._direct
+            if fast is None or not fast.watch.holds():
+                assert isinstance(self.module, Openable)
+                fast = self._direct = _Direct(self.module, self.declared)
+            if fast.serves(args):
+                assert fast.code
+                return fast.code(*args)
+        return self.results(self.execute(args, kwargs, Mode()))[0]
+
+    def program(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode, target: Any = None) -> Any:
+        """The program for bound arguments, and the values to give it."""
+        names = [entry.name for entry in self.declared] if self.declared else ["input"] * len(args)
+        arguments = [*zip(names, args, strict=True), *kwargs.items(), *[("target", target)] * (mode.loss is not None)]
+        values = [value for _, value in arguments]
+        nesting = outline([dissolve(value, lambda _: None) for value in values], lambda _: None)
+        key: Hashable = (len(args), tuple(kwargs), nesting, mode.tapped, id(mode.loss), mode.output, mode.spread)
+        program = self._programs.find(key, lambda program: program.watch.holds())
+        if program is None:
+            # A run looks inside a graph whatever hooks it has.
+            called = not self.devices or (mode.tapped and self.declared is not None)
+            program = Program(
+                self.module, arguments, len(args), self.declared, mode, self.devices, self._data, called, self._team
+            )
+            self._programs.add(key, program)
+        return program, values
+
+    def execute(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode, target: Any = None, trail: Trail | None = None
+    ) -> Execution:
+        """Run bound arguments."""
+        if internals.in_transform():  # Transforms follow one thread only.
+            mode = dataclasses.replace(mode, spread=False)
+        program, values = self.program(args, kwargs, mode, target)
+        execution = program.execute(Call(self._team, current_conditions(), trail), values)
+        self.last_stages = execution.stages
+        return execution
+
+    def results(self, execution: Execution) -> list[Any]:
+        """The output and the loss: on a plan's first device, or else where the last node left them."""
+        lowered, device = execution.program.lowered, self.devices[0] if self.devices else None
+        given = set(lowered.inputs)
+
+        def fetch(ref: Ref) -> Any:
+            # Lengths that a node has left on the CPU are meant to be there.
+            return gather(execution.call, execution.values[ref], device, keep_lengths=ref not in given)
+
+        return map_type(Ref, fetch, lowered.outputs)
+
+
+class Executed(Openable):
+    """A module that runs through an executor of its own. Copies and pickles of it start without one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._executor: Executor | None = None
+
+    def _own_executor(self) -> Executor:
+        executor = self._executor
+        if executor is None or executor.module is not self:  # A shallow copy has its original's.
+            executor = vars(self)["_executor"] = Executor(self)
+        return executor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_executor": None}

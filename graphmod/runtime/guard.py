@@ -1,0 +1,138 @@
+"""Holding a shard to its proof: each PyTorch call that it makes must be the one that was analysed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from graphmod import internals
+from graphmod.analysis import calls, losses
+from graphmod.analysis.forms import Cut
+from graphmod.analysis.trace import UNIT
+from graphmod.analysis.verdict import Line
+from graphmod.ir.steps import Step
+from graphmod.runtime import exact
+from graphmod.runtime.colocation import colocate
+from graphmod.runtime.randomness import MAY_DRAW, Seed
+from graphmod.runtime.threads import Meeting
+from graphmod.runtime.transfers import broadcast
+from graphmod.tables import map_type
+
+
+class Surprise(BaseException):
+    """A step did not do what was proved of it. Its region has changed nothing yet, and can be placed anew."""
+
+    def __init__(self, step: Step, answers: list[Any]) -> None:
+        super().__init__(f"{step.title} did not repeat what it did before")
+        self.step, self.answers = step, answers
+
+
+@dataclass
+class Worker:
+    """One worker's part in one run of a region."""
+
+    index: int
+    cut: Cut
+    copies: dict[int, torch.Tensor]  # Of the region's weights and buffers, by the id of the original.
+    meeting: Meeting
+    seed: Seed
+    trail: list[Any] | None
+
+    @property
+    def device(self) -> torch.device:
+        return self.cut.devices[self.index]
+
+    @property
+    def rows(self) -> int:
+        return self.cut.sizes[self.index]
+
+
+@dataclass
+class Minutes:
+    """What a shard was told at its meetings, so that it can be recomputed on its own."""
+
+    rounds: list[list[tuple[torch.Tensor, int]]] = field(default_factory=list)
+
+
+class Guard(TorchFunctionMode):
+    """Checks each call against the script, and makes those that meet or draw in the exact way."""
+
+    def __init__(
+        self, worker: Worker, step: Step, script: list[Line], copies: dict[int, torch.Tensor], minutes: Minutes
+    ) -> None:
+        super().__init__()
+        self._worker, self._step, self._copies, self._minutes = worker, step, copies, minutes
+        self._script: Iterator[Line] = iter(script)
+        self._answers: list[Any] = []
+        self._draws = self._meetings = 0
+        self._units: list[bool] = []  # For each declared call that is under way, whether it keeps to its shard.
+
+    def surprise(self) -> Surprise:
+        return Surprise(self._step, self._answers)
+
+    def finish(self) -> None:
+        if next(self._script, None):
+            raise self.surprise()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = calls.name_of(func), kwargs or {}
+        if calls.is_metadata(name):
+            return func(self._own(args[0]), *args[1:], **kwargs) if args else func(**kwargs)
+        if name == internals.FLATTEN_RNN:
+            return None
+        args, kwargs = map_type(torch.Tensor, self._own, (tuple(args), kwargs))
+        if self._units:
+            shared = len(self._worker.cut.sizes) > 1 and not any(self._units)
+            meets = shared and func is functional.batch_norm and losses.bind(func, args, kwargs)["training"]
+            random = bool(MAY_DRAW.search(name))
+        else:
+            line = self._follow(calls.call_key(name, args, kwargs))
+            meets, random = line.meets, line.random
+        args, kwargs = colocate(func, name, args, kwargs, self._worker.device)
+        if meets and func is functional.batch_norm:
+            return exact.batch_norm(self._share, losses.bind(func, args, kwargs))
+        if meets:
+            return exact.loss(self._share, func, losses.bind(func, args, kwargs), self._worker.rows)
+        if random:
+            self._draws += 1
+            with self._worker.seed.at(self._worker.device, self._worker.index, self._step.ref.index, self._draws):
+                return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if name in calls.READS and not self._units:
+            self._answers.append(result)
+        return result
+
+    def unit(self, function: Callable[..., Any], local: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._units:
+            with internals.no_function_modes():
+                self._follow(calls.call_key(UNIT, args, kwargs))
+        self._units.append(local)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._units.pop()
+
+    def _own(self, value: Any) -> Any:
+        """Code that reaches the original module, through a closure or a bound method, still gets this shard's copy."""
+        return self._copies.get(id(value), value)
+
+    def _follow(self, key: Any) -> Line:
+        line = next(self._script, None)
+        if line is None or line.key != key:
+            raise self.surprise()
+        return line
+
+    def _share(self, tensor: torch.Tensor, number: int) -> list[tuple[torch.Tensor, int]]:
+        worker, rounds = self._worker, self._minutes.rounds
+        self._meetings += 1
+        if self._meetings <= len(rounds):
+            return rounds[self._meetings - 1]
+        posts = worker.meeting.exchange(worker.index, (broadcast(tensor, worker.cut.devices), number))
+        if posts is None:
+            raise self.surprise()
+        parts = [(copies[worker.index], count) for copies, count in posts]
+        rounds.append([(part.detach().requires_grad_(part.requires_grad), count) for part, count in parts])
+        return parts

@@ -1,0 +1,47 @@
+"""Random numbers that differ between shards, and repeat for one seed and plan.
+
+`torch.manual_seed` gives every GPU the same seed, and workers on one device would race for its generator. So each
+random operation borrows the generator, seeded from its place in the program, and gives it back unchanged.
+"""
+
+import contextlib
+import re
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from graphmod.devices import CPU
+
+_borrowed = threading.RLock()
+# For code that was declared row-wise, where no trace says which calls draw.
+MAY_DRAW = re.compile(
+    r"dropout|^rand|bernoulli|normal$|uniform|multinomial|exponential|poisson$|cauchy|geometric|gumbel|rrelu|gamma$"
+    r"|dirichlet|binomial|attention|^lstm$|^gru$|^rnn_(tanh|relu)$"
+)
+
+
+class Seed:
+    """One number from the CPU's generator, for one run of a region. It is drawn only if some shard needs it."""
+
+    def __init__(self) -> None:
+        self._value: int | None = None
+
+    @contextlib.contextmanager
+    def at(self, device: torch.device, *place: int) -> Iterator[None]:
+        with _borrowed, contextlib.ExitStack() as stack:
+            if self._value is None:
+                self._value = int(torch.randint(1 << 62, (), device=CPU))
+            seed = hash((self._value, *place)) % (1 << 62)
+            generators = [torch.default_generator]
+            if device != CPU:
+                backend = torch.get_device_module(device)
+                if hasattr(backend, "default_generators"):
+                    generators.append(backend.default_generators[device.index])
+                elif hasattr(backend, "manual_seed"):
+                    stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+                    backend.manual_seed(seed)
+            for generator in generators:
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(seed)
+            yield

@@ -1,0 +1,59 @@
+"""Running a step again in backward, in place of keeping its activations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from graphmod import internals
+from graphmod.analysis.snapshot import Snapshot
+from graphmod.ir.steps import Step
+from graphmod.tables import leaves, refill
+
+Function = Callable[..., Any]
+
+
+def checkpointed(step: Step, first: Function, again: Function, operands: Sequence[Any], *, keep_rng: bool) -> Any:
+    """Call `first` now, and `again` whenever backward needs what it would have saved."""
+    template, calls = refill(operands, [torch.Tensor] * len(tensors := leaves(operands, torch.Tensor)), torch.Tensor), 0
+
+    def call(*flat: torch.Tensor) -> Any:
+        nonlocal calls
+        supply, calls = iter(flat), calls + 1
+        values = refill(template, [next(supply) if leaf is torch.Tensor else leaf for leaf in leaves(template)])
+        if calls == 1:
+            return first(*values)
+        try:
+            return again(*values)
+        except torch.OutOfMemoryError as error:
+            error.add_note(f"in the backward pass, recomputing {step.title}")
+            raise
+
+    return checkpoint(call, *tensors, use_reentrant=False, preserve_rng_state=keep_rng)
+
+
+def recomputed(step: Step, function: Function) -> Function:
+    """For a step that runs whole. The second run starts from the state that the first saw, and leaves no trace."""
+
+    def call(*operands: Any) -> Any:
+        if not torch.is_grad_enabled() or internals.in_transform():
+            return function(*operands)
+        roots = [step.target, *step.modules]
+        before = Snapshot(roots)
+        tables = [internals.buffers_of(inner) for module in step.modules for inner in module.modules()]
+        buffers = [(table, name, old.clone()) for table in tables for name, old in table.items() if old is not None]
+
+        def again(*values: Any) -> Any:
+            now = Snapshot(roots)
+            try:
+                before.restore()
+                for table, name, old in buffers:
+                    table[name] = old.clone()
+                return function(*values)
+            finally:
+                now.restore()
+
+        return checkpointed(step, function, again, operands, keep_rng=True)
+
+    return call

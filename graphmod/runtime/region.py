@@ -1,0 +1,142 @@
+"""A data-parallel region: consecutive steps that every worker runs on its own rows, on a thread of its own.
+
+A region is a transaction. Workers touch only replicas and copies, and buffers are updated once all have finished,
+so an error or a surprise leaves the model as it was.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graphmod.analysis.calls import shapes_key
+from graphmod.analysis.declarations import following
+from graphmod.analysis.forms import Axis, Count, Cut, Form
+from graphmod.analysis.verdict import Verdict
+from graphmod.ir.codegen import Code
+from graphmod.ir.steps import Invocation
+from graphmod.runtime.call import Call, mark_trail
+from graphmod.runtime.guard import Guard, Minutes, Surprise, Worker
+from graphmod.runtime.protection import on_copies
+from graphmod.runtime.randomness import Seed
+from graphmod.runtime.recompute import checkpointed
+from graphmod.runtime.replicas import Replicas, State, commit_buffers
+from graphmod.runtime.shards import collect, cut_up
+from graphmod.runtime.threads import Abandoned, Meeting, on_device
+from graphmod.tables import leaves, map_leaves, refill
+
+
+def own_rows(worker: Worker, value: Any, axes: Sequence[Axis | None]) -> Any:
+    """Cut this worker's rows from tensors of which every worker has a copy. Nothing is sent."""
+    pairs = zip(leaves(value, torch.Tensor), axes, strict=True)
+    rows = [cut_up(tensor, axis, worker.cut.sizes)[worker.index] if axis else tensor for tensor, axis in pairs]
+    return refill(value, rows, torch.Tensor)
+
+
+def _expected(outputs: Any, rows: int) -> Any:
+    def shown(leaf: Any) -> Any:
+        if isinstance(leaf, Form):
+            return torch.empty(leaf.shape_at(rows), device="meta")
+        return leaf.at(rows) if isinstance(leaf, Count) else leaf
+
+    return shapes_key(map_leaves(shown, outputs))
+
+
+class ShardCall:
+    """One step of a region."""
+
+    def __init__(self, verdict: Verdict, cut: Cut, replicas: Sequence[Replicas], copied: list[int]) -> None:
+        self.verdict, self.state = verdict, State(verdict)
+        self._step, self._replicas = verdict.step, replicas
+        self._expected = {rows: _expected(verdict.outputs, rows) for rows in cut.sizes}
+        self.sync()
+        self._functions = [on_copies(Invocation(self._step, own.of), copied) for own in replicas]
+
+    def sync(self) -> None:
+        for own in self._replicas:
+            own.sync(self.verdict, self.state.modules)
+
+    def __call__(self, worker: Worker, *operands: Any) -> Any:
+        if worker.meeting.failed:
+            raise Abandoned
+        originals, minutes = self.state.tensors(), Minutes()
+        if self._step.recompute and torch.is_grad_enabled():
+            result = self._recomputed(worker, originals, minutes, operands)
+        else:
+            result = self._run(worker, originals, worker.copies, minutes, operands)
+        mark_trail(worker.trail, self._step, worker.device, result)
+        return result
+
+    def _recomputed(self, worker: Worker, originals: list[torch.Tensor], minutes: Minutes, operands: Any) -> Any:
+        copies = {id(tensor): worker.copies[id(tensor)] for tensor in originals}
+        before = {id(tensor): copies[id(tensor)].clone() for tensor in self.state.updated()}
+        # What backward holds must not lead back to the autograd graph, or neither would ever be freed.
+        alone = Worker(worker.index, worker.cut, {}, Meeting(0), worker.seed, None)
+        first = [worker]
+
+        def again(*values: Any) -> Any:
+            try:
+                return self._run(
+                    alone, originals, copies | {k: old.clone() for k, old in before.items()}, minutes, values
+                )
+            except Surprise as surprise:
+                raise RuntimeError(f"{surprise}, so it cannot be recomputed") from None
+
+        def now(*values: Any) -> Any:
+            return self._run(first.pop(), originals, copies, minutes, values)
+
+        return checkpointed(self._step, now, again, operands, keep_rng=False)
+
+    def _run(
+        self, worker: Worker, originals: list[torch.Tensor], copies: dict[int, Any], minutes: Minutes, operands: Any
+    ) -> Any:
+        function, script = self._functions[worker.index], self.verdict.scripts.get(worker.rows)
+        guard = Guard(worker, self._step, script or [], copies, minutes)
+        with self.state.bound(self._replicas[worker.index], originals, copies):
+            outer, following.mode = following.mode, guard
+            try:
+                with contextlib.nullcontext() if script is None else guard:
+                    result = function(*operands)
+            finally:
+                following.mode = outer
+        guard.finish()
+        if shapes_key(result) != self._expected[worker.rows]:
+            raise guard.surprise()
+        return result
+
+
+def with_reduce(step: ShardCall, worker: Worker, *operands: Any) -> Any:
+    """How generated code spells a step in which the shards meet, to reduce statistics or a loss."""
+    return step(worker, *operands)
+
+
+class Region:
+    def __init__(self, code: Code, cut: Cut, steps: list[ShardCall], outputs: list[Any]) -> None:
+        self.code, self.cut, self.states = code, cut, [step.state for step in steps]
+        self._steps, self._outputs = steps, outputs
+
+    def __call__(self, call: Call, copies: list[dict[int, torch.Tensor]], *operands: list[Any]) -> list[Any]:
+        """Each operand holds a value for each worker. Each result is a table of `Shards`."""
+        cut, meeting, seed = self.cut, Meeting(len(self.cut.sizes)), Seed()
+
+        def work(index: int) -> Any:
+            worker = Worker(index, cut, copies[index], meeting, seed, call.trail)
+            try:
+                return self.code(worker, *[operand[index] for operand in operands])
+            except Exception as error:
+                error.add_note(f"  on {worker.device}, shard {index + 1} of {len(cut.sizes)}")
+                raise
+
+        with call.team.lock:
+            for step in self._steps:
+                step.sync()
+            if call.conditions.serial:
+                results = []
+                for index, device in enumerate(cut.devices):
+                    with on_device(device):
+                        results.append(work(index))
+            else:
+                results = call.team.crew.run(work, cut.devices, meeting)
+            commit_buffers(self.states, copies[0])
+        return [collect([result[place] for result in results], forms) for place, forms in enumerate(self._outputs)]

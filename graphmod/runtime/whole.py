@@ -1,0 +1,121 @@
+"""Steps that see the whole batch. They run one after another, on the user's own modules."""
+
+import contextlib
+import itertools
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from graphmod import internals
+from graphmod.analysis.forms import Form
+from graphmod.analysis.verdict import pads_with_zeros
+from graphmod.devices import CPU, accelerators
+from graphmod.ir.steps import Step
+from graphmod.ir.structure import Ref
+from graphmod.runtime.call import Call, gather, mark_trail
+from graphmod.runtime.colocation import Colocation
+from graphmod.runtime.protection import Function, protected
+from graphmod.runtime.recompute import recomputed
+from graphmod.runtime.shards import Shards
+from graphmod.runtime.threads import on_device
+from graphmod.runtime.transfers import move
+from graphmod.tables import leaves, map_leaves
+
+
+def state_of(step: Step) -> list[torch.Tensor]:
+    return [tensor for module in step.modules for tensor in itertools.chain(module.parameters(), module.buffers())]
+
+
+def local_call(step: Step, readers: Counter[Ref], safe: set[Ref], stored: set[Ref]) -> Function:
+    """A step as a function of its operands. It may overwrite those that are `safe`, and a graph's `stored` tensors."""
+    shared = any(readers[ref] > 1 for ref in step.operands)
+    writable = set() if step.recompute else {ref for ref in step.operands if ref in safe}
+    if not step.is_standard():
+        writable |= stored.intersection(step.operands)
+    return protected(step, writable, shared)
+
+
+def tap(value: Any) -> Any:
+    """The same value as another tensor, so that its gradient is that of this node alone."""
+
+    def alias(leaf: Any) -> Any:
+        if isinstance(leaf, Shards):
+            return Shards([alias(piece) for piece in leaf.pieces], leaf.form)
+        if not isinstance(leaf, torch.Tensor) or not leaf.requires_grad:
+            return leaf
+        return leaf.view_as(leaf) if leaf.layout is torch.strided and not leaf.is_nested else leaf.clone()
+
+    return map_leaves(alias, value)
+
+
+def leave_table(call: Call, value: Any, batch: Any) -> Any:
+    """Return to the input's device what ran whole. Shards go there only if and when they are gathered."""
+    return value if leaves(value, Shards) else gather(call, value, batch.home, keep_lengths=True)
+
+
+class WholeCall:
+    """`devices` are those of the plan or table, if there is one, and `stored` the places of a graph's own tensors."""
+
+    def __init__(
+        self,
+        step: Step,
+        function: Function,
+        pin: torch.device | None,
+        devices: tuple[torch.device, ...],
+        stored: list[int],
+        borrowed: bool,
+    ) -> None:
+        self._step, self._function, self._pin, self._devices, self._stored = step, function, pin, devices, stored
+        self._borrowed = borrowed  # Its weights are the loss's, which are never moved and do not say where it runs.
+        inner = [each for module in step.modules for each in module.modules()]
+        packs = step.target is nn.utils.rnn.pack_padded_sequence
+        self.keeps_lengths = packs or any(isinstance(module, nn.RNNBase) for module in inner)
+        self._compiled = any(map(internals.is_compiled, inner))
+        self._may_stray = (packs or not step.is_standard()) and bool(accelerators())
+
+    def device(self, *operands: Any) -> torch.device:
+        """Where it is pinned, else where its weights are, else where its operands are."""
+        if self._pin:
+            return self._pin
+        if not self._borrowed and (weights := state_of(self._step) + [operands[place] for place in self._stored]):
+            return weights[0].device
+        held = [leaf.form if isinstance(leaf, Shards) else leaf for leaf in leaves(operands, (torch.Tensor, Shards))]
+        near = [leaf.device for leaf in held if isinstance(leaf, torch.Tensor | Form)]
+        if self._devices:
+            return next((device for device in near if device in self._devices), self._devices[0])
+        return next((device for device in near if device != CPU), CPU)
+
+    def __call__(self, call: Call, device: torch.device, *operands: Any) -> Any:
+        def run(*values: Any) -> Any:
+            weights = state_of(self._step)
+            apart = any(weight.device != device for weight in weights)
+            with on_device(device):
+                # A function mode would switch the encoder's fast path off, and with it the zeros in its result.
+                if self._compiled or (weights and pads_with_zeros(self._step.modules, torch.is_grad_enabled())):
+                    with self._weights_lent(device) if apart and not self._compiled else contextlib.nullcontext():
+                        return self._function(*values)
+                anchors = () if self._borrowed else set(map(id, weights))
+                with Colocation(device, anchors) if apart or self._may_stray else contextlib.nullcontext():
+                    return self._function(*values)
+
+        result = (recomputed(self._step, run) if self._step.recompute else run)(*operands)
+        mark_trail(call.trail, self._step, device, result)
+        return result
+
+    @contextlib.contextmanager
+    def _weights_lent(self, device: torch.device) -> Any:
+        """Give the modules copies of their weights on `device` for a while, and keep what they do to their buffers."""
+        inner = dict.fromkeys(each for module in self._step.modules for each in module.modules())
+        tables = [table for each in inner for table in (internals.parameters_of(each), internals.buffers_of(each))]
+        lent = [(table, name, own) for table in tables for name, own in table.items() if own is not None]
+        try:
+            for table, name, own in lent:
+                table[name] = move(own, device)
+            yield
+        finally:
+            for table, name, own in lent:
+                if not isinstance(own, nn.Parameter) and table[name] is not own:
+                    own.data = move(table[name].detach(), own.device)
+                table[name] = own

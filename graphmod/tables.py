@@ -1,0 +1,101 @@
+"""Tables: lists, tuples, dicts and dataclasses, nested at will. Anything else is a leaf."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+
+LITERALS = (bool, int, float, complex, str, bytes, type(None), type(...), torch.dtype, torch.device, torch.Size)
+
+
+class Leaf:
+    """The base of graphmod's own records, which stand in a table for one value and are never opened."""
+
+    __slots__ = ()
+
+
+def children(value: Any) -> list[Any] | None:
+    """The entries of a table in order, or None for a leaf."""
+    if isinstance(value, (torch.Tensor, Leaf, *LITERALS)):
+        return None
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, dict):
+        return list(value.values())
+    if isinstance(value, slice):
+        return [value.start, value.stop, value.step]
+    if hasattr(type(value), "__dataclass_fields__") and not callable(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return None
+
+
+def rebuild(table: Any, items: list[Any]) -> Any:
+    """A table of the same type and keys as `table`, holding `items`."""
+    kind = type(table)
+    if kind is list:
+        return items
+    if kind is dict:
+        return dict(zip(table, items, strict=True))
+    if kind is slice:
+        return slice(*items)
+    if isinstance(table, tuple):
+        return kind._make(items) if hasattr(kind, "_make") else kind(items)
+    result = copy.copy(table)
+    if isinstance(table, list):
+        result[:] = items
+    elif isinstance(table, dict):
+        for key, item in zip(table, items, strict=True):
+            result[key] = item
+    else:
+        for field, item in zip(dataclasses.fields(table), items, strict=True):
+            object.__setattr__(result, field.name, item)
+    return result
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, keep: type | tuple[type, ...] = ()) -> Any:
+    """Apply `function` to each leaf, and to tables of a type in `keep`. A table with no changed entry is not copied."""
+    if isinstance(value, keep) or (items := children(value)) is None:
+        return function(value)
+    mapped = [map_leaves(function, item, keep) for item in items]
+    return value if all(new is old for new, old in zip(mapped, items, strict=True)) else rebuild(value, mapped)
+
+
+def map_type(kind: type | tuple[type, ...], function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to the leaves of one kind."""
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, value)
+
+
+def leaves(value: Any, kind: type | tuple[type, ...] = object) -> list[Any]:
+    """The leaves of one kind, in order."""
+    if (items := children(value)) is None:
+        return [value] if isinstance(value, kind) else []
+    return [leaf for item in items for leaf in leaves(item, kind)]
+
+
+def refill(value: Any, items: Iterable[Any], kind: type | tuple[type, ...] = object) -> Any:
+    """`value` with its leaves of one kind replaced by `items`: the inverse of `leaves`."""
+    supply = iter(items)
+    return map_type(kind, lambda _: next(supply), value)
+
+
+def outline(value: Any, key: Callable[[Any], Hashable]) -> Hashable:
+    """A hashable picture of a table's nesting, with `key(leaf)` for each leaf."""
+    if (items := children(value)) is None:
+        return key(value)
+    return (type(value), tuple(value) if isinstance(value, dict) else None, *[outline(item, key) for item in items])
+
+
+def entries(table: Any, length: int | None = None) -> list[Any]:
+    """The entries of a table that a user supplied, checked: a dict gives its values, in order."""
+    if not isinstance(table, list | tuple | dict):
+        raise TypeError(f"expected a table (a list, tuple or dict), received {type(table).__name__}")
+    if length is not None and len(table) != length:
+        raise ValueError(f"expected a table of {length} entries, received one of {len(table)}")
+    return list(table.values()) if isinstance(table, dict) else list(table)
+
+
+def entry(table: Any, index: int, length: int) -> Any:
+    """Entry `index` of a table that must have `length` entries."""
+    return entries(table, length)[index]
