@@ -62,7 +62,7 @@ def apply_to_own_tensors(module: nn.Module, function: Callable[[torch.Tensor], t
     module._apply(function, recurse=False)
 
 
-def forget_rnn_weights(rnn: nn.RNNBase) -> None:
+def forget_rnn_weights(rnn: Any) -> None:
     """Make an RNN list its weights anew at its next call."""
     dead: Any = type(None)  # Called, it gives None, as a dead weak reference does.
     rnn._flat_weights = [rnn._parameters.get(name) for name in rnn._flat_weights_names]

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -80,7 +80,7 @@ def refill(value: Any, items: Iterable[Any], kind: type | tuple[type, ...] = obj
     return map_type(kind, lambda _: next(supply), value)
 
 
-def outline(value: Any, key: Callable[[Any], Hashable]) -> Hashable:
+def outline(value: Any, key: Callable[[Any], Any]) -> Any:
     """A hashable picture of a table's nesting, with `key(leaf)` for each leaf."""
     if (items := children(value)) is None:
         return key(value)

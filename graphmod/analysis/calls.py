@@ -68,7 +68,7 @@ def is_in_place(function: Any) -> bool:
     return name.endswith("_")
 
 
-def literal_key(leaf: Any) -> Hashable:
+def literal_key(leaf: Any) -> Any:
     """Equal for leaves that make a call compute the same thing, wherever and in whichever precision it runs."""
     if isinstance(leaf, float):
         return leaf.hex()  # NaN equals itself.

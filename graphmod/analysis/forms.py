@@ -96,7 +96,7 @@ def form_of(tensor: torch.Tensor) -> Form:
     return Form(tuple(tensor.shape), tensor.dtype, tensor.device, memory_order(tensor))
 
 
-def _key(leaf: Any) -> Hashable:
+def _key(leaf: Any) -> Any:
     if isinstance(leaf, Leaf | torch.dtype):
         return leaf
     return (type(leaf), literal_key(leaf)) if isinstance(leaf, LITERALS) else type(leaf)

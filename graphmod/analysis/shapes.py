@@ -34,7 +34,7 @@ class Free(Leaf):
     The last trial is very small, to find sizes that are only capped, as by `x[:, :5]`. It may fail, and is then None.
     """
 
-    values: tuple[Any, Any, Any]
+    values: tuple[Any, ...]
 
     def __repr__(self) -> str:
         return "batch" if self.values[:2] == BATCH.values[:2] else "?"

@@ -83,6 +83,10 @@ class StandIns(TorchFunctionMode):
         self._twins[id(tensor)], self.originals[id(twin)] = twin, tensor
         return twin
 
+    def release(self) -> None:
+        """Let go of every stand-in now. This object is in a cycle with its kernels."""
+        self._twins.clear()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = calls.name_of(func), kwargs or {}
         if name in (internals.FLATTEN_RNN, internals.MASK_IS_LEFT_ALIGNED):

@@ -91,6 +91,10 @@ class Recorder(StandIns):
         self.trace.outputs = map_type(torch.Tensor, lambda tensor: self._slot(self.twin(tensor)), result)
         return self.trace
 
+    def release(self) -> None:
+        self.tensors.clear()
+        super().release()
+
     def call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._recording(func, name, args, kwargs) as results:
             result = super().call(func, name, args, kwargs)

@@ -134,7 +134,9 @@ def predict(step: Step, operands: dict[Ref, Any], device: torch.device, conditio
 
 
 class _Trial:
-    def __init__(self, step: Step, operands: dict[Ref, Any], cut: Cut, conditions: Conditions, answers: Sequence[Any]):
+    def __init__(
+        self, step: Step, operands: dict[Ref, Any], cut: Cut, conditions: Conditions, answers: Sequence[Any]
+    ) -> None:
         self.step, self.operands, self.cut, self.conditions, self.answers = step, operands, cut, conditions, answers
         self.alone = len(cut.sizes) == 1
         self.verdict = Verdict(step, fingerprint(step.modules))
@@ -168,6 +170,12 @@ class _Trial:
                 verdict.scripts[rows] = [Line(op.key, op.random, place in proof.meetings) for place, op in ops]
 
     def _trace(self, rows: int) -> Trace:
+        trace, made = self._record(rows)
+        if not _is_standard(self.step, self.operands) and _outlives(made):
+            raise _Unsplittable("keeps a tensor for later")
+        return trace
+
+    def _record(self, rows: int) -> tuple[Trace, list[weakref.ref[torch.Tensor]]]:
         recorder = Recorder(self.cut.devices[0], self.answers)
 
         def make(leaf: Any) -> Any:
@@ -190,10 +198,8 @@ class _Trial:
             raise NotRowWise(f"does not run on a part of the batch ({cause})")
         trace = recorder.finish(outcome.result)
         made = [weakref.ref(tensor) for tensor in recorder.tensors]
-        del recorder, outcome
-        if not _is_standard(self.step, self.operands) and _outlives(made):
-            raise _Unsplittable("keeps a tensor for later")
-        return trace
+        recorder.release()
+        return trace, made
 
     def _fast_path(self, trace: Trace) -> str | None:
         attention = [op for op in trace.ops if op.name == "multi_head_attention_forward"]
@@ -238,7 +244,7 @@ class _Trial:
             > 1
         ):
             raise NotRowWise("computes with the batch size")
-        merged = []
+        merged: list[Any] = []
         for versions in zip(*map(leaves, results), strict=True):
             first = versions[0]
             if isinstance(first, Slot):

@@ -1,5 +1,6 @@
 """From nodes to a flat `Structure`, and back again."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
@@ -100,7 +101,7 @@ def flatten(inputs: Any, outputs: Any, reserved: Collection[str]) -> tuple[Struc
             held[key], keys[id(value)] = value, Held(key)
         return keys[id(value)]
 
-    def stored(leaf: Any, name: str) -> Any:
+    def stored(name: str, leaf: Any) -> Any:
         if isinstance(leaf, Node):
             return refs[id(leaf)]
         if isinstance(leaf, nn.Module | torch.Tensor):
@@ -115,10 +116,7 @@ def flatten(inputs: Any, outputs: Any, reserved: Collection[str]) -> tuple[Struc
             hold(node._target, name)
     entries = []
     for node, name in zip(nodes, names, strict=True):
-        target, args, kwargs = (
-            stored(node._target, name),
-            *map_leaves(lambda leaf, name=name: stored(leaf, name), (node._args, node._kwargs)),  # type: ignore[misc]
-        )
+        target, args, kwargs = map_leaves(functools.partial(stored, name), (node._target, node._args, node._kwargs))
         entries.append(Entry(name, target, args, kwargs, node._site, node._marks, node._named, node._token))
     results = map_leaves(lambda node: refs[id(node)], outputs)
     return Structure(tuple(entries), tuple(refs[id(node)].index for node in listed), results), held

@@ -9,6 +9,7 @@ from torch import nn
 
 from graphmod.graph.node import Node, apply, holds_node
 
+_Module: Any = nn.Module
 _lock = threading.Lock()
 _blocks: list[Any] = []  # For each open block, in any thread, what `Module.__call__` was before the first.
 
@@ -29,7 +30,7 @@ def declare() -> Iterator[None]:
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return apply(module, *args, **kwargs) if holds_node((args, kwargs)) else original(module, *args, **kwargs)
 
-        nn.Module.__call__, nn.Module.__rrshift__ = call, _reflected_shift  # type: ignore[assignment]
+        _Module.__call__, _Module.__rrshift__ = call, _reflected_shift
         _blocks.append(original)
     try:
         yield
@@ -37,5 +38,5 @@ def declare() -> Iterator[None]:
         with _lock:
             _blocks.pop()
             if not _blocks:
-                nn.Module.__call__ = original
-                del nn.Module.__rrshift__  # type: ignore[attr-defined]
+                _Module.__call__ = original
+                del _Module.__rrshift__

@@ -42,7 +42,7 @@ class Graph(GraphCore):
         return editing.find_node(self, node)
 
     def find_nodes(self, kind: type | Callable[..., Any] | None = None) -> dict[str, Node]:
-        """All nodes by name, those of nested graphs too; or those that call a module of that class, or that function."""
+        """All nodes by name, in nested graphs too; or those that call a module of that class, or that function."""
         return editing.find_nodes(self, kind)
 
     def find_module(self, node: str | Node) -> nn.Module:
@@ -50,7 +50,7 @@ class Graph(GraphCore):
         return editing.find_module(self, node)
 
     def subgraph(self, inputs: Names | None = None, outputs: Any = None) -> "Graph":
-        """The part that computes `outputs` from `inputs`. By default those are this graph's, as far as they are needed."""
+        """The part that computes `outputs` from `inputs`. By default those are this graph's, where needed."""
         return self._like(*editing.cut(self, inputs, outputs))
 
     def replace(self, node: str | Node, module: Callable[..., Any]) -> "Graph":

@@ -30,8 +30,20 @@ _NO_MARKS = Marks()
 class Node(Leaf):
     """A value in a graph that is being declared. Whatever can be done to a tensor makes another node."""
 
-    __slots__ = ("_args", "_depth", "_known", "_kwargs", "_marks", "_name", "_named", "_order", "_site", "_target")
-    __slots__ += ("_token", "_written_at")  # type: ignore[assignment]
+    __slots__ = (
+        "_args",
+        "_depth",
+        "_known",
+        "_kwargs",
+        "_marks",
+        "_name",
+        "_named",
+        "_order",
+        "_site",
+        "_target",
+        "_token",
+        "_written_at",
+    )
     __array_priority__, __array_ufunc__ = 1000, None  # NumPy scalars leave their operators to the node.
 
     def __init__(
@@ -333,7 +345,7 @@ def Input(
 
 
 def name_nodes(variables: Mapping[str, Any]) -> None:
-    """Name each node that has no name after its variable: `name_nodes(locals())`. Names with a leading `_` are skipped."""
+    """Name each unnamed node after its variable, unless that starts with `_`: `name_nodes(locals())`."""
     for name, value in list(variables.items()):
         if isinstance(value, Node) and not value._named and not name.startswith("_"):
             value.annotate(name)

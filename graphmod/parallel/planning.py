@@ -1,6 +1,7 @@
 """`plan`: from a module and an example to a `Plan`. It runs nothing, and changes no weight, buffer or random state."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,8 +49,8 @@ def survey(
 ) -> tuple[Program, list[Layout]]:
     """The program for an example, and its stages as far as they can be foreseen."""
     bound = _example(executor, example, keywords or {})
-    unknown = ((None,) * len(executor.declared or [None]), {})
-    program, values = executor.program(*(bound or unknown), Mode(loss=None if target is None else loss), target)
+    args, kwargs = bound or ((None,) * len(executor.declared or [None]), {})
+    program, values = executor.program(args, kwargs, Mode(loss=None if target is None else loss), target)
     return program, program.survey(values, Conditions(grad=grad)) if bound else []
 
 
@@ -99,17 +100,17 @@ class _Owners:
         for module in self.paths:
             groups.setdefault(self._groups[module], []).append(module)
         sizes = [self._bytes(group) for group in groups.values()]
-        choices = [
-            next(([self._pinned[each]] for each in group if each in self._pinned), None)
-            or next((self._allowed[each] for each in group if each in self._allowed), default)
-            for group in groups.values()
-        ]
+        choices = [self._choices(group) or default for group in groups.values()]
         chosen = balance(sizes, [[self._devices.index(device) for device in each] for each in choices])
         owned = dict.fromkeys(self._devices, 0)
         for size, index in zip(sizes, chosen, strict=True):
             owned[self._devices[index]] += size
         pairs = zip(groups.values(), chosen, strict=True)
         return {module: self._devices[index] for group, index in pairs for module in group}, owned
+
+    def _choices(self, group: list[nn.Module]) -> Sequence[torch.device]:
+        pins = [self._pinned[each] for each in group if each in self._pinned]
+        return pins[:1] or next((self._allowed[each] for each in group if each in self._allowed), [])
 
     def _join(self, modules: list[nn.Module]) -> None:
         self._groups.union(*[module for module in modules if module in self.paths])
@@ -221,10 +222,21 @@ def plan(
         inner = (each for module in step.modules for each in module.modules())
         return next((homes[each] for each in inner if each in homes), workers[0])
 
+    names = dict(program.lowered.names)
+    for step in program.lowered.steps:
+        if step.kind is Kind.LEAVE:
+            names[step.ref] = names[step.operands[0]]
+
+    def reads(step: Step) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(names[ref] for ref in step.operands))
+
     return Plan(
         strategy,
         tuple(map(str, workers)),
-        tuple(_account(step, decisions.get(step), program, home(step)) for step in steps),
+        tuple(
+            dataclasses.replace(_account(step, decisions.get(step), program, home(step)), reads=reads(step))
+            for step in steps
+        ),
         tuple((path, str(homes[module])) for module, path in owners.paths.items()),
         tuple((str(device), size) for device, size in owned.items()),
         reason,

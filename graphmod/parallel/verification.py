@@ -31,7 +31,7 @@ _FLOOR = 1e-2
 
 @dataclass(frozen=True)
 class Difference:
-    """`kind` is `"value"`, `"gradient"`, `"parameter gradient"` or `"buffer"`, and `name` is that of the node or tensor.
+    """`kind` is `"value"`, `"gradient"`, `"parameter gradient"` or `"buffer"`, of the node or tensor `name`.
 
     `node` is where it arose, as far as that can be told. `error` is the largest absolute difference.
     """

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphmod.errors import PlanError, count
+from graphmod.errors import PlanError
 from graphmod.text import columns, format_bytes
 
 FORMAT, VERSION = "graphmod plan", 1
@@ -28,6 +28,7 @@ class NodePlan:
     devices: tuple[str, ...] = ()
     rows: tuple[int, ...] = ()
     reason: str | None = None
+    reads: tuple[str, ...] = ()  # The names of the nodes and inputs whose values it takes.
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,11 @@ class Plan:
     loss: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
-        rows = [("node", "layer", "runs", "on", "because it")]
+        rows = [("node", "layer", "runs", "on", "rows", "because it")]
         for node in self.nodes:
-            shards = [f"{device} ({count(size, 'row')})" for device, size in zip(node.devices, node.rows, strict=False)]
-            rows.append((node.name, node.layer, node.placement, ", ".join(shards or node.devices), node.reason or ""))
+            where = "all" if node.devices == self.devices and len(self.devices) > 1 else ", ".join(node.devices)
+            shards = "+".join(map(str, node.rows))
+            rows.append((node.name, node.layer, node.placement, where, shards, node.reason or ""))
         if not any(row[-1] for row in rows[1:]):
             rows = [row[:-1] for row in rows]  # type: ignore[misc]
         owned = ", ".join(f"{device} {format_bytes(size)}" for device, size in self.owned_bytes)
@@ -102,6 +104,7 @@ def _read(data: dict[str, Any]) -> Plan:
             each(node["devices"], str, devices),
             each(node["rows"], int),
             _typed(node["reason"], str | None),
+            each(node["reads"], str),
         )
         for node in each(data["nodes"], dict)
     )

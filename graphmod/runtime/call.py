@@ -16,7 +16,7 @@ from graphmod.runtime.replicas import Replicas
 from graphmod.runtime.shards import Shards
 from graphmod.runtime.threads import Crew
 from graphmod.runtime.transfers import move
-from graphmod.tables import leaves, map_leaves
+from graphmod.tables import leaves, map_leaves, rebuild
 
 # For each step that ran: where, and the autograd nodes of its results.
 Trail = list[tuple[Step, torch.device, list[Any]]]
@@ -60,7 +60,7 @@ def gather(call: Call, value: Any, device: torch.device | None, keep_lengths: bo
         if isinstance(leaf, Shards):
             return leaf.whole(device)
         if isinstance(leaf, PackedSequence):
-            return leaf._make(part if part is leaf.batch_sizes else fetch(part) for part in leaf)
+            return rebuild(leaf, [part if part is leaf.batch_sizes else fetch(part) for part in leaf])
         if (
             not isinstance(leaf, torch.Tensor)
             or device in (None, leaf.device)

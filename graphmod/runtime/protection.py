@@ -43,7 +43,8 @@ def _versions(operands: Sequence[Any], places: Collection[int]) -> list[int]:
 
 def _noting_errors(title: str, node: weakref.ref[Any], *grads: Any) -> Any:
     try:
-        return type(node()).apply(node(), *grads)
+        context: Any = node()
+        return type(context).apply(context, *grads)
     except Exception as error:
         error.add_note(f"in the backward pass of {title}")
         raise

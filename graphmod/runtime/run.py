@@ -104,7 +104,8 @@ class Run:
             if tensor.requires_grad:
                 tensor.grad = None
         if pairs:
-            blame.backward(*zip(*pairs, strict=True), self._trail, retain_graph=retain_graph)  # type: ignore[call-arg]
+            outputs, grads = zip(*pairs, strict=True)
+            blame.backward(outputs, grads, self._trail, retain_graph=retain_graph)
         self._differentiated = True
         return tuple(map_leaves(_grad_of, value) for value in self._inputs)
 
@@ -120,12 +121,12 @@ class Run:
         def whole(leaf: Any) -> Any:
             if not isinstance(leaf, Shards):
                 return _grad_of(leaf)
-            grads = [_grad_of(piece) for piece in leaf.pieces]
+            grads: list[Any] = [_grad_of(piece) for piece in leaf.pieces]
             if grads[0] is None or not isinstance(leaf.form, Form):
                 return None
             if leaf.form.axis:
-                return join(grads, leaf.form, leaf.form.device)  # type: ignore[arg-type]
-            return sum(move(each, leaf.form.device) for each in grads)  # type: ignore[arg-type]
+                return join(grads, leaf.form, leaf.form.device)
+            return sum(move(each, leaf.form.device) for each in grads)
 
         self._require_backward()
         return map_leaves(whole, self._held(node))
