@@ -36,8 +36,8 @@ class CosineDistance(Layer):
 
     def forward(self, input: Any) -> Tensor:
         a, b, keepdim = _vectors(input)
-        dtype = torch.promote_types(a.dtype, b.dtype)
-        is_half = dtype in (torch.float16, torch.bfloat16)
+        dtype = a.dtype
+        is_half = dtype == b.dtype and dtype in (torch.float16, torch.bfloat16)
         if is_half:  # In float16 the epsilon is zero, and a norm above 256 overflows when squared.
             a, b = a.float(), b.float()
         cosine = (a.conj() * b).sum(-1, keepdim) / (_norm(a, keepdim) * _norm(b, keepdim))
@@ -58,7 +58,7 @@ class PairwiseDistance(Layer):
             raise TypeError(f"PairwiseDistance's p is a number, not {p!r}.")
         if not p > 0:
             raise ValueError(f"PairwiseDistance's p is above 0, not {p!r}.")
-        self.p = p if type(p) is int else float(p)
+        self.p: float = p if type(p) is int else float(p)
 
     def forward(self, input: Any) -> Tensor:
         a, b, keepdim = _vectors(input)
