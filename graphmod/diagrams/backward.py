@@ -4,6 +4,7 @@ A gradient passes along an edge if the value depends on something that wants one
 depends on the value, both by way of differentiable calls. What a run measured overrules what is inferred.
 """
 
+import functools
 import math
 
 from graphmod.diagrams import wording
@@ -11,6 +12,7 @@ from graphmod.diagrams.model import Block, Diagram, Port, Value
 from graphmod.diagrams.picture import Arrow, Card, Chip, Line, Picture, Tone
 
 _MOST_WEIGHTS = 4  # That a card lists one by one.
+_MOST_ROWS = 4  # Of pieces.
 
 
 class _Gradients:
@@ -84,26 +86,32 @@ def backward_view(diagram: Diagram) -> Picture:
     def connect(source: int, target: int, idle: bool = False) -> Arrow:
         return arrows.setdefault((source, target, idle), Arrow(source, target, idle=idle))
 
-    sums: dict[int, int] = {}
-    for number, readers in sorted(terms.items()):
-        if len(readers) > 1:
-            value, sums[number] = diagram.values[number], len(cards)
-            maker = diagram.blocks[value.block]
-            box = diagram.common_box([maker, *[diagram.blocks[reader] for reader in readers]])
-            cards.append(Card("sum", "Σ", box=box, tooltip=f"the sum of {len(readers)} gradients of {maker.path}"))
-            label = wording.entry_labels(diagram, Block("", "", operands=(Port("", number),)))[0]
-            _describe(connect(sums[number], value.block), label, value, measured=True)
+    @functools.cache
+    def sum_for(number: int) -> int:
+        """Made at its first term, so that the arrows come in the forward view's order and are laid out alike."""
+        value = diagram.values[number]
+        maker, readers = diagram.blocks[value.block], [diagram.blocks[reader] for reader in terms[number]]
+        tooltip = f"the sum of {len(readers)} gradients of {maker.path}"
+        cards.append(Card("sum", "Σ", box=diagram.common_box([maker, *readers]), tooltip=tooltip))
+        _describe(connect(len(cards) - 1, value.block), wording.origin_label(diagram, number), value, measured=True)
+        return len(cards) - 1
+
     for index, port, label in uses:
         value = diagram.values[port.value]
         if not gradients.flows(index, port.value):
             why = gradients.why_not(index, port.value)
-            connect(index, value.block, idle=True).lines.append(Line(f"{label}no gradient ({why})", Tone.DETAIL))
-        elif port.value in sums:
-            _describe(connect(index, sums[port.value]), label if port.place else "", value, measured=False)
+            connect(index, value.block, idle=True).lines.append(Line(f"{label}no gradient\n({why})", Tone.DETAIL))
+        elif len(terms[port.value]) > 1:
+            _describe(
+                connect(index, sum_for(port.value)),
+                label if label.startswith(f"{port.place}:") else "",
+                value,
+                measured=False,
+            )
         else:
             _describe(connect(index, value.block), label, value, measured=True)
     for arrow in arrows.values():
-        arrow.lines, arrow.chips = wording.abridged(arrow.lines), arrow.chips if len(arrow.chips) <= 4 else []
+        arrow.lines = wording.abridged(arrow.lines)
     return Picture("backward", cards, list(map(wording.heading, diagram.boxes)), list(arrows.values()))
 
 
@@ -114,18 +122,11 @@ def _norm(norm: float) -> str:
 def _describe(arrow: Arrow, label: str, value: Value, *, measured: bool) -> None:
     """A run knows a value's whole gradient, and not the terms of its sum."""
     label = label.replace("from ", "to ", 1) if label.startswith("from ") else label
-    parts = [value.form] if value.form else []
-    if measured and (measurement := value.measurement) and measurement.norm is not None:
-        parts.append(_norm(measurement.norm))
-        pieces = measurement.pieces
-        prefix = label if arrow.lines else ""
-        chips = [
-            Chip(device, turn, f"{prefix}{device}: {wording.sizes(piece.shape)}\n{_norm(piece.norm)}")
-            for piece, (device, turn) in zip(pieces, wording.turns(piece.device for piece in pieces), strict=True)
-        ]
-        arrow.chips += [chips] if chips else []
-    if text := (label + ", ".join(parts)).removesuffix(": "):
-        arrow.lines.append(Line(text))
+    parts = [(label + (value.form or "")).removesuffix(": ")]
+    if measured and value.measurement and value.measurement.norm is not None:
+        parts.append(_norm(value.measurement.norm))
+    if any(parts):
+        arrow.lines.append(Line("\n".join(filter(None, parts))))
 
 
 def _card(diagram: Diagram, gradients: _Gradients, index: int, shared: str | None) -> Card:
@@ -145,14 +146,20 @@ def _card(diagram: Diagram, gradients: _Gradients, index: int, shared: str | Non
         card.lines.append(Line(f"{shared}: gradients add up", Tone.MARK))
     if block.description:
         card.lines.append(Line(block.description, Tone.REMARK))
-    if not diagram.differentiated or not any(_pieces_shown(diagram, port) for port in block.results):
-        card.chips = [chips for placement in block.placements if (chips := wording.placement_chips(placement))]
+    card.chips = [chips for placement in block.placements if (chips := wording.placement_chips(placement))]
+    routes = block.role == "call" and block.box is None and not block.placements  # Its pieces are shown further on.
+    if not routes and (pieces := [row for port in block.results if (row := _pieces(port, diagram.values[port.value]))]):
+        card.chips = pieces[:_MOST_ROWS]
     return card
 
 
-def _pieces_shown(diagram: Diagram, port: Port) -> bool:
-    measurement = diagram.values[port.value].measurement
-    return bool(measurement and measurement.pieces)
+def _pieces(port: Port, value: Value) -> list[Chip]:
+    """Each worker's part of the gradient at one of a block's results."""
+    pieces, place = value.measurement.pieces if value.measurement else (), f"entry {port.place}\n" * bool(port.place)
+    return [
+        Chip(device, turn, f"{place}{device}: {wording.sizes(piece.shape)}\n{_norm(piece.norm)}")
+        for piece, (device, turn) in zip(pieces, wording.turns(piece.device for piece in pieces), strict=True)
+    ]
 
 
 def _weight_lines(block: Block, idle: bool) -> list[Line]:

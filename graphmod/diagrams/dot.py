@@ -6,6 +6,7 @@ from typing import Any
 import graphviz
 
 from graphmod.diagrams import markup, wording
+from graphmod.diagrams.layout import Layout
 from graphmod.diagrams.picture import Arrow, Card, Chip, Line, Picture, Tone
 
 # These two have nearly the same widths, so a file that is laid out with one still fits when shown with the other.
@@ -22,6 +23,8 @@ _TONES = {
     Tone.GRADIENT: (10, _FLOW["backward"]),
 }
 _CHIPS_IN_A_ROW = 4
+_INCHES_A_LETTER = 0.072  # On an edge.
+_MOST_ALIGNED = 8  # Inputs. With more, as in an unrolled cell, each is better off beside its reader.
 _LARGE = 400  # Cards. Beyond this, a quick layout matters more than the best one.
 # A graph may come from someone else's file, which must not be able to copy the reader's files into a picture.
 _READ_FILES = ("image", "shapefile")
@@ -31,14 +34,13 @@ Worker = tuple[str, int]
 
 def to_dot(pictures: Sequence[Picture], title: str | None, workers: Sequence[str]) -> str:
     """Several pictures are set side by side. `workers` are a plan's devices, which get the first colours."""
-    rows = [row for picture in pictures for each in (*picture.cards, *picture.arrows) for row in each.chips]  # type: ignore[attr-defined]
-    used = sorted({(chip.device, chip.turn) for row in rows for chip in row})
+    used = sorted({(c.device, c.turn) for each in pictures for card in each.cards for row in card.chips for c in row})
     order = dict.fromkeys([*wording.turns(workers), *used] if used else [])
     colours = {worker: _WORKERS[place % len(_WORKERS)] for place, worker in enumerate(order)}
 
     graph = graphviz.Digraph("graphmod")
-    graph.attr(fontname=_FONT, fontcolor=_INK, nodesep="0.3", ranksep="0.22", pad="0.15", newrank="true", tooltip=" ")
-    graph.attr("node", fontname=_FONT, fontcolor=_INK, shape="box", margin="0.1,0.04", height="0.3", width="0.6")
+    graph.attr(fontname=_FONT, fontcolor=_INK, nodesep="0.3", ranksep="0.3", pad="0.15", newrank="true", tooltip=" ")
+    graph.attr("node", fontname=_FONT, fontcolor=_INK, shape="box", margin="0.1,0.05", height="0.3", width="0.6")
     graph.attr("edge", fontname=_FONT, arrowsize="0.7", penwidth="1.1")
     if sum(len(picture.cards) for picture in pictures) > _LARGE:
         graph.attr(nslimit="1", nslimit1="1", mclimit="0.1", splines="line", newrank="false")
@@ -56,9 +58,9 @@ def to_dot(pictures: Sequence[Picture], title: str | None, workers: Sequence[str
     return graph.source
 
 
-def _text(text: str, size: int, colour: str | None, style: str = "", width: int = 60, align: str = "center") -> str:
+def _text(text: str, size: int, colour: str | None, style: str = "", width: int = 60) -> str:
     opening, closing = (f"<{style}>", f"</{style}>") if style else ("", "")
-    body = f'<br align="{align}"/>'.join(opening + line + closing for line in markup.lines_of(text, width))
+    body = "<br/>".join(opening + line + closing for line in markup.lines_of(text, width))
     ink = f' color="{colour}"' if colour else ""
     return f'<font point-size="{size}"{ink}>{body}</font>'
 
@@ -85,40 +87,46 @@ def _footer(title: str | None, colours: dict[Worker, str]) -> str | None:
 
 
 class _Writer:
-    """Writes one picture. Both views keep the inputs on top, so that they mirror each other."""
+    """Writes one picture."""
 
     def __init__(self, picture: Picture, colours: dict[Worker, str]) -> None:
         self._picture, self._colours, self._prefix = picture, colours, picture.view[0]
-        self._cards: dict[int | None, list[int]] = {}
-        self._boxes: dict[int | None, list[int]] = {}
-        for members, cards in ((self._cards, picture.cards), (self._boxes, picture.boxes)):
-            for index, card in enumerate(cards):
-                members.setdefault(card.box, []).append(index)
+        self._layout = layout = Layout(picture)
+        # Graphviz makes no room in a box for the label of an edge that enters it, so the card there has to.
+        self._widths: dict[int, float] = {}
+        for arrow, (_, lower), span in zip(picture.arrows, layout.ends, layout.spans, strict=True):
+            if span > 1 and picture.cards[lower].box is not None:
+                longest = max((len(text) for line in arrow.lines for text in line.text.split("\n")), default=0)
+                self._widths[lower] = max(self._widths.get(lower, 0.6), min(longest, 30) * _INCHES_A_LETTER * 2)
 
     def write(self, graph: Any) -> None:
         self._fill(graph, None, 0)
-        inputs = [f"{self._prefix}{index}" for index, card in enumerate(self._picture.cards) if card.role == "input"]
-        for arrow in self._picture.arrows:
-            self._edge(graph, arrow)
-        if 1 < len(inputs) <= 8:
+        for arrow, ends, span in zip(self._picture.arrows, self._layout.ends, self._layout.spans, strict=True):
+            graph.edge(*[f"{self._prefix}{end}" for end in ends], _attributes=self._edge(arrow, ends[1], span))
+        inputs = [index for index, card in enumerate(self._picture.cards) if card.role == "input"]
+        if 1 < len(inputs) <= _MOST_ALIGNED:
             with graph.subgraph() as row:
                 row.attr(rank="same")
-                for left, right in zip(inputs, inputs[1:], strict=False):
-                    row.edge(left, right, style="invis")
+                for index in inputs:
+                    row.node(f"{self._prefix}{index}")
 
     def _fill(self, graph: Any, box: int | None, depth: int) -> None:
-        for index in self._cards.get(box, ()):
-            graph.node(f"{self._prefix}{index}", _attributes=self._node(self._picture.cards[index]))
-        for index in self._boxes.get(box, ()):
+        for kind, index in self._layout.contents[box]:
+            if kind == "card":
+                width = {"width": f"{self._widths[index]:.2f}"} if index in self._widths else {}
+                graph.node(f"{self._prefix}{index}", _attributes=width | self._node(self._picture.cards[index]))
+                continue
             with graph.subgraph(name=f"cluster_{self._prefix}{index}") as cluster:
                 self._fill(cluster, index, depth + 1)
                 # Set last, since the boxes inside would inherit them.
                 cluster.attr(_attributes=self._cluster(self._picture.boxes[index], depth))
 
-    def _line(self, line: Line, align: str = "center") -> str:
+    def _line(self, line: Line, largest: int = 11) -> str:
         size, colour = _TONES[line.tone]
         remark = line.tone is Tone.REMARK
-        return _text(line.text, size, None if colour == _INK else colour, "i" * remark, 40 if remark else 60, align)
+        return _text(
+            line.text, min(size, largest), None if colour == _INK else colour, "i" * remark, 40 if remark else 60
+        )
 
     def _node(self, card: Card) -> dict[str, str]:
         flow, own = _FLOW[self._picture.view], _own_attributes(card)
@@ -138,7 +146,7 @@ class _Writer:
         } | own
 
     def _cluster(self, card: Card, depth: int) -> dict[str, str]:
-        cells = [_text(_title(card), 11, None, "b", align="left"), *[self._line(line, "left") for line in card.lines]]
+        cells = [_text(_title(card), 11, None, "b"), *[self._line(line, 10) for line in card.lines]]
         return {
             "label": f"<{_table(cells, 'left')}>",
             "tooltip": markup.attribute(card.tooltip),
@@ -152,19 +160,22 @@ class _Writer:
             "penwidth": "1.6" if card.spread else "0.8",
         } | _own_attributes(card)
 
-    def _edge(self, graph: Any, arrow: Arrow) -> None:
-        ends = [f"{self._prefix}{arrow.source}", f"{self._prefix}{arrow.target}"]
+    def _edge(self, arrow: Arrow, lower: int, span: int) -> dict[str, str]:
         cards = self._picture.cards
         tooltip = markup.attribute(f"{cards[arrow.source].title} → {cards[arrow.target].title}")
         look = {"color": _FAINT if arrow.idle else _FLOW[self._picture.view], "tooltip": tooltip}
         if arrow.idle:
             look |= {"style": "dashed", "arrowtail": "tee"}
         if self._picture.view == "backward":
-            ends, look["dir"] = ends[::-1], "back"
-        cells = [_text(f" {line.text}", 10, _GREY if arrow.idle else _INK) for line in arrow.lines]
-        if cells := cells + [_chips(row, self._colours, 2) for row in arrow.chips]:
+            look["dir"] = "back"
+        if cards[lower].box is not None:  # Any slack goes to the edges that leave a box.
+            look["weight"] = "3"
+        if span > 1:
+            look["minlen"] = str(span)
+        texts = [" " + line.text.replace("\n", "\n ") for line in arrow.lines]  # The space keeps it off the line.
+        if cells := [_text(text, 10, _GREY if arrow.idle else _INK) for text in texts]:
             look |= {"label": f"<{_table(cells, 'left')}>", "labeltooltip": tooltip}
-        graph.edge(*ends, _attributes=look)
+        return look
 
 
 def _title(card: Card) -> str:

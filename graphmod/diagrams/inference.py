@@ -102,7 +102,7 @@ def _key(step: Step, operands: list[Any]) -> Hashable:
         return step
     # The `repr` of a torch.nn layer without children says all that decides its shapes. Others count by identity.
     simple = type(step.target).__module__.startswith("torch.nn.") and not internals.children_of(step.modules[0])
-    target = (type(step.target), repr(step.target)) if simple else step.target
+    target: Any = (type(step.target), repr(step.target)) if simple else step.target
     weights = tuple((each.shape, each.dtype, each.requires_grad) for each in _tensors(step))
     places = map_type(Ref, lambda ref: Ref(step.operands.index(ref)), (step.args, step.kwargs))
     return (

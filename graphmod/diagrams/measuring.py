@@ -1,4 +1,4 @@
-"""Looking into a `Run`: its shapes, its gradients and where its steps ran. No other file here knows how it keeps them."""
+"""A `Run`'s shapes and gradients, and where its steps ran. No other file here knows how it keeps them."""
 
 import math
 from collections.abc import Iterator

@@ -52,7 +52,6 @@ class Arrow:
     source: int
     target: int
     lines: list[Line] = field(default_factory=list)
-    chips: list[list[Chip]] = field(default_factory=list)
     idle: bool = False
 
 

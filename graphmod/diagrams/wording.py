@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from graphmod.diagrams.model import Block, Diagram, Part, Placement, Port, Weight
+from graphmod.diagrams.model import Block, Diagram, Part, Placement, Weight
 from graphmod.diagrams.picture import Card, Chip, Line, Tone
 from graphmod.errors import count
 
 _MOST_ENTRIES = 6  # On one edge.
+_SYMMETRIC = ("add", "mul", "maximum", "minimum")  # The order of their operands says nothing.
 
 
 def turns(devices: Iterable[str]) -> Iterator[tuple[str, int]]:
@@ -68,17 +69,17 @@ def heading(part: Part) -> Card:
     return card
 
 
+def origin_label(diagram: Diagram, value: int) -> str:
+    """A value's place in the table that it comes from, if it does."""
+    results = diagram.blocks[diagram.values[value].block].results
+    place = next((port.place for port in results if port.value == value), "")
+    return f"from {place}: " if place and len(results) > 1 else ""
+
+
 def entry_labels(diagram: Diagram, reader: Block) -> list[str]:
     """For each operand, its place in the table that is read, or else in the table that it comes from."""
-
-    def label(port: Port) -> str:
-        if port.place:
-            return f"{port.place}: "
-        results = diagram.blocks[diagram.values[port.value].block].results
-        place = next((each.place for each in results if each.value == port.value), "")
-        return f"from {place}: " if place and len(results) > 1 else ""
-
-    return list(map(label, reader.operands))
+    ordered = reader.layer not in _SYMMETRIC
+    return [f"{p.place}: " if p.place and ordered else origin_label(diagram, p.value) for p in reader.operands]
 
 
 def abridged(lines: list[Line]) -> list[Line]:
