@@ -1,6 +1,7 @@
 """Declare a model as a graph, run it on any devices with the same result, and draw both passes."""
 
 from graphmod.analysis.declarations import per_shard_statistics, rowwise
+from graphmod.diagrams import draw, summary
 from graphmod.errors import GraphError, PlanError
 from graphmod.graph.data_parallel import DataParallelTable
 from graphmod.graph.declare import declare
@@ -38,6 +39,7 @@ from graphmod.parallel.planning import plan
 from graphmod.parallel.verification import verify
 from graphmod.planner import Plan
 from graphmod.runtime.run import Run
+from graphmod.storage import load, save
 
 __all__ = [
     "MM",
@@ -76,10 +78,14 @@ __all__ = [
     "SplitTable",
     "apply",
     "declare",
+    "draw",
+    "load",
     "name_nodes",
     "parallelize",
     "per_shard_statistics",
     "plan",
     "rowwise",
+    "save",
+    "summary",
     "verify",
 ]

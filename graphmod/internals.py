@@ -175,7 +175,8 @@ def is_custom_backward(node: Any) -> bool:
 
 def saved_tensor_names(node: Any) -> list[str]:
     """The attributes through which a built-in autograd node shows the tensors that it saved."""
-    return [name.removeprefix("_raw") for name in dir(node) if name.startswith("_raw_saved_")]
+    names = () if is_custom_backward(node) else dir(node)
+    return [name.removeprefix("_raw") for name in names if name.startswith("_raw_saved_")]
 
 
 class Facade(nn.Module):

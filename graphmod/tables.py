@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,11 +17,15 @@ class Leaf:
     __slots__ = ()
 
 
+_COMMON_LEAVES = (Leaf, *LITERALS, torch.Tensor)
+_SEQUENCES = (list, tuple)
+
+
 def children(value: Any) -> list[Any] | None:
     """The entries of a table in order, or None for a leaf."""
-    if isinstance(value, (torch.Tensor, Leaf, *LITERALS)):
+    if isinstance(value, _COMMON_LEAVES):
         return None
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         return list(value)
     if isinstance(value, dict):
         return list(value.values())
@@ -59,7 +64,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any, keep: type | tuple[ty
     if isinstance(value, keep) or (items := children(value)) is None:
         return function(value)
     mapped = [map_leaves(function, item, keep) for item in items]
-    return value if all(new is old for new, old in zip(mapped, items, strict=True)) else rebuild(value, mapped)
+    changed = torch.compiler.is_compiling() or any(map(operator.is_not, mapped, items))  # It cannot trace `is`.
+    return rebuild(value, mapped) if changed else value
 
 
 def map_type(kind: type | tuple[type, ...], function: Callable[[Any], Any], value: Any) -> Any:

@@ -20,6 +20,7 @@ METADATA = words("""
     nbytes stride storage_offset dim_order get_device requires_grad grad_fn output_nr _version result_type is_complex
     is_floating_point is_signed is_contiguous is_conj is_neg is_leaf is_nested is_sparse is_sparse_csr is_quantized
     is_mkldnn is_cpu is_cuda is_xpu is_mps is_meta is_inference is_same_size cudnn_is_acceptable _is_view
+    promote_types can_cast
 """) | {internals.MASK_IS_LEFT_ALIGNED}
 # These hand a tensor's numbers to Python.
 SCALAR_READS = words("item __bool__ __int__ __float__ __complex__ __index__ is_nonzero equal allclose __contains__")

@@ -56,6 +56,7 @@ class Form(Leaf):
     dtype: torch.dtype
     device: torch.device
     order: tuple[int, ...] | None = None  # Dimensions from slowest to fastest in memory, unless contiguous.
+    requires_grad: bool = False
     cut: Cut | None = None
     axis: Axis | None = None
 
@@ -93,7 +94,7 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 
 def form_of(tensor: torch.Tensor) -> Form:
-    return Form(tuple(tensor.shape), tensor.dtype, tensor.device, memory_order(tensor))
+    return Form(tuple(tensor.shape), tensor.dtype, tensor.device, memory_order(tensor), tensor.requires_grad)
 
 
 def _key(leaf: Any) -> Any:

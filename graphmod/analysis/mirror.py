@@ -61,7 +61,8 @@ def fingerprint(modules: Iterable[nn.Module]) -> list[Any]:
     pending = list(modules)
     while pending:
         module = pending.pop()
-        held = settings_of(module) | internals.parameters_of(module) | internals.buffers_of(module)
+        held = settings_of(module)
+        held.update([*internals.parameters_of(module).items(), *internals.buffers_of(module).items()])
         marks.append((id(module), type(module), *held, *map(_setting_key, held.values())))
         marks += [list(hooks.items()) for hooks in internals.hooks_of(module) if hooks]
         pending += [child for child in internals.children_of(module).values() if child is not None]

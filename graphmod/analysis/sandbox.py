@@ -1,9 +1,11 @@
 """Making a call on stand-ins so that it leaves no trace."""
 
+import contextlib
 import contextvars
 import functools
 import random
 import threading
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +20,9 @@ from graphmod.analysis.mirror import Mirrors, mirror
 from graphmod.analysis.snapshot import Snapshot
 from graphmod.analysis.standins import StandIns
 from graphmod.tables import leaves, map_type
+
+_THREAD = "graphmod-analysis"
+_one_at_a_time = threading.Lock()
 
 
 class NeedsInput(BaseException):
@@ -39,15 +44,20 @@ def _stop_at_lazy(module: nn.Module, _: nn.Module, args: tuple[Any, ...], kwargs
     raise NeedsInput(module, args, kwargs)
 
 
-def in_fresh_thread(function: Callable[[], None]) -> None:
-    """A new thread has none of the caller's autocast, modes, transforms or saved-tensor hooks."""
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(function,), name="graphmod-analysis")
-    thread.start()
-    try:
-        thread.join()
-    except KeyboardInterrupt:
-        thread.join()  # It has state to put back.
-        raise
+def _in_fresh_thread(function: Callable[[], None]) -> None:
+    """A new thread has none of the caller's autocast, modes, transforms or saved-tensor hooks.
+
+    Warnings are dropped: a trial may cut its operands in a way that is then refused, and the real call warns anyway.
+    """
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(function,), name=_THREAD)
+    nested = threading.current_thread().name == _THREAD  # A `forward` that declares a graph.
+    with contextlib.nullcontext() if nested else _one_at_a_time, warnings.catch_warnings(action="ignore"):
+        thread.start()
+        try:
+            thread.join()
+        except KeyboardInterrupt:
+            thread.join()  # It has state to put back.
+            raise
 
 
 def try_call(
@@ -83,5 +93,5 @@ def try_call(
         except BaseException as error:
             outcome.error = error
 
-    in_fresh_thread(guarded)
+    _in_fresh_thread(guarded)
     return outcome

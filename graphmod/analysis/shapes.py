@@ -6,7 +6,7 @@ A call is tried three times, with three values for each free size. A size that i
 import os
 import re
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,7 +84,7 @@ class _Inference:
         def make(leaf: Any) -> Any:
             if isinstance(leaf, Spec):
                 shape = tuple(value_of(size) if isinstance(size, Free) else size for size in leaf.sizes)
-                return empty(shape, dtype if dtype and leaf.assumed else leaf.dtype)
+                return empty(shape, dtype if dtype and leaf.assumed and leaf.dtype.is_floating_point else leaf.dtype)
             return value_of(leaf) if isinstance(leaf, Free) else leaf
 
         def arguments() -> Any:
@@ -104,13 +104,15 @@ class _Inference:
             internals.initialise_lazy(lazy.module, *lazy.call)
         return outcome
 
-    def dtypes(self) -> Iterator[torch.dtype | None]:
+    def dtypes(self) -> list[torch.dtype | None]:
         """What an input that declared no dtype may turn out to hold."""
-        yield None
-        if any(spec.assumed for spec in self.specs):
-            weights = [weight for module in leaves(self.target, nn.Module) for weight in module.parameters()]
-            others = [tensor.dtype for tensor in weights + leaves(self.arguments, (torch.Tensor, Spec))]
-            yield from dict.fromkeys([*others, torch.int64, torch.bool, torch.complex64, torch.float32])
+        if not any(spec.assumed for spec in self.specs):
+            return [None]
+        weights = [weight.dtype for module in leaves(self.target, nn.Module) for weight in module.parameters()]
+        others = [tensor.dtype for tensor in leaves(self.arguments, (torch.Tensor, Spec))]
+        return list(
+            dict.fromkeys([*weights[:1], None, *others, torch.int64, torch.bool, torch.complex64, torch.float32])
+        )
 
     def works_at_some_size(self, error: BaseException) -> bool:
         """Whether other values of the free sizes would do, such as those that the error itself mentions."""
@@ -124,7 +126,7 @@ class _Inference:
                     changed = isinstance(free.values[0], int) and (everywhere or repr(free) != "batch")
                     return number if changed else free.values[0]
 
-                if not self.attempt(value_of, None).error:
+                if not self.attempt(value_of, self.dtypes()[0]).error:
                     return True
         return False
 

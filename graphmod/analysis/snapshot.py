@@ -147,7 +147,7 @@ class Snapshot:
 
     def generator(self, source: Any, name: str) -> None:
         """Also cover a generator of random numbers, or a Python module that acts as one."""
-        if hasattr(source, "bit_generator"):
+        if isinstance(source, numpy.random.Generator):
             bits = source.bit_generator
             self._state(name, lambda: bits.state, functools.partial(setattr, bits, "state"), repr)
         elif hasattr(source, "getstate"):

@@ -138,14 +138,14 @@ class Splitter:
         dims = sorted(range(len(form.shape)), key=lambda dim: dim != batch.dim)
         exact = [Axis(dim) for dim in dims if form.shape[dim] == rows]
         merged = [Axis(d, a.outer, a.inner) for a in layouts for d in dims if form.shape[d] == a.size(rows) != rows]
-        if follows and not exact and form.shape and form.shape[0] and form.shape[0] % rows == 0:
-            merged.append(Axis(0, 1, form.shape[0] // rows))
-        axes = list(dict.fromkeys(exact + merged))
+        multiple = form.shape and form.shape[0] > rows and form.shape[0] % rows == 0
+        unlikely = [Axis(0, 1, form.shape[0] // rows)] if multiple else []
+        axes = exact + merged
         if follows:
-            return [*axes, None]
+            return list(dict.fromkeys([*axes, *unlikely, None]))
         free = self._descendants(tuple(each for each in self._lowered.inputs if each not in batch.never))
         clear = ref in free and exact and (len(exact) == 1 or eager)
-        return [*axes, None] if clear else [None, *axes]
+        return list(dict.fromkeys([*axes, None, *unlikely] if clear else [None, *axes, *unlikely]))
 
     def _find_descendants(self, sources: tuple[Ref, ...]) -> frozenset[Ref]:
         found = set(sources)

@@ -5,21 +5,24 @@ from typing import Any
 
 import numpy
 import torch
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from graphmod import internals
 from graphmod.analysis import calls, losses
 from graphmod.analysis.forms import is_dense, memory_order
 from graphmod.analysis.kernels import META, MetaKernels, ReadsData, empty
-from graphmod.tables import map_type
+from graphmod.tables import leaves, map_type
 
 _MAX_GUESSES = 1000  # Ends a loop that runs until its data converges.
 _MOVES = calls.words("cpu cuda xpu pin_memory")
 
 
-def _like(source: torch.Tensor, *shape: int) -> torch.Tensor:
-    """A result that descends from `source`, as far as autograd knows."""
-    return source.sum().real.expand(shape).clone()
+def _result(operands: Any, *shape: int) -> torch.Tensor:
+    """A real tensor in the precision of the first operand, that descends from them all as far as autograd knows."""
+    first, *others = leaves(operands, torch.Tensor)
+    total = sum([each.sum().real for each in others if each.requires_grad], first.sum().real)
+    return total.to(first.dtype.to_real()).expand(shape).clone()
 
 
 def _recurrent(args: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
@@ -29,7 +32,7 @@ def _recurrent(args: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
     if sequence.dtype != weights[0].dtype:
         raise ValueError(f"the input is {sequence.dtype}, and the weights are {weights[0].dtype}")
     width = states[0].shape[2] * (2 if bidirectional else 1)
-    return _like(weights[0], *sequence.shape[:2], width), *[_like(weights[0], *each.shape) for each in states]
+    return _result(args, *sequence.shape[:2], width), *[_result(args, *each.shape) for each in states]
 
 
 def _istft(spectrum: torch.Tensor, n_fft: int, hop_length: int | None = None, *rest: Any, **options: Any) -> Any:
@@ -38,7 +41,7 @@ def _istft(spectrum: torch.Tensor, n_fft: int, hop_length: int | None = None, *r
     length = (hop_length or n_fft // 4) * (spectrum.shape[-1] - 1) + (
         n_fft % 2 if options.get("center", True) else n_fft
     )
-    result = _like(spectrum, *spectrum.shape[:-2], options.get("length") or length)
+    result = _result((spectrum, options), *spectrum.shape[:-2], options.get("length") or length)
     return result.to(spectrum.dtype) if options.get("return_complex") else result
 
 
@@ -79,7 +82,11 @@ class StandIns(TorchFunctionMode):
                 return tensor
             if not is_dense(tensor):
                 raise NotImplementedError(f"no stand-in for a {type(tensor).__name__} of layout {tensor.layout}")
-            twin = empty(tuple(tensor.shape), tensor.dtype, memory_order(tensor)).requires_grad_(tensor.requires_grad)
+            twin = empty(tuple(tensor.shape), tensor.dtype, memory_order(tensor))
+            # A frozen weight may be thawed without anything noticing, if only a closure holds it.
+            twin.requires_grad_(
+                tensor.requires_grad or (weight and (tensor.is_floating_point() or tensor.is_complex()))
+            )
         self._twins[id(tensor)], self.originals[id(twin)] = twin, tensor
         return twin
 
@@ -99,7 +106,8 @@ class StandIns(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in calls.POINTER_READS:
             raise ReadsData
-        return self.call(func, name, *map_type(torch.Tensor, self.twin, (tuple(args), kwargs)))
+        result = self.call(func, name, *map_type(torch.Tensor, self.twin, (tuple(args), kwargs)))
+        return self.originals.get(id(result), result)  # So that `self.count += 1` assigns the tensor that it had.
 
     def call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Make one call, all of whose tensors are stand-ins."""
@@ -110,10 +118,16 @@ class StandIns(TorchFunctionMode):
         if name in calls.RECURRENT and isinstance(args[-1], bool) and isinstance(args[3], bool):
             self.kernels.random |= bool(args[5] and args[6])
             return _recurrent(args)
+        if func is functional.batch_norm:  # Without its check for a single value, which a shard may well have.
+            given = losses.bind(func, args, kwargs)
+            if given["training"] and given["input"].shape[1:2] == (given["input"].numel(),):
+                given |= {"running_mean": None, "running_var": None}
+            names = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
+            return torch.batch_norm(*[given[each] for each in names], False)
         if name == "istft":
             return _istft(*args, **kwargs)
         if name in losses.CHECK_THEIR_DATA:
-            return _like(args[0], *losses.result_shape(name, losses.bind(func, args, kwargs)))
+            return _result((args, kwargs), *losses.result_shape(name, losses.bind(func, args, kwargs)))
         if name == "to":
             args = (args[0], *[META if isinstance(arg, str | torch.device) else arg for arg in args[1:]])
         if "device" in kwargs:
@@ -123,7 +137,8 @@ class StandIns(TorchFunctionMode):
     def read(self, func: Any, name: str, args: tuple[Any, ...]) -> Any:
         """Answer a question about a tensor's numbers."""
         real = self.originals.get(id(args[0]))
-        if real is not None and not real.is_meta and len(args) == 1 and name not in ("numpy", "__array__"):
+        intact = real is not None and not real.is_meta and not internals.version(args[0])
+        if real is not None and intact and len(args) == 1 and name not in ("numpy", "__array__"):
             with internals.no_dispatch_modes():
                 return func(real.detach())
         if not self.guess:

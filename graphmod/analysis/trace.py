@@ -25,6 +25,7 @@ class Slot(Leaf):
     shape: tuple[int, ...]
     dtype: torch.dtype
     order: tuple[int, ...] | None
+    requires_grad: bool
     storage: int
     real: torch.Tensor | None = None  # The weight or constant that it stands for.
     from_rows: bool = False  # Its numbers depend on those of the batch.
@@ -99,7 +100,7 @@ class Recorder(StandIns):
         with self._recording(func, name, args, kwargs) as results:
             result = super().call(func, name, args, kwargs)
             in_place = calls.is_in_place(func) or kwargs.get("inplace")
-            if not in_place and args and result is args[0]:
+            if not in_place and args and result is args[0] and isinstance(result, torch.Tensor):
                 # Whether `contiguous()` and the like copy depends on sizes, and must not change the numbering.
                 result = result.view_as(result)
             results += [args[0]] if name == "setitem" else leaves(result, torch.Tensor)
@@ -135,9 +136,16 @@ class Recorder(StandIns):
             finally:
                 self._inside -= 1
             with internals.no_function_modes():
-                result = map_type(torch.Tensor, lambda tensor: self.twin(tensor).view(tensor.shape), result)
+                result = map_type(torch.Tensor, self._vouched_for, result)
             results += leaves(result, torch.Tensor)
         return result
+
+    def _vouched_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A declared call's result, with a backward that is PyTorch's own. It may have lost its gradient on the way."""
+        twin = self.twin(tensor)
+        if torch.is_grad_enabled() and not twin.requires_grad and (twin.is_floating_point() or twin.is_complex()):
+            return twin.detach().requires_grad_().clone()
+        return twin.view(twin.shape)
 
     def _run_on_zeros(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Find the shapes that a kernel gives when it accepts no stand-in. It must have no buffer to spoil."""
@@ -184,7 +192,8 @@ class Recorder(StandIns):
 
     def _new_slot(self, tensor: torch.Tensor, numbered: list[Slot]) -> Slot:
         index = len(numbered) if numbered is self.trace.slots else -1
-        slot = Slot(index, tuple(tensor.shape), tensor.dtype, memory_order(tensor), internals.storage_id(tensor))
+        order, storage = memory_order(tensor), internals.storage_id(tensor)
+        slot = Slot(index, tuple(tensor.shape), tensor.dtype, order, tensor.requires_grad, storage)
         numbered.append(slot)
         self.tensors.append(tensor)
         if index >= 0 or id(tensor) not in self._slots:

@@ -101,7 +101,7 @@ def _stand_in(form: Form, rows: int, conditions: Conditions) -> torch.Tensor:
     """Autocast does not act on the meta device, so what it has made half precision is shown as float32."""
     halved = conditions.autocast and form.dtype in (torch.float16, torch.bfloat16)
     tensor = empty(form.shape_at(rows), torch.float32 if halved else form.dtype, form.order)
-    if conditions.grad and (tensor.is_floating_point() or tensor.is_complex()):
+    if conditions.grad and form.requires_grad:
         tensor = tensor.requires_grad_().clone()  # Not a leaf, which could not be changed in place.
         internals.forbid_data_access(tensor)
     return tensor
@@ -248,7 +248,9 @@ class _Trial:
         for versions in zip(*map(leaves, results), strict=True):
             first = versions[0]
             if isinstance(first, Slot):
-                merged.append(Form(first.shape, first.dtype, home, first.order, self.cut, first.axis))
+                merged.append(
+                    Form(first.shape, first.dtype, home, first.order, first.requires_grad, self.cut, first.axis)
+                )
             elif not isinstance(first, LITERALS):
                 raise _Unsplittable(f"returns a {type(first).__name__}, which cannot be put together from shards")
             elif len(set(map(calls.literal_key, versions))) > 1:

@@ -252,7 +252,8 @@ def edit(graph: AnyGraph, node: Any, change: Change, build: Callable[[Any, Any, 
             def visit(entry: Entry, *call: Any, name: str = name, change: Change = change) -> Any:
                 return change.node(entry, *call) if entry.name == name else as_node(entry, *call, strict=True)
 
-            result = build(owner, *redeclare(owner, owner._structure, visit))
+            inputs, outputs = redeclare(owner, owner._structure, visit)
+            result = build(owner, [ancestors(each)[0] for each in inputs], outputs)  # A node may now follow an input.
         else:
             result = _changed_container(owner, name, change)
         change = Replace(result)

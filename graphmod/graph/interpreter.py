@@ -12,9 +12,12 @@ from graphmod.runtime.executor import Executed
 from graphmod.tables import map_leaves, map_type
 
 
-def harmless_types(graph: nn.Module, structure: Structure) -> tuple[type | None, ...]:
-    """For each entry that leaves its operands alone, the type of its target. A compiler cannot work this out itself."""
-    types: list[type | None] = []
+def harmless_types(graph: nn.Module, structure: Structure) -> tuple[type | bool, ...]:
+    """For each entry, whether it leaves its operands alone, which a compiler cannot work out for itself.
+
+    For a module that does, this gives its type, since the module may yet be replaced.
+    """
+    types: list[type | bool] = []
     known: dict[Any, bool] = {}
     for entry in structure.entries:
         target = getattr(graph, entry.target.key) if isinstance(entry.target, Held) else entry.target
@@ -25,12 +28,12 @@ def harmless_types(graph: nn.Module, structure: Structure) -> tuple[type | None,
         elif (harmless := known.get(target)) is None:  # type: ignore[assignment]
             own = standard.is_standard_module(target) and not standard.writes_first_operand(target, (), {})
             harmless = known[target] = own or (isinstance(target, Executed) and target._inputs() is not None)
-        types.append(type(target) if harmless else None)
+        types.append(type(target) if harmless and isinstance(target, nn.Module) else harmless)
     return tuple(types)
 
 
 def interpret(
-    graph: nn.Module, structure: Structure, harmless: tuple[type | None, ...], args: Any, kwargs: dict[str, Any]
+    graph: nn.Module, structure: Structure, harmless: tuple[type | bool, ...], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     declared = [structure.entries[index] for index in structure.inputs]
     args = bind_inputs(declared, args, kwargs)
@@ -52,8 +55,8 @@ def interpret(
     for index, entry in enumerate(structure.entries):
         if not isinstance(entry.target, Declared):
             target = resolve(entry.target)
-            safe = type(target) is harmless[index] and not (
-                isinstance(target, nn.Module) and getattr(target, "inplace", False)
+            safe = harmless[index] is True or (
+                type(target) is harmless[index] and not getattr(target, "inplace", False)
             )
             operands, keywords = map_leaves(resolve if safe else resolve_to_copy, (entry.args, entry.kwargs))
             values[index] = target(*operands, **keywords)

@@ -1,5 +1,6 @@
 """Nodes. A node is one call, so a module can be in any number of them, and building a graph changes none."""
 
+import builtins
 import functools
 import itertools
 import operator
@@ -296,7 +297,7 @@ def apply(callable: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
     target, args, kwargs = callable, _frozen(args), _frozen(kwargs)
     if isinstance(target, type) and issubclass(target, nn.Module):
         raise GraphError(f"a node calls a module, not its class: write {target.__name__}(...).")
-    if not hasattr(type(target), "__call__") or isinstance(target, Node):  # noqa: B004 - `callable` is taken.
+    if not builtins.callable(target) or isinstance(target, Node):
         raise GraphError(f"a node calls a module or a function, and {target!r} is neither.")
     if isinstance(target, functools.partial) and leaves(
         (target.func, target.args, target.keywords), (nn.Module, torch.Tensor)

@@ -34,7 +34,8 @@ def _snake_case(kind: str) -> str:
 
 def default_name(target: Any) -> str:
     """`batch_norm2d` for a `BatchNorm2d`. Checkpoint keys follow these names, so the rule must never change."""
-    return _snake_case(kind_of(target))
+    name = _snake_case(kind_of(target))
+    return "nested" if name == "graph" else name  # An exported program has a `graph` of its own.
 
 
 def label_of(target: Any) -> str:

@@ -8,6 +8,9 @@ import torch
 
 from graphmod import internals
 from graphmod.runtime.call import Trail
+from graphmod.tables import leaves
+
+_OVERWRITTEN = "modified by an inplace operation"
 
 
 def _upstream(roots: Sequence[Any], seen: set[Any]) -> Iterator[Any]:
@@ -19,34 +22,31 @@ def _upstream(roots: Sequence[Any], seen: set[Any]) -> Iterator[Any]:
             pending += [source for source, _ in node.next_functions]
 
 
-def _saved_state(node: Any) -> str | None:
-    """Autograd frees a node's saved tensors once it has run."""
-    state = None
-    for name in internals.saved_tensor_names(node):
-        try:
-            if getattr(node, name) is not None:
-                state = "waiting"
-        except RuntimeError as error:
-            return "overwritten" if "inplace operation" in str(error) else "done"
-    return state
+def _saved(node: Any) -> list[torch.Tensor] | None:
+    """The tensors that a node still holds, or None if one was overwritten. Autograd frees them once it has run."""
+    try:
+        return leaves([getattr(node, name) for name in internals.saved_tensor_names(node)], torch.Tensor)
+    except RuntimeError as error:
+        return None if _OVERWRITTEN in str(error) else []
 
 
 def _culprit(error: Exception, roots: Sequence[torch.Tensor], trail: Trail, freed: bool) -> str | None:
     reached = set(_upstream([root.grad_fn for root in roots], set()))
     seen: set[Any] = set()
-    owned = [(step, device, list(_upstream(nodes, seen))) for step, device, nodes in trail]
+    owned = [(step, [node for node in _upstream(nodes, seen) if node in reached]) for step, nodes in trail]
     named = re.search(r"(?:GPU |\w:)(\d+)", str(error)) if isinstance(error, torch.OutOfMemoryError) else None
     waiting = None
-    for step, device, nodes in reversed(owned):
-        # Looking at a recomputed step's tensors would run it again.
-        states = {_saved_state(node) for node in nodes if node in reached and not step.recompute}
-        missing = any(node.name().lower().rstrip("0123456789") == "notimplemented" for node in nodes if node in reached)
-        if ("overwritten" in states and "inplace operation" in str(error)) or (
-            missing and "not implemented" in str(error)
+    for step, nodes in reversed(owned):
+        saved = [] if step.recompute else [_saved(node) for node in nodes]  # Looking would recompute it.
+        if (None in saved and _OVERWRITTEN in str(error)) or (
+            "not implemented" in str(error) and any("NotImplemented" in node.name() for node in nodes)
         ):
-            return f"{step.title} on {device}"
-        if waiting is None and freed and "waiting" in states and (not named or device.index == int(named[1])):
-            waiting = f"{step.title} on {device}"
+            return step.title
+        devices = [
+            tensor.device for tensor in leaves(saved, torch.Tensor) if not named or tensor.device.index == int(named[1])
+        ]
+        if waiting is None and freed and devices:
+            waiting = step.title + (f" on {devices[0]}" if named else "")
     return waiting
 
 

@@ -18,8 +18,8 @@ from graphmod.runtime.threads import Crew
 from graphmod.runtime.transfers import move
 from graphmod.tables import leaves, map_leaves, rebuild
 
-# For each step that ran: where, and the autograd nodes of its results.
-Trail = list[tuple[Step, torch.device, list[Any]]]
+# Each step that ran, with the autograd nodes of its results.
+Trail = list[tuple[Step, list[Any]]]
 
 
 class Team:
@@ -43,9 +43,9 @@ class Call:
     sent: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # A tensor goes to each device once.
 
 
-def mark_trail(trail: Trail | None, step: Step, device: torch.device, result: Any) -> None:
+def mark_trail(trail: Trail | None, step: Step, result: Any) -> None:
     if trail is not None:
-        trail.append((step, device, [tensor.grad_fn for tensor in leaves(result, torch.Tensor)]))
+        trail.append((step, [tensor.grad_fn for tensor in leaves(result, torch.Tensor)]))
 
 
 def may_be_lengths(tensor: torch.Tensor) -> bool:

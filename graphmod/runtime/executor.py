@@ -18,6 +18,7 @@ from graphmod.ir.structure import Entry, Ref
 from graphmod.runtime import direct
 from graphmod.runtime.call import Call, Team, Trail, gather
 from graphmod.runtime.program import Execution, Mode, Program, dissolve
+from graphmod.runtime.recompute import gated
 from graphmod.runtime.stages import Stage
 from graphmod.tables import Leaf, leaves, map_type, outline
 
@@ -135,7 +136,8 @@ class Executor(Leaf):
             # Lengths that a node has left on the CPU are meant to be there.
             return gather(execution.call, execution.values[ref], device, keep_lengths=ref not in given)
 
-        return map_type(Ref, fetch, lowered.outputs)
+        results = map_type(Ref, fetch, lowered.outputs)
+        return results if internals.saved_tensor_hooks() is None or not torch.is_grad_enabled() else gated(results)
 
 
 class Executed(Openable):

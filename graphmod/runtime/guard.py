@@ -83,7 +83,12 @@ class Guard(TorchFunctionMode):
             return func(self._own(args[0]), *args[1:], **kwargs) if args else func(**kwargs)
         if name == internals.FLATTEN_RNN:
             return None
-        args, kwargs = map_type(torch.Tensor, self._own, (tuple(args), kwargs))
+        result = self._call(func, name, *map_type(torch.Tensor, self._own, (tuple(args), kwargs)))
+        # `original.count += 1` must not put this shard's copy into the original module.
+        written = kwargs.get("out", args[0] if args else None)
+        return written if result is self._own(written) else result
+
+    def _call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._units:
             shared = len(self._worker.cut.sizes) > 1 and not any(self._units)
             meets = shared and func is functional.batch_norm and losses.bind(func, args, kwargs)["training"]

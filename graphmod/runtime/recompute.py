@@ -9,9 +9,33 @@ from torch.utils.checkpoint import checkpoint
 from graphmod import internals
 from graphmod.analysis.snapshot import Snapshot
 from graphmod.ir.steps import Step
-from graphmod.tables import leaves, refill
+from graphmod.tables import leaves, map_type, refill
 
 Function = Callable[..., Any]
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(torch.empty(0, device="cpu"))
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        ctx.saved_tensors  # noqa: B018 - Reading them is what starts the recomputation.
+        return grads
+
+
+def gated(result: Any) -> Any:
+    """Make a checkpoint around `result` recompute before backward fans out to several devices.
+
+    `torch.utils.checkpoint` recomputes when a saved tensor is first read. If two devices' threads read at once, both
+    recompute into one list, and mix the tensors up.
+    """
+    tensors = list({id(each): each for each in leaves(result, torch.Tensor) if each.requires_grad}.values())
+    passed = dict(zip(map(id, tensors), _Gate.apply(*tensors), strict=True)) if tensors else {}
+    return map_type(torch.Tensor, lambda tensor: passed.get(id(tensor), tensor), result)
 
 
 def checkpointed(step: Step, first: Function, again: Function, operands: Sequence[Any], *, keep_rng: bool) -> Any:
@@ -50,10 +74,10 @@ def recomputed(step: Step, function: Function) -> Function:
                 before.restore()
                 for table, name, old in buffers:
                     table[name] = old.clone()
-                return function(*values)
+                return gated(function(*values))
             finally:
                 now.restore()
 
-        return checkpointed(step, function, again, operands, keep_rng=True)
+        return checkpointed(step, lambda *values: gated(function(*values)), again, operands, keep_rng=True)
 
     return call

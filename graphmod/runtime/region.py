@@ -24,7 +24,8 @@ from graphmod.runtime.recompute import checkpointed
 from graphmod.runtime.replicas import Replicas, State, commit_buffers
 from graphmod.runtime.shards import collect, cut_up
 from graphmod.runtime.threads import Abandoned, Meeting, on_device
-from graphmod.tables import leaves, map_leaves, refill
+from graphmod.runtime.transfers import move
+from graphmod.tables import leaves, map_leaves, map_type, refill
 
 
 def own_rows(worker: Worker, value: Any, axes: Sequence[Axis | None]) -> Any:
@@ -65,7 +66,7 @@ class ShardCall:
             result = self._recomputed(worker, originals, minutes, operands)
         else:
             result = self._run(worker, originals, worker.copies, minutes, operands)
-        mark_trail(worker.trail, self._step, worker.device, result)
+        mark_trail(worker.trail, self._step, result)
         return result
 
     def _recomputed(self, worker: Worker, originals: list[torch.Tensor], minutes: Minutes, operands: Any) -> Any:
@@ -103,7 +104,7 @@ class ShardCall:
         guard.finish()
         if shapes_key(result) != self._expected[worker.rows]:
             raise guard.surprise()
-        return result
+        return map_type(torch.Tensor, lambda tensor: move(tensor, worker.device), result)  # As from `torch.ones(n)`.
 
 
 def with_reduce(step: ShardCall, worker: Worker, *operands: Any) -> Any:

@@ -101,7 +101,7 @@ class WholeCall:
                     return self._function(*values)
 
         result = (recomputed(self._step, run) if self._step.recompute else run)(*operands)
-        mark_trail(call.trail, self._step, device, result)
+        mark_trail(call.trail, self._step, result)
         return result
 
     @contextlib.contextmanager
