@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import graphmod as gm
-from graphmod.diagrams import draw
 from graphmod.layers import JoinTable, NarrowTable, ParallelTable
 
 
@@ -40,9 +39,9 @@ def render(folder: Path, suffix: str = "svg") -> None:
     torch.manual_seed(0)
     run = three_inputs().run(torch.randn(8, 20), torch.randn(8, 10), torch.randn(8, 10))
     run.backward(torch.randn(8, 10))
-    draw(run, folder / f"three_inputs_forward.{suffix}")
-    draw(run, folder / f"three_inputs_backward.{suffix}", view="backward")
-    draw(lstm_cell(), folder / f"lstm_cell.{suffix}")
+    gm.draw(run, folder / f"three_inputs_forward.{suffix}")
+    gm.draw(run, folder / f"three_inputs_backward.{suffix}", view="backward")
+    gm.draw(lstm_cell(), folder / f"lstm_cell.{suffix}")
 
 
 if __name__ == "__main__":

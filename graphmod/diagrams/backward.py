@@ -21,8 +21,11 @@ class _Gradients:
     def __init__(self, diagram: Diagram) -> None:
         self._diagram = diagram
         self.wanted: list[bool] = []
-        for value in diagram.values:
+        self._causes: dict[int, str] = {}  # Why a value wants no gradient.
+        for index, value in enumerate(diagram.values):
             self.wanted.append(self._wants(value))
+            if not self.wanted[index]:
+                self._causes[index] = value.inert or self._cause(diagram.blocks[value.block])
         self.reached = [False] * len(diagram.values)
         self.senders: set[tuple[int, int]] = set()  # A block, and a value that it gives a gradient to.
         for index, block in enumerate(diagram.blocks):
@@ -41,14 +44,12 @@ class _Gradients:
     def why_not(self, reader: int, value: int) -> str:
         """Why a block gives no gradient to one of its operands."""
         values = self._diagram.values
-        if inert := values[value].inert:
-            return inert
-        if not self.wanted[value]:
-            return "frozen" if self._is_frozen(value) else "detached"
+        if value in self._causes:
+            return self._causes[value]
         results = [port.value for port in self._diagram.blocks[reader].results]
         if results and all(values[result].inert for result in results):
             return f"result is {values[results[0]].inert}"
-        if any(self.reached[each] for each in results) or not any(self.wanted[each] for each in results):
+        if results and (any(self.reached[each] for each in results) or not any(self.wanted[each] for each in results)):
             return "detached"
         return "none arrives"
 
@@ -58,9 +59,14 @@ class _Gradients:
         is_input = self._diagram.blocks[value.block].role == "input"
         return not value.inert and (is_input or value.weighted or any(self.wanted[each] for each in value.sources))
 
-    def _is_frozen(self, value: int) -> bool:
-        weights = self._diagram.blocks[self._diagram.values[value].block].weights
-        return bool(weights) and all(weight.frozen for weight in weights)
+    def _cause(self, block: Block) -> str:
+        """Why a block's floating result wants no gradient: it cut one off, or there was none to begin with."""
+        causes = [self._causes.get(port.value) for port in block.operands]
+        if not all(causes) or not all(weight.frozen for weight in block.weights):
+            return "detached"
+        if block.weights or "frozen" in causes:
+            return "frozen"
+        return next((cause for cause in causes if cause and cause != "not a tensor"), "constant")
 
     def _send(self, block: int, value: int) -> None:
         if self.wanted[value]:
@@ -92,7 +98,7 @@ def backward_view(diagram: Diagram) -> Picture:
         value = diagram.values[number]
         maker, readers = diagram.blocks[value.block], [diagram.blocks[reader] for reader in terms[number]]
         tooltip = f"the sum of {len(readers)} gradients of {maker.path}"
-        cards.append(Card("sum", "Σ", box=diagram.common_box([maker, *readers]), tooltip=tooltip))
+        cards.append(Card("sum", "Σ", box=diagram.common_box(readers), tooltip=tooltip))
         _describe(connect(len(cards) - 1, value.block), wording.origin_label(diagram, number), value, measured=True)
         return len(cards) - 1
 

@@ -38,11 +38,10 @@ def _call(name: str, arguments: list[str]) -> str:
 
 
 def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-    """Those that are no nodes. A node keeps its place, as `_`, only where it does not come first."""
-    pairs = [*[("", arg) for arg in args], *[(f"{key}=", value) for key, value in kwargs.items()]]
-    while pairs and _is_all_nodes(pairs[0][1]):
-        del pairs[0]
-    return [key + _spell(value) for key, value in pairs if not (key and _is_all_nodes(value))]
+    """Those that are no nodes. A node after the first keeps its place among them, as `_`."""
+    skipped = len(args) if all(map(_is_all_nodes, args)) else _is_all_nodes(args[0])
+    named = [f"{key}={_spell(value)}" for key, value in kwargs.items() if not _is_all_nodes(value)]
+    return [*map(_spell, args[skipped:]), *named]
 
 
 def _is_all_nodes(value: Any) -> bool:
@@ -91,4 +90,4 @@ def _settings(module: nn.Module) -> list[str]:
         defaults = {f"{each.name}={spell(each.default)}" for each in formals for spell in (str, repr)}
         # A rate of dropout, or the one axis of a layer, says something even when it is the default.
         parts = [part for part in parts if part not in defaults or part.startswith(("p=", "dim="))]
-    return [part for part in parts if part]
+    return [re.sub(r"^\((\d+),\)$", r"\1", part) for part in parts if part]

@@ -25,7 +25,7 @@ _TONES = {
 _CHIPS_IN_A_ROW = 4
 _INCHES_A_LETTER = 0.072  # On an edge.
 _MOST_ALIGNED = 8  # Inputs. With more, as in an unrolled cell, each is better off beside its reader.
-_LARGE = 400  # Cards. Beyond this, a quick layout matters more than the best one.
+_LARGE, _HUGE = 300, 800  # Cards. Beyond these, a quick layout matters more than the best one.
 # A graph may come from someone else's file, which must not be able to copy the reader's files into a picture.
 _READ_FILES = ("image", "shapefile")
 
@@ -42,8 +42,10 @@ def to_dot(pictures: Sequence[Picture], title: str | None, workers: Sequence[str
     graph.attr(fontname=_FONT, fontcolor=_INK, nodesep="0.3", ranksep="0.3", pad="0.15", newrank="true", tooltip=" ")
     graph.attr("node", fontname=_FONT, fontcolor=_INK, shape="box", margin="0.1,0.05", height="0.3", width="0.6")
     graph.attr("edge", fontname=_FONT, arrowsize="0.7", penwidth="1.1")
-    if sum(len(picture.cards) for picture in pictures) > _LARGE:
-        graph.attr(nslimit="1", nslimit1="1", mclimit="0.1", splines="line", newrank="false")
+    if (cards := sum(len(picture.cards) for picture in pictures)) > _LARGE:
+        graph.attr(nslimit="1", nslimit1="1", mclimit="0.1")
+    if cards > _HUGE:  # Lining cards up takes more than quadratic time.
+        graph.attr(nslimit="0", splines="line")
     if footer := _footer(title, colours):
         graph.attr(label=footer, labelloc="b")
     for picture in pictures:
@@ -121,24 +123,23 @@ class _Writer:
                 # Set last, since the boxes inside would inherit them.
                 cluster.attr(_attributes=self._cluster(self._picture.boxes[index], depth))
 
-    def _line(self, line: Line, largest: int = 11) -> str:
-        size, colour = _TONES[line.tone]
-        remark = line.tone is Tone.REMARK
-        return _text(
-            line.text, min(size, largest), None if colour == _INK else colour, "i" * remark, 40 if remark else 60
-        )
+    def _line(self, line: Line, *, in_box: bool = False) -> str:
+        """The heading of a box is kept narrow, to leave room for the edges that enter."""
+        (size, colour), remark = _TONES[line.tone], line.tone is Tone.REMARK
+        width = 40 if remark else 19 if in_box and line.tone is Tone.MARK else 60
+        return _text(line.text, 10 if in_box else size, None if colour == _INK else colour, "i" * remark, width)
 
     def _node(self, card: Card) -> dict[str, str]:
         flow, own = _FLOW[self._picture.view], _own_attributes(card)
         if card.role == "sum":
             look = {"shape": "circle", "fixedsize": "true", "width": "0.34", "color": flow, "penwidth": "1.4"}
-            return look | {"label": card.title, "fontcolor": flow, "tooltip": markup.attribute(card.tooltip)}
+            return look | {"label": card.title, "fontcolor": flow, "tooltip": markup.attribute("tooltip", card.tooltip)}
         terminal = card.role != "call"
         cells = [_text(_title(card), 12, None, "b"), *map(self._line, card.lines)]
         cells += [_chips(row, self._colours) for row in card.chips]
         return {
             "label": f"<{_table(cells)}>",
-            "tooltip": markup.attribute(card.tooltip),
+            "tooltip": markup.attribute("tooltip", card.tooltip),
             "style": ("filled" if terminal else "filled,rounded") + ",dashed" * card.idle,
             "fillcolor": "#e9ecef" if terminal else "#f2f6fb" if card.weighted else "white",
             "color": _FAINT if card.idle else flow if terminal else _FLOW["forward"],
@@ -146,10 +147,10 @@ class _Writer:
         } | own
 
     def _cluster(self, card: Card, depth: int) -> dict[str, str]:
-        cells = [_text(_title(card), 11, None, "b"), *[self._line(line, 10) for line in card.lines]]
+        cells = [_text(_title(card), 11, None, "b"), *[self._line(line, in_box=True) for line in card.lines]]
         return {
             "label": f"<{_table(cells, 'left')}>",
-            "tooltip": markup.attribute(card.tooltip),
+            "tooltip": markup.attribute("tooltip", card.tooltip),
             "labeljust": "l",
             "labelloc": "t",
             "peripheries": "1",
@@ -162,7 +163,7 @@ class _Writer:
 
     def _edge(self, arrow: Arrow, lower: int, span: int) -> dict[str, str]:
         cards = self._picture.cards
-        tooltip = markup.attribute(f"{cards[arrow.source].title} → {cards[arrow.target].title}")
+        tooltip = markup.attribute("tooltip", f"{cards[arrow.source].title} → {cards[arrow.target].title}")
         look = {"color": _FAINT if arrow.idle else _FLOW[self._picture.view], "tooltip": tooltip}
         if arrow.idle:
             look |= {"style": "dashed", "arrowtail": "tee"}
@@ -185,4 +186,4 @@ def _title(card: Card) -> str:
 def _own_attributes(card: Card) -> dict[str, str]:
     """The user's Graphviz attributes. Their `label` stands for the name alone, and the rest of the card stays."""
     pairs = [(key, value) for key, value in card.attributes if key not in ("label", *_READ_FILES)]
-    return {key: markup.attribute(value) for key, value in pairs if key.isidentifier()}
+    return {key: markup.attribute(key, value) for key, value in pairs if key.isidentifier()}

@@ -131,11 +131,12 @@ def _try_flows(step: Step, operands: list[Any]) -> list[Flow] | None:
     outcome = try_call(step.target, arguments, StandIns(CPU), grad=True, standard=step.is_standard())
     if outcome.error:
         return None
-    flows = []
+    # The stand-in for a weight takes a gradient even if the weight is frozen.
+    flows, trained = [], any(tensor.requires_grad for tensor in _tensors(step))
     for result in leaves(outcome.result):
         reached = _autograd_leaves(result) if isinstance(result, torch.Tensor) else set()
         sources = sorted(positions[each] for each in reached if each in positions)
-        flows.append(Flow(tuple(sources), len(sources) < len(reached)))
+        flows.append(Flow(tuple(sources), trained and len(sources) < len(reached)))
     return flows
 
 

@@ -7,6 +7,7 @@ from graphmod.text import printable
 
 _JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling in several scripts.
 _MOST_LINES = 24
+_LONGEST_ATTRIBUTE = 1000  # Graphviz refuses a string of more than 16 KiB, escapes included.
 
 
 def _visible(line: str) -> str:
@@ -24,7 +25,8 @@ def lines_of(text: str, width: int) -> list[str]:
     return [html.escape(line, quote=False).replace("\\", "\\\\").replace("]]", "]&#93;") or " " for line in lines]
 
 
-def attribute(text: str) -> str:
-    """The text as the value of an attribute, such as a tooltip."""
-    lines = [_visible(line).replace("\\", "\\\\").replace("&", "&amp;") for line in text.split("\n")]
-    return "\\n".join(lines).replace("<", "&lt;").replace(">", "&gt;")
+def attribute(key: str, text: str) -> str:
+    """The text as the value of an attribute."""
+    backslash = "\\" * (4 if key.endswith("tooltip") else 2)  # A tooltip is unescaped twice.
+    lines = [_visible(line).replace("\\", backslash) for line in text[:_LONGEST_ATTRIBUTE].split("\n")]
+    return html.escape("\\n".join(lines), quote=False)

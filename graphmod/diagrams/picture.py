@@ -57,7 +57,7 @@ class Arrow:
 
 @dataclass
 class Picture:
-    view: str
+    view: str  # "forward" or "backward".
     cards: list[Card]
     boxes: list[Card]
     arrows: list[Arrow]

@@ -15,55 +15,68 @@ def _placement(node: NodePlan) -> Placement:
 
 
 def read_plan(plan: Plan, depth: int | None) -> Diagram:
-    diagram = Diagram()
-    boxes: dict[tuple[str, ...], int] = {}
-    closed: dict[str, int] = {}
-    latest: dict[str, int] = {}  # The steps that a container makes itself all have its name.
-    containers = {
-        ".".join(parts[:end]) for parts in (n.name.split(".") for n in plan.nodes) for end in range(len(parts))
-    }
+    """Steps are grouped into boxes by their dotted names. What no step reads is taken for an output."""
+    return _PlanReader(plan, depth).diagram
 
-    def add_value(name: str, block: int, sources: tuple[int, ...] = ()) -> int:
-        latest[name] = len(diagram.values)
-        diagram.values.append(Value(block, sources=sources))
-        diagram.blocks[block].results += (Port("", latest[name]),)
-        return latest[name]
 
-    def box_of(parts: list[str]) -> int | None:
-        box = None
-        for end in range(1, len(parts) + 1):
-            if (key := tuple(parts[:end])) not in boxes:
-                boxes[key] = len(diagram.boxes)
-                diagram.boxes.append(Box(".".join(key), key[-1], box=box))
-            box = boxes[key]
-        return box
+class _PlanReader:
+    def __init__(self, plan: Plan, depth: int | None) -> None:
+        self.diagram, self._depth = Diagram(), depth
+        self._boxes: dict[tuple[str, ...], int] = {}
+        self._closed: dict[tuple[str, ...], int] = {}
+        self._values: dict[str, list[int]] = {}
+        self._unread: dict[int, None] = {}
+        paths = [node.name.split(".") for node in plan.nodes]
+        self._containers = {".".join(path[:end]) for path in paths for end in range(len(path))}
 
-    made: set[str] = set()
-    for node in plan.nodes:
-        for name in node.reads:
-            if name not in made and name not in latest:
-                diagram.blocks.append(Block(name, name, "Input", role="input"))
-                add_value(name, len(diagram.blocks) - 1)
-        made.add(node.name)
+        made: set[str] = set()
+        for node in plan.nodes:
+            for name in node.reads:
+                if name not in made and name not in self._values:
+                    self.diagram.blocks.append(Block(name, name, "Input", role="input"))
+                    self._add_value(name, len(self.diagram.blocks) - 1, ())
+            made.add(node.name)
+        for node in plan.nodes:
+            self._add_step(node)
+        for place, value in enumerate(self._unread):
+            name = "output" if len(self._unread) == 1 else f"output {place}"
+            self.diagram.blocks.append(Block(name, name, role="output", operands=(Port("", value),)))
 
-    unread: dict[int, None] = {}
-    for node in plan.nodes:
-        parts = node.name.split(".") + [node.layer] * (node.name in containers)
-        folded = depth is not None and len(parts) > depth + 1
-        parts = parts if depth is None else parts[: depth + 1]
-        path = ".".join(parts)
-        if not folded or path not in closed:
-            closed[path] = len(diagram.blocks)
-            diagram.blocks.append(Block(path, parts[-1], "" if folded else node.layer, box_of(parts[:-1])))
-        block, sources = diagram.blocks[index := closed[path]], tuple(latest[name] for name in node.reads)
+    def _add_step(self, node: NodePlan) -> None:
+        index, sources = self._block_for(node), tuple(map(self._read, node.reads))
+        block = self.diagram.blocks[index]
         block.placements = tuple(dict.fromkeys([*block.placements, _placement(node)]))
-        outside = [value for value in sources if diagram.values[value].block != index]
-        block.operands = tuple(dict.fromkeys([*block.operands, *[Port("", value) for value in outside]]))
-        for value in sources:
-            unread.pop(value, None)
-        unread[add_value(node.name, index, sources)] = None
+        outside = [Port("", value) for value in sources if self.diagram.values[value].block != index]
+        block.operands = tuple(dict.fromkeys([*block.operands, *outside]))
+        self._add_value(node.name, index, sources)
 
-    for place, value in enumerate(unread):
-        name = "output" if len(unread) == 1 else f"output {place}"
-        diagram.blocks.append(Block(name, name, role="output", operands=(Port("", value),)))
-    return diagram
+    def _read(self, name: str) -> int:
+        """The steps that a container makes itself all have its name, and are read in the order that they were made."""
+        value = next((each for each in self._values[name] if each in self._unread), self._values[name][-1])
+        self._unread.pop(value, None)
+        return value
+
+    def _add_value(self, name: str, block: int, sources: tuple[int, ...]) -> None:
+        self._values.setdefault(name, []).append(value := len(self.diagram.values))
+        self._unread[value] = None
+        self.diagram.values.append(Value(block, sources=sources, weighted=True))
+        self.diagram.blocks[block].results += (Port("", value),)
+
+    def _block_for(self, node: NodePlan) -> int:
+        path, blocks = (*node.name.split("."), *[node.layer] * (node.name in self._containers)), self.diagram.blocks
+        layer = node.layer
+        if self._depth is not None and len(path) > self._depth + 1:
+            path, layer = path[: self._depth + 1], ""
+            if self._closed.setdefault(path, len(blocks)) < len(blocks):
+                return self._closed[path]
+        blocks.append(Block(".".join(path), path[-1], layer, self._box_for(path[:-1])))
+        return len(blocks) - 1
+
+    def _box_for(self, path: tuple[str, ...]) -> int | None:
+        box = None
+        for key in [path[:end] for end in range(1, len(path) + 1)]:
+            if key not in self._boxes:
+                self._boxes[key] = len(self.diagram.boxes)
+                self.diagram.boxes.append(Box(".".join(key), key[-1], box=box))
+            box = self._boxes[key]
+        return box

@@ -1,5 +1,6 @@
 """From DOT to the bytes of a file, with the Graphviz that pygraphviz's wheels hold."""
 
+import math
 import os
 import re
 import secrets
@@ -9,7 +10,8 @@ from pathlib import Path
 FORMATS = ("svg", "png", "pdf", "dot")
 
 _GRAPHVIZ = threading.Lock()  # It keeps global state.
-_PNG_DPI, _PNG_MOST_PIXELS, _PNG_LONGEST_SIDE = 144, 50e6, 32_000
+_PNG_DPI, _MOST_PIXELS, _LONGEST_SIDE = 144, 100e6, 32_000
+_SVG_SIZE = re.compile(rb'<svg width="(\d+)pt" height="(\d+)pt"')
 _PDF_DATE = re.compile(rb"/CreationDate \([^)]*\)")
 
 
@@ -18,16 +20,23 @@ def render(source: str, format: str) -> bytes:
         return source.encode()
     import pygraphviz
 
+    dpi = _dpi(render(source, "svg")) if format == "png" else None
     with _GRAPHVIZ:
         graph = pygraphviz.AGraph(string=source)
         try:
-            if format == "png":
-                graph.graph_attr["dpi"] = _PNG_DPI
+            if dpi:
+                graph.graph_attr["dpi"] = f"{dpi:.2f}"
             data = graph.draw(format=format, prog="dot")
         finally:
             graph.close()
     # Blanks of the same length keep the file's offsets right.
     return _PDF_DATE.sub(lambda date: b" " * len(date[0]), data) if format == "pdf" else data
+
+
+def _dpi(svg: bytes) -> float:
+    """At the usual resolution, the bitmap of a very large picture would take gigabytes."""
+    width, height = [int(points) / 72 for points in _SVG_SIZE.findall(svg)[0]]
+    return min(_PNG_DPI, math.sqrt(_MOST_PIXELS / (width * height)), _LONGEST_SIDE / max(width, height))
 
 
 def format_of(path: Path) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from graphmod.diagrams import wording
 from graphmod.diagrams.model import Block, Diagram, Part, Placement
 from graphmod.diagrams.subjects import Subject, read
 from graphmod.text import columns, format_bytes, printable
@@ -85,7 +84,7 @@ def _output(diagram: Diagram, part: Part) -> str:
 
 def _place(placement: Placement) -> str:
     if placement.kind == "split":
-        return ", ".join(chip.text for chip in wording.placement_chips(placement))
+        return f"{', '.join(placement.devices)} ({'+'.join(map(str, placement.rows))} rows)"
     return ", ".join(placement.devices) + " (copied)" * (placement.kind == "copied") or placement.kind
 
 
