@@ -39,6 +39,11 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own parameters and buffers, by name. An entry may be None."""
+    return module._parameters, module._buffers
+
+
 def children_of(module: nn.Module) -> dict[str, Any]:
     """Unlike `named_children`, this lists a module as often as it occurs."""
     return module._modules
@@ -50,6 +55,10 @@ def hooks_of(module: nn.Module) -> list[dict[Any, Any]]:
 
 def has_backward_hook(module: nn.Module) -> bool:
     return any(hooks_of(module)[2:]) or any(GLOBAL_HOOKS[2:])
+
+
+def has_compiled_call(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
 
 
 def drop_compiled_call(module: nn.Module) -> None:
@@ -158,6 +167,11 @@ def using_function_modes(modes: list[Any]) -> Iterator[None]:
     finally:
         for _ in modes:
             torch.overrides._pop_mode()
+
+
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without importing the compiler until the function is called."""
+    return torch._disable_dynamo(function)
 
 
 def no_function_modes() -> contextlib.AbstractContextManager[None]:

@@ -241,7 +241,7 @@ def _repeat(op: Op) -> None:
     source, dim = _only_first(op)
     (result,) = op.results
     assert source.axis and result.axis
-    _require(op, len(op.operands) == 1 and _aligned([source, result]))
+    _require(op, len(op.operands) == 1 and _aligned([source, result]) and result.ndim >= source.ndim)
     times = result.shape[result.axis.dim] // source.shape[dim]
     outer, inner = (1, times) if op.name == "repeat_interleave" else (times, 1)
     result.axis = Axis(result.axis.dim, source.axis.outer * outer, source.axis.inner * inner)
@@ -315,6 +315,7 @@ def _index_along(op: Op) -> None:
     source = op.get(0, "input")
     if op.name != "index_select" or source.axis:  # Otherwise each row looks something up in a shared table.
         _require(op, source.axis and _dim(op.get(2, "index")) is None)
+        _require(op, all(_dim(added) == _dim(source) for added in op.operands[2:] if added.ndim))
         _avoids(op, source, _dim_argument(op, 1))
 
 

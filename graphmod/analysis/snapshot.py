@@ -191,7 +191,7 @@ class Snapshot:
         self._outside.append((saved.items[0], repr(name), depth - 1))
 
     def _module(self, module: nn.Module, depth: int) -> None:
-        tables = (internals.parameters_of(module), internals.buffers_of(module), internals.children_of(module))
+        tables = (*internals.tensor_tables(module), internals.children_of(module))
         for mapping in (vars(module), *tables, *filter(None, internals.hooks_of(module))):
             if isinstance(mapping, dict):
                 self._mapping(mapping, "its attributes", in_module=True)

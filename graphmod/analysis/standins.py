@@ -123,7 +123,7 @@ class StandIns(TorchFunctionMode):
             if given["training"] and given["input"].shape[1:2] == (given["input"].numel(),):
                 given |= {"running_mean": None, "running_var": None}
             names = ("input", "weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
-            return torch.batch_norm(*[given[each] for each in names], False)
+            return torch.batch_norm(**{each: given[each] for each in names}, cudnn_enabled=False)
         if name == "istft":
             return _istft(*args, **kwargs)
         if name in losses.CHECK_THEIR_DATA:

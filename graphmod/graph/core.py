@@ -32,6 +32,13 @@ class GraphCore(Layer, Executed):
                 table(self)[key] = value
         self._harmless = harmless_types(self, structure)
 
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if not is_followed() and not named and (executor := self._executor):
+            direct = executor.direct
+            if direct and direct.graph is self and direct.repeats(inputs):
+                return direct.run(inputs)
+        return super().__call__(*inputs, **named)
+
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         if is_followed():
             return interpret(self, self._structure, self._harmless, inputs, named)

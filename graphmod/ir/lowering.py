@@ -36,7 +36,7 @@ class Openable(nn.Module):
         return None
 
 
-def _opens(module: nn.Module) -> bool:
+def opens(module: nn.Module) -> bool:
     """Whether `_lower` describes `forward`: it does not once a subclass has overridden only the latter."""
     for kind in type(module).__mro__:
         if "_lower" in vars(kind) or "forward" in vars(kind):
@@ -173,7 +173,7 @@ class Lowering:
             return target(*args) if known else NotImplemented
         if is_intercepted(target):
             return NotImplemented
-        if isinstance(target, Openable) and _opens(target):
+        if isinstance(target, Openable) and opens(target):
             return target._lower(self, *args, **kwargs)
         if type(target) is nn.Identity and len(args) == 1 and not kwargs:
             return args[0]

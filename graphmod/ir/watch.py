@@ -1,38 +1,45 @@
 """Noticing, in a few microseconds, that the modules behind a lowered graph have changed."""
 
 import copy
-from operator import getitem
+from itertools import chain
+from operator import getitem, itemgetter
 from typing import Any
 
 from torch import nn
 
 from graphmod import internals
 
+_hook_tables = itemgetter(*internals.HOOK_TABLES)
+
 
 class Watch:
     """What lowering assumed of the modules that it saw: their types, hooks and children, and some settings."""
 
     def __init__(self) -> None:
-        self._seen: set[int] = set()
-        self._modules: list[nn.Module] = []
+        self._modules: dict[nn.Module, None] = {}
         self._types: list[type] = []
         self._states: list[dict[str, Any]] = []
         self._lengths: list[int] = []
+        self._unhooked: list[dict[str, Any]] = []
         self._owners: list[dict[str, Any]] = []
         self._keys: list[str] = []
         self._values: list[Any] = []
-        self._global_hooks = [dict(hooks) for hooks in internals.GLOBAL_HOOKS]
+        self._global_hooks = any(internals.GLOBAL_HOOKS)
 
     def module(self, module: nn.Module) -> None:
         """Assume that the module keeps its type and hooks, gains no attribute, and works in place or not as now."""
-        if id(module) in self._seen:
+        if module in self._modules:
             return
-        self._seen.add(id(module))
-        self._modules.append(module)
+        self._modules[module] = None
         self._types.append(type(module))
-        self._states.append(vars(module))
-        self._lengths.append(len(vars(module)))
-        self.settings(module, *[name for name in (*internals.HOOK_TABLES, "inplace") if name in vars(module)])
+        self._states.append(state := vars(module))
+        self._lengths.append(len(state))
+        if any(_hook_tables(state)):
+            self.settings(module, *internals.HOOK_TABLES)
+        else:
+            self._unhooked.append(state)
+        if "inplace" in state:
+            self.settings(module, "inplace")
 
     def settings(self, module: nn.Module, *names: str) -> None:
         """Assume that these attributes keep their values."""
@@ -46,7 +53,8 @@ class Watch:
         # This runs on every call, so each loop is left to C.
         return (
             list(map(len, self._states)) == self._lengths
+            and not any(chain.from_iterable(map(_hook_tables, self._unhooked)))
             and list(map(getitem, self._owners, self._keys)) == self._values
             and list(map(type, self._modules)) == self._types
-            and self._global_hooks == internals.GLOBAL_HOOKS
+            and any(internals.GLOBAL_HOOKS) is self._global_hooks
         )

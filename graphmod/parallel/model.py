@@ -42,6 +42,8 @@ class ParallelModel(internals.Facade):
         return "\n\n".join(map(str, self._own_executor().last_stages)) or vars(self)["_foreseen"]
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Threads cannot be compiled, so the compiler is to leave this out.
+            return _uncompiled_call(self, inputs, named)
         return self.module(*inputs, **named) if is_followed() else self._own_executor()(inputs, named)
 
     def run(self, /, *inputs: Any, **named: Any) -> Run:
@@ -117,6 +119,11 @@ class ParallelModel(internals.Facade):
             data = self.plan.strategy == "data" and len(devices) > 1
             executor = vars(self)["_executor"] = Executor(self.module, devices, data=data)
         return executor
+
+
+@internals.never_compiled
+def _uncompiled_call(model: ParallelModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    return model._own_executor()(inputs, named)
 
 
 def parallelize(

@@ -79,7 +79,7 @@ def _borrowed(module: nn.Module, device: torch.device | None) -> Iterator[None]:
     present = accelerators()
     try:
         for inner in module.modules():
-            for table in (internals.parameters_of(inner), internals.buffers_of(inner)):
+            for table in internals.tensor_tables(inner):
                 for name, own in table.items():
                     if own is not None and id(own) not in copies:
                         copy = move(own.detach(), device or own.device).clone()

@@ -1,5 +1,6 @@
 """The state of one call of a placed graph, and the workers that outlast it."""
 
+import functools
 import threading
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,27 +54,27 @@ def may_be_lengths(tensor: torch.Tensor) -> bool:
     return tensor.device == CPU and tensor.dim() == 1 and tensor.dtype in (torch.int64, torch.int32)
 
 
+def _fetch(call: Call, device: torch.device | None, keep_lengths: bool, leaf: Any) -> Any:
+    if isinstance(leaf, Shards):
+        return leaf.whole(device)
+    if isinstance(leaf, PackedSequence):
+        return rebuild(leaf, [part if part is leaf.batch_sizes else _fetch(call, device, False, part) for part in leaf])
+    if (
+        not isinstance(leaf, torch.Tensor)
+        or not device
+        or leaf.device == device
+        or (keep_lengths and may_be_lengths(leaf))
+    ):
+        return leaf
+    copies = call.sent.setdefault(leaf, {})
+    if device not in copies:
+        copies[device] = move(leaf, device)
+    return copies[device]
+
+
 def gather(call: Call, value: Any, device: torch.device | None, keep_lengths: bool = False) -> Any:
     """The whole value on `device`. With None, shards go to where their batch came from, and nothing else moves."""
-
-    def fetch(leaf: Any) -> Any:
-        if isinstance(leaf, Shards):
-            return leaf.whole(device)
-        if isinstance(leaf, PackedSequence):
-            return rebuild(leaf, [part if part is leaf.batch_sizes else fetch(part) for part in leaf])
-        if (
-            not isinstance(leaf, torch.Tensor)
-            or device in (None, leaf.device)
-            or (keep_lengths and may_be_lengths(leaf))
-        ):
-            return leaf
-        assert device
-        copies = call.sent.setdefault(leaf, {})
-        if device not in copies:
-            copies[device] = move(leaf, device)
-        return copies[device]
-
-    return map_leaves(fetch, value, keep=PackedSequence)
+    return map_leaves(functools.partial(_fetch, call, device, keep_lengths), value, keep=PackedSequence)
 
 
 def send(call: Call, value: Any, device: torch.device, keep_lengths: bool = False) -> Any:

@@ -5,7 +5,7 @@ Weights are still read from their modules at every call.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,15 +13,18 @@ from torch import fx, nn
 from torch.nn import functional
 
 from graphmod import internals
+from graphmod.devices import accelerators
 from graphmod.ir import standard
 from graphmod.ir.codegen import Builder, Code, identifier
+from graphmod.ir.lowering import Lowering, Openable, opens
 from graphmod.ir.steps import Kind, Lowered, Step, count_readers, private_values
-from graphmod.ir.structure import Method, Ref
+from graphmod.ir.structure import Entry, Method, Ref
 from graphmod.runtime.recompute import recomputed
 from graphmod.runtime.whole import local_call
 from graphmod.tables import leaves
 
 _OPERATORS: dict[type, Callable[..., Any]] = {nn.ReLU: torch.relu, nn.Tanh: torch.tanh, nn.Sigmoid: torch.sigmoid}
+_shape, _device = operator.attrgetter("shape"), operator.attrgetter("device")
 
 
 def _inline(builder: Builder, step: Step, name: str) -> fx.Node:
@@ -40,7 +43,7 @@ def _inline(builder: Builder, step: Step, name: str) -> fx.Node:
     return builder.call(target, name, *args, kwargs=kwargs, path=".forward")
 
 
-def generate(lowered: Lowered) -> Code:
+def _generate(lowered: Lowered) -> Code:
     builder = Builder(lowered.names)
     for ref in lowered.inputs:
         builder.input(ref)
@@ -68,3 +71,49 @@ def generate(lowered: Lowered) -> Code:
             builder.attribute_to(step, node)
         builder.values[step.ref] = node
     return builder.finish(lowered.outputs)
+
+
+class Direct:
+    """A graph's code, and the checks that say when it may run."""
+
+    def __init__(self, graph: Openable, inputs: Sequence[Entry]) -> None:
+        lowering = Lowering()
+        lowering.watch.module(graph)
+        refs = tuple(lowering.input(entry.name) for entry in inputs)
+        lowering.lowered.outputs = lowering.root(graph, refs, {}, called=True)
+        self.graph, self.watch = graph, lowering.watch
+        self._code = None if lowering.lowered.constrained else _generate(lowering.lowered)
+        tables = [table for inner in graph.modules() for table in internals.tensor_tables(inner)]
+        self._tables = [table for table in tables if table] if accelerators() else None
+        self._bare = opens(graph) and not standard.is_intercepted(graph) and not internals.has_compiled_call(graph)
+        self._types: list[type] | None = None
+        self._shapes: list[torch.Size] = []
+
+    def serves(self, values: Sequence[Any]) -> bool:
+        """Whether nothing has to be split or moved."""
+        if self._code is None or self._tables is None:
+            return self._code is not None
+        tensors = [tensor for table in self._tables for tensor in table.values() if tensor is not None]
+        return len(set(map(_device, tensors + leaves(values, torch.Tensor)))) <= 1
+
+    def remember(self, values: Sequence[Any]) -> None:
+        """These inputs have passed every check."""
+        if self._bare and all(type(value) is torch.Tensor and not value.is_nested for value in values):
+            self._types, self._shapes = list(map(type, values)), list(map(_shape, values))
+
+    def repeats(self, values: Sequence[Any]) -> bool:
+        """Whether this call is so like the last that it can skip `Module.__call__` and the checks of its inputs."""
+        return (
+            list(map(type, values)) == self._types
+            and list(map(_shape, values)) == self._shapes
+            and self.watch.holds()
+            and (self._tables is None or self.serves(values))
+        )
+
+    def run(self, values: Sequence[Any]) -> Any:
+        assert self._code
+        try:
+            return self._code.function(*values)
+        except Exception as error:
+            self._code.blame(error)
+            raise

@@ -1,7 +1,7 @@
 """The one way into the runtime: it lowers a module as calls need it, and keeps what it generates."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,14 +13,14 @@ from graphmod.analysis.verdict import Conditions
 from graphmod.caches import Variants
 from graphmod.devices import accelerators
 from graphmod.ir.inputs import bind_inputs, check_inputs
-from graphmod.ir.lowering import Lowering, Openable
-from graphmod.ir.structure import Entry, Ref
-from graphmod.runtime import direct
+from graphmod.ir.lowering import Openable
+from graphmod.ir.structure import Ref
 from graphmod.runtime.call import Call, Team, Trail, gather
+from graphmod.runtime.direct import Direct
 from graphmod.runtime.program import Execution, Mode, Program, dissolve
 from graphmod.runtime.recompute import gated
 from graphmod.runtime.stages import Stage
-from graphmod.tables import Leaf, leaves, map_type, outline
+from graphmod.tables import Leaf, map_type, outline
 
 
 def is_followed() -> bool:
@@ -35,27 +35,6 @@ def current_conditions() -> Conditions:
     return Conditions(torch.is_grad_enabled(), any(map(torch.is_autocast_enabled, kinds)), serial)
 
 
-class _Direct:
-    """The code for a graph with declared inputs, for as long as it sits on one device."""
-
-    def __init__(self, module: Openable, inputs: Sequence[Entry]) -> None:
-        lowering = Lowering()
-        refs = tuple(lowering.input(entry.name) for entry in inputs)
-        lowering.lowered.outputs = lowering.root(module, refs, {}, called=True)
-        self.watch = lowering.watch
-        self.code = None if lowering.lowered.constrained else direct.generate(lowering.lowered)
-        tables = [
-            table(inner) for inner in module.modules() for table in (internals.parameters_of, internals.buffers_of)
-        ]
-        self._tables = [table for table in tables if table] if accelerators() else None
-
-    def serves(self, values: Sequence[Any]) -> bool:
-        if self.code is None or self._tables is None:
-            return self.code is not None
-        devices = {tensor.device for table in self._tables for tensor in table.values() if tensor is not None}
-        return len(devices.union([tensor.device for tensor in leaves(values, torch.Tensor)])) <= 1
-
-
 class Executor(Leaf):
     """Runs one module: under a plan's `devices`, or with none, from within the module's own `forward`."""
 
@@ -65,8 +44,7 @@ class Executor(Leaf):
         self.last_stages: list[Stage] = []
         self._team = Team()
         self._programs: Variants[Program] = Variants(32)
-        self._direct: _Direct | None = None
-        self._checked: Any = None
+        self.direct: Direct | None = None
 
     def fresh(self) -> "Executor":
         """One that does the same, and shares nothing with this."""
@@ -78,25 +56,19 @@ class Executor(Leaf):
             return args, kwargs
         if kwargs or len(args) != len(self.declared):
             args = bind_inputs(self.declared, args, kwargs)
-        try:
-            shapes = [value.shape for value in args]
-        except (AttributeError, RuntimeError):
-            shapes = None
-        if shapes is None or shapes != self._checked:
-            check_inputs(self.declared, args)
-            self._checked = shapes
+        check_inputs(self.declared, args)
         return args, {}
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = self.bind(args, kwargs)
         if self.declared is not None and not self.devices:
-            fast = self._direct
+            fast = self.direct
             if fast is None or not fast.watch.holds():
                 assert isinstance(self.module, Openable)
-                fast = self._direct = _Direct(self.module, self.declared)
+                fast = self.direct = Direct(self.module, self.declared)
             if fast.serves(args):
-                assert fast.code
-                return fast.code(*args)
+                fast.remember(args)
+                return fast.run(args)
         return self.results(self.execute(args, kwargs, Mode()))[0]
 
     def program(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode, target: Any = None) -> Any:

@@ -10,8 +10,7 @@ from graphmod.runtime.transfers import move
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor]:
-    held = (*internals.parameters_of(module).values(), *internals.buffers_of(module).values())
-    return [tensor for tensor in held if tensor is not None]
+    return [tensor for table in internals.tensor_tables(module) for tensor in table.values() if tensor is not None]
 
 
 def move_weights(owners: Iterable[tuple[nn.Module, torch.device]]) -> None:

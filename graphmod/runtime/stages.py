@@ -21,6 +21,7 @@ from graphmod.runtime.replicas import broadcast_and_reduce
 from graphmod.runtime.shards import scatter
 from graphmod.runtime.whole import WholeCall, leave_table, local_call, tap
 from graphmod.tables import Leaf, leaves
+from graphmod.text import printable
 
 Axes = tuple[Axis | None, ...]
 
@@ -47,7 +48,13 @@ class Stage(Leaf):
                 f"{device} ({count(rows, 'row')})" for device, rows in zip(cut.devices, cut.sizes, strict=True)
             )
             parts.append(f"# On each of {shards}\n" + self.region.code.source.replace("def forward", "def region", 1))
-        return "\n\n".join([self.code.source.replace("def forward", "def stage", 1), *parts])
+        source = self.code.source.replace("def forward", "def stage", 1)
+        if refused := self.layout.refused:
+            source = (
+                printable(f"# {refused.verdict.step.title} runs whole, because it {refused.verdict.reason}")
+                + f"\n{source}"
+            )
+        return "\n\n".join([source, *parts])
 
 
 class StageWriter:

@@ -1,8 +1,9 @@
 """Steps that see the whole batch. They run one after another, on the user's own modules."""
 
 import contextlib
-import itertools
+import functools
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,10 +23,6 @@ from graphmod.runtime.shards import Shards
 from graphmod.runtime.threads import on_device
 from graphmod.runtime.transfers import move
 from graphmod.tables import leaves, map_leaves
-
-
-def state_of(step: Step) -> list[torch.Tensor]:
-    return [tensor for module in step.modules for tensor in itertools.chain(module.parameters(), module.buffers())]
 
 
 def local_call(step: Step, readers: Counter[Ref], safe: set[Ref], stored: set[Ref]) -> Function:
@@ -69,17 +66,19 @@ class WholeCall:
     ) -> None:
         self._step, self._function, self._pin, self._devices, self._stored = step, function, pin, devices, stored
         self._borrowed = borrowed  # Its weights are the loss's, which are never moved and do not say where it runs.
-        inner = [each for module in step.modules for each in module.modules()]
+        inner = list(dict.fromkeys(each for module in step.modules for each in module.modules()))
+        self._tables = [table for each in inner for table in internals.tensor_tables(each) if table]
         packs = step.target is nn.utils.rnn.pack_padded_sequence
         self.keeps_lengths = packs or any(isinstance(module, nn.RNNBase) for module in inner)
         self._compiled = any(map(internals.is_compiled, inner))
+        self._encodes = any(isinstance(module, nn.TransformerEncoder) for module in inner)
         self._may_stray = (packs or not step.is_standard()) and bool(accelerators())
 
     def device(self, *operands: Any) -> torch.device:
         """Where it is pinned, else where its weights are, else where its operands are."""
         if self._pin:
             return self._pin
-        if not self._borrowed and (weights := state_of(self._step) + [operands[place] for place in self._stored]):
+        if not self._borrowed and (weights := self._weights() + [operands[place] for place in self._stored]):
             return weights[0].device
         held = [leaf.form if isinstance(leaf, Shards) else leaf for leaf in leaves(operands, (torch.Tensor, Shards))]
         near = [leaf.device for leaf in held if isinstance(leaf, torch.Tensor | Form)]
@@ -88,28 +87,31 @@ class WholeCall:
         return next((device for device in near if device != CPU), CPU)
 
     def __call__(self, call: Call, device: torch.device, *operands: Any) -> Any:
-        def run(*values: Any) -> Any:
-            weights = state_of(self._step)
-            apart = any(weight.device != device for weight in weights)
-            with on_device(device):
-                # A function mode would switch the encoder's fast path off, and with it the zeros in its result.
-                if self._compiled or (weights and pads_with_zeros(self._step.modules, torch.is_grad_enabled())):
-                    with self._weights_lent(device) if apart and not self._compiled else contextlib.nullcontext():
-                        return self._function(*values)
-                anchors = () if self._borrowed else set(map(id, weights))
-                with Colocation(device, anchors) if apart or self._may_stray else contextlib.nullcontext():
-                    return self._function(*values)
-
+        run = functools.partial(self._run, device)
         result = (recomputed(self._step, run) if self._step.recompute else run)(*operands)
         mark_trail(call.trail, self._step, result)
         return result
 
+    def _weights(self) -> list[torch.Tensor]:
+        return [tensor for table in self._tables for tensor in table.values() if tensor is not None]
+
+    def _run(self, device: torch.device, *operands: Any) -> Any:
+        weights = self._weights()
+        apart = any(weight.device != device for weight in weights)
+        aid: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        # A function mode would switch off a compiled module's code, or an encoder's fast path and the zeros it gives.
+        if self._compiled or (self._encodes and pads_with_zeros(self._step.modules, torch.is_grad_enabled())):
+            if apart:
+                aid = self._weights_lent(device)
+        elif apart or self._may_stray:
+            aid = Colocation(device, () if self._borrowed else set(map(id, weights)))
+        with on_device(device), aid:
+            return self._function(*operands)
+
     @contextlib.contextmanager
-    def _weights_lent(self, device: torch.device) -> Any:
+    def _weights_lent(self, device: torch.device) -> Iterator[None]:
         """Give the modules copies of their weights on `device` for a while, and keep what they do to their buffers."""
-        inner = dict.fromkeys(each for module in self._step.modules for each in module.modules())
-        tables = [table for each in inner for table in (internals.parameters_of(each), internals.buffers_of(each))]
-        lent = [(table, name, own) for table in tables for name, own in table.items() if own is not None]
+        lent = [(table, name, own) for table in self._tables for name, own in table.items() if own is not None]
         try:
             for table, name, own in lent:
                 table[name] = move(own, device)

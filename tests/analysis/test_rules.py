@@ -112,6 +112,7 @@ MIXING = {
     "scrambling view": lambda x: x.reshape(4, len(x), 4),
     "pairs of rows": lambda x: x.view(-1, 2, 4, 4).sum(1),
     "doubling": lambda x: torch.cat([x, x * 2]).view(-1, 32),
+    "repeats of everything, flattened": lambda x: x.permute(1, 2, 0).repeat_interleave(2),
     "transposed sum": lambda x: x[:, 0] + x[:, 0].T,
     "diagonal": lambda x: x[:, 0].diagonal(),
     "triangle": lambda x: x[:, 0].tril(),

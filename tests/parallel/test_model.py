@@ -187,7 +187,8 @@ def test_auto_keeps_one_device_when_nothing_can_be_split(devices):
 def test_a_plan_survives_json_and_fits_only_its_graph(devices):
     plan = gm.plan(graph := mixed_graph().eval(), devices=devices)
     reference = copy.deepcopy(graph)
-    assert (loaded := gm.Plan.from_json(plan.to_json())) == plan
+    loaded = gm.Plan.from_json(plan.to_json())
+    assert loaded == plan
     model = gm.parallelize(graph, plan=loaded, loss=nn.MSELoss())
     assert_close(model.step(x := data()[0], target=torch.zeros(9, 2)), reference(x).square().mean().detach())
     assert {path: str(graph.get_submodule(path).weight.device) for path, _ in plan.owners} == dict(plan.owners)
@@ -242,3 +243,10 @@ def test_a_plan_honours_pins_and_tables_and_refuses_those_outside_it(sim):
         assert_close(run.output, reference(batch))
         where = [[str(piece.device) for piece in run.grad_shards(name)] for name in ("table", "pinned", "head")]
         assert where == [sim.DEVICES[1:3], ["sim:3"], head]
+
+
+def test_a_compiled_caller_still_spreads_the_model(devices):
+    model, reference = parallel_pair(mlp(), devices)
+    x = data()[0]
+    assert_close(torch.compile(lambda x: model(x * 2).sin(), backend="eager")(x), reference(x * 2).sin())
+    assert_wholly_split(model, len(devices))

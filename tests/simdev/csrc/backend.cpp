@@ -57,7 +57,8 @@ void register_kernels() {
                     "set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset"})
     aten.impl(name, CppFunction::makeFromBoxedFunction<&run_on_metadata>());
   // These have a generic kernel, which wins over a fallback and then fails or takes another path off the CPU.
-  for (auto name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
+  for (auto name :
+       {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm", "mse_loss", "smooth_l1_loss"})
     aten.impl(name, CppFunction::makeFromBoxedFunction<&run_on_host>());
 
   // copy_from honours the lazy bits itself. torch would resolve them with a copy, which would recurse for ever.
