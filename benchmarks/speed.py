@@ -23,14 +23,14 @@ from benchmarks.timing import compare, hardware
 def symbolic_models(three: workloads.ThreeInputs, chain: nn.Sequential) -> list[nn.Module]:
     from pytorch_symbolic import Input, SymbolicModel, useful_layers
 
-    def join(*values: Any) -> Any:
-        return useful_layers.ConcatLayer(1)(*values)
+    def join(first: Any, second: Any) -> Any:
+        return first(useful_layers.ConcatLayer(1), second)
 
     a, b, c = Input((20,)), Input((10,)), Input((10,))
-    output = join(three.left(join(three.trunk(a), b)), three.right(join(b, c)))
+    output = join(join(a(three.trunk), b)(three.left), join(b, c)(three.right))
     node = x = Input((16,))
     for layer in chain:
-        node = layer(node)
+        node = node(layer)
     return [SymbolicModel([a, b, c], output), SymbolicModel(x, node)]
 
 

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private names, so that a new release of it can break only this file."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | RNN_CACHES | {"_comp
 # Operators that run in place of a public function, by name.
 PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"
 FLATTEN_RNN = "_cudnn_rnn_flatten_weight"
+ADOPT = "aten::lift_fresh.default"
+ASSERT_ALL = "_is_all_true"  # How `torch.distributions` validates. If it fails on a shard, it would on the batch.
 MASK_IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
 
 BatchNorm: type[nn.Module] = nn.modules.batchnorm._BatchNorm
@@ -51,6 +54,10 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 
 def hooks_of(module: nn.Module) -> list[dict[Any, Any]]:
     return [vars(module).get(table, {}) for table in HOOK_TABLES]
+
+
+def has_pre_hook(module: nn.Module) -> bool:
+    return len(module._forward_pre_hooks) > 0
 
 
 def has_backward_hook(module: nn.Module) -> bool:
@@ -191,6 +198,24 @@ def saved_tensor_names(node: Any) -> list[str]:
     """The attributes through which a built-in autograd node shows the tensors that it saved."""
     names = () if is_custom_backward(node) else dir(node)
     return [name.removeprefix("_raw") for name in names if name.startswith("_raw_saved_")]
+
+
+class KeepsTies(nn.Module):
+    """`.to()` makes a new tensor for each place that holds a buffer. Here, one that is tied stays one tensor."""
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        done: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def once(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) not in buffers:
+                return fn(tensor)
+            if id(tensor) not in done:
+                done[id(tensor)] = (tensor, fn(tensor))
+            return done[id(tensor)][1]
+
+        places = collections.Counter(id(each) for module in self.modules() for each in module._buffers.values())
+        buffers = {key for key, number in places.items() if number > 1}
+        return super()._apply(once, recurse)
 
 
 class Facade(nn.Module):

@@ -59,7 +59,7 @@ class MetaKernels(internals.TorchDispatchMode):
         if key not in _memo:
             if len(_memo) > _MEMO_LIMIT:
                 _memo.clear()
-            _memo[key] = self._run(func, args, kwargs)
+            _memo[key] = map_type(torch.Tensor, self._renew, self._run(func, args, kwargs))
         return map_type(torch.Tensor, self._renew, _memo[key])
 
     @staticmethod

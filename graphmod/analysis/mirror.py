@@ -35,13 +35,19 @@ def mirror(module: nn.Module, mirrors: Mirrors) -> nn.Module:
     state[internals.CHILDREN] = {
         name: None if child is None else mirror(child, mirrors) for name, child in internals.children_of(module).items()
     }
-    internals.drop_compiled_call(copy)
-    if isinstance(copy, nn.RNNBase):
+    return adapt(copy)
+
+
+def adapt(module: nn.Module) -> nn.Module:
+    """Make a module fit to be followed call by call. This changes it."""
+    state = vars(module)
+    internals.drop_compiled_call(module)
+    if isinstance(module, nn.RNNBase):
         state["flatten_parameters"] = _already_flat
-        internals.forget_rnn_weights(copy)
+        internals.forget_rnn_weights(module)
     if state.get(ROWWISE) or state.get(PER_SHARD):
-        state["forward"] = functools.partial(call_declared, copy.forward, bool(state.get(PER_SHARD)))
-    return copy
+        state["forward"] = functools.partial(call_declared, module.forward, bool(state.get(PER_SHARD)))
+    return module
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:

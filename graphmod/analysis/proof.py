@@ -28,13 +28,21 @@ def _leaf_key(leaf: Any) -> Hashable:
     return (leaf.index,) if isinstance(leaf, Slot) else calls.literal_key(leaf)
 
 
-def _without_sizes(op: Op) -> Hashable:
+def wiring(op: Op) -> Hashable:
+    """What a call does and to which tensors, leaving out the sizes that it may be given."""
     args, kwargs = op.args, op.kwargs
     if op.name in _SIZED:
         sizes = (list, tuple, int) if op.name in _LOOSE_SIZES else (list, tuple)
         args = tuple(arg for arg in args if not isinstance(arg, sizes))
         kwargs = {word: value for word, value in kwargs.items() if word not in ("size", "shape", "sizes")}
     return op.name, len(op.results), outline((args, kwargs), _leaf_key)
+
+
+def _same_constant(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    """One that is made anew in each call, as from NumPy, must not depend on the batch size."""
+    if one is other or one is None or other is None:
+        return one is other
+    return not one.requires_grad and one.device == other.device and not one.is_meta and torch.equal(one, other)
 
 
 def _shrinking_dim(versions: list[Slot], op: Op) -> int | None:
@@ -45,6 +53,14 @@ def _shrinking_dim(versions: list[Slot], op: Op) -> int | None:
     if len(dims) > 1:
         raise NotRowWise(f"pairs rows with each other in {op.name}")
     return dims[0] if dims else None
+
+
+def _overwritten(trace: Trace) -> Hashable:
+    """Which slots share memory, among those whose memory is written."""
+    groups: dict[int, list[int]] = {storage: [] for op in trace.ops for storage in op.written}
+    for slot in trace.slots:
+        groups.get(slot.storage, []).append(slot.index)
+    return frozenset(tuple(group) for group in groups.values() if len(group) > 1)
 
 
 class Proof:
@@ -64,8 +80,10 @@ class Proof:
         if len({(len(trace.ops), len(trace.slots)) for trace in self._traces.values()}) > 1:
             raise _BATCH_SIZE
         for versions in zip(*[trace.slots for trace in self._traces.values()], strict=True):
-            if any(slot.real is not versions[0].real for slot in versions):
+            if not all(_same_constant(slot.real, versions[0].real) for slot in versions):
                 raise NotRowWise("makes a tensor outside PyTorch's operations")
+        if len(set(map(_overwritten, self._traces.values()))) > 1:
+            raise NotRowWise("writes in place to what is a copy at one batch size, and a view at another")
         if any(slot.numbers_rows for slot in leaves(self._whole.outputs, Slot)):
             raise NotRowWise("numbers the rows")
 
@@ -76,7 +94,7 @@ class Proof:
         ]:
             op.results[0].axis, op.results[0].numbers_rows = Axis(0), True
             return
-        if len(set(map(_without_sizes, versions))) > 1:
+        if len(set(map(wiring, versions))) > 1:
             raise _BATCH_SIZE
         results = [list(slots) for slots in zip(*[other.results for other in versions], strict=True)]
         dims = [_shrinking_dim(slots, op) for slots in results]
@@ -96,7 +114,7 @@ class Proof:
         if any(slot.numbers_rows for slot in batched):
             if op.name in ("to", "long", "type_as"):
                 op.results[0].numbers_rows = True
-            elif op.name not in ("getitem", "setitem"):
+            elif op.name not in ("getitem", "setitem") or op.args[0].numbers_rows:
                 raise NotRowWise("numbers the rows")
         rule = rule_for(op)
         meets = needs_all_shards(op)

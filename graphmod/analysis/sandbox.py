@@ -5,7 +5,9 @@ import contextvars
 import functools
 import random
 import threading
+import traceback
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,9 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.analysis.declarations import following
-from graphmod.analysis.mirror import Mirrors, mirror
+from graphmod.analysis.escapes import recall
+from graphmod.analysis.kernels import empty
+from graphmod.analysis.mirror import Mirrors, adapt, mirror
 from graphmod.analysis.snapshot import Snapshot
 from graphmod.analysis.standins import StandIns
 from graphmod.tables import leaves, map_type
@@ -38,9 +42,16 @@ class Outcome:
     error: BaseException | None = None
     wrote: str | None = None  # Python state that the call changed, and that was put back.
     surroundings_hold: Callable[[], bool] = lambda: True
+    seeds: bool = False  # Its code may set the seed of PyTorch's generators.
+
+    def close(self, code: Snapshot, arguments: Snapshot) -> None:
+        own, passed = code.restore(), arguments.restore()
+        self.wrote, self.surroundings_hold = own or passed, code.surroundings()
 
 
 def _stop_at_lazy(module: nn.Module, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    with internals.no_function_modes():
+        args, kwargs = map_type(torch.Tensor, lambda each: empty(tuple(each.shape), each.dtype), (args, kwargs))
     raise NeedsInput(module, args, kwargs)
 
 
@@ -60,38 +71,74 @@ def _in_fresh_thread(function: Callable[[], None]) -> None:
             raise
 
 
+def _prepare(call: Any, *, mirrored: bool) -> tuple[Any, Snapshot | None]:
+    """The call to make, on mirrors or on the originals, and a snapshot of the originals if they had to be changed."""
+    modules = list(dict.fromkeys(inner for module in leaves(call, nn.Module) for inner in module.modules()))
+    if any(map(internals.is_compiled, modules)):
+        raise NotImplementedError("it is compiled or scripted")
+    mirrors: Mirrors = {}
+    snapshot = None if mirrored else Snapshot(leaves(call, nn.Module))
+    if mirrored:
+        call = map_type(nn.Module, lambda module: mirror(module, mirrors), call)
+    for module in modules:
+        copy = mirrors[id(module)][1] if mirrored else adapt(module)
+        if internals.is_lazy(module):
+            internals.replace_lazy_hook(copy, functools.partial(_stop_at_lazy, module))
+    return call, snapshot
+
+
 def try_call(
-    target: Callable[..., Any], arguments: Callable[[], Any], mode: StandIns, *, grad: bool, standard: bool
+    target: Callable[..., Any],
+    arguments: Callable[[], Any],
+    mode: StandIns,
+    digest: Callable[[Any], Any],
+    *,
+    grad: bool,
+    standard: bool,
+    mirrored: bool = True,
 ) -> Outcome:
-    """Call mirrors of the modules in `target` and in `arguments()`, which gives `(args, kwargs)`, under `mode`."""
+    """Call `target` on `arguments()`, which gives `(args, kwargs)`, under `mode`.
+
+    The outcome holds `digest(result)`, which must keep no stand-in. A `standard` call is known to change nothing.
+    """
     outcome = Outcome()
 
     def attempt() -> None:
-        call = (target, *arguments())
-        if any(internals.is_compiled(inner) for module in leaves(call, nn.Module) for inner in module.modules()):
-            raise NotImplementedError("it is compiled or scripted")
-        mirrors: Mirrors = {}
-        function, args, kwargs = map_type(nn.Module, lambda module: mirror(module, mirrors), call)
-        for original, copy in mirrors.values():
-            if internals.is_lazy(original):
-                internals.replace_lazy_hook(copy, functools.partial(_stop_at_lazy, original))
-        snapshot = None if standard else Snapshot([function, target, *leaves((args, kwargs))])
-        if snapshot:
-            for source in (random, numpy.random, torch.default_generator):
-                snapshot.generator(source, "a generator of random numbers")
-        following.mode = mode
-        try:
+        with contextlib.ExitStack() as undo:
+            (function, args, kwargs), originals = _prepare((target, *arguments()), mirrored=mirrored)
+            mode.made += map(
+                weakref.ref, [each for each in leaves((args, kwargs), torch.Tensor) if mode.is_stand_in(each)]
+            )
+            if originals:
+                undo.callback(originals.restore)
+            if not standard:
+                given = [*args, *kwargs.values()]
+                snapshot, passed = Snapshot([function, target, *leaves(given, nn.Module)]), Snapshot(given)
+                if iterator := snapshot.iterator or passed.iterator:
+                    raise NotImplementedError(f"a trial would use up the iterator in {iterator}")
+                for source in (random, numpy.random, torch.default_generator):
+                    snapshot.generator(source, "a generator of random numbers")
+                outcome.seeds = snapshot.seeds
+                undo.callback(outcome.close, snapshot, passed)
+            following.mode = mode
             with torch.set_grad_enabled(grad), mode.kernels, mode:
-                outcome.result = function(*args, **kwargs)
-        finally:
-            if snapshot:
-                outcome.wrote, outcome.surroundings_hold = snapshot.restore(), snapshot.surroundings()
+                result = function(*args, **kwargs)
+            outcome.result = digest(result)
 
     def guarded() -> None:
         try:
             attempt()
         except BaseException as error:
-            outcome.error = error
+            outcome.error = link = error
+            while link:  # Their frames hold stand-ins.
+                traceback.clear_frames(link.__traceback__)
+                link = link.__context__  # type: ignore[assignment]
 
     _in_fresh_thread(guarded)
+    mode.release()
+    if not standard and recall(mode.made):
+        outcome.wrote, outcome.surroundings_hold = (
+            outcome.wrote or "a cache, or keeps a tensor for later",
+            lambda: False,
+        )
     return outcome

@@ -1,8 +1,15 @@
 """Shapes and dtypes of nodes as they are declared, with the batch and other sizes left free.
 
-A call is tried three times, with three values for each free size. A size that is the same each time is fixed.
+A call is tried with several values for each free size, and a size that is the same each time is fixed. The first two
+trials must succeed. The others find sizes that only look fixed, and may fail:
+
+    tiny      `x[:, :5]` is shorter than 5 for a short sequence
+    huge      a convolution of stride 160 gives one frame for any short signal
+    unequal   two inputs' lengths need not be the same
 """
 
+import itertools
+import math
 import os
 import re
 import traceback
@@ -29,18 +36,22 @@ _ABOUT_STAND_INS = re.compile(r"meta|device|cuda|cpu|data pointer|storage|numpy|
 
 @dataclass(frozen=True, slots=True)
 class Free(Leaf):
-    """A size, or another Python value, that varies. It holds its value in each trial.
-
-    The last trial is very small, to find sizes that are only capped, as by `x[:, :5]`. It may fail, and is then None.
-    """
+    """A size, or another Python value, that varies. It holds its value in each trial, or None where that failed."""
 
     values: tuple[Any, ...]
 
+    @property
+    def is_batch(self) -> bool:
+        return self.values[:2] == BATCH.values[:2]
+
     def __repr__(self) -> str:
-        return "batch" if self.values[:2] == BATCH.values[:2] else "?"
+        return "batch" if self.is_batch else "?"
 
 
-BATCH, ANY = Free((12, 20, 1)), Free((64, 96, 1))
+BATCH, ANY = Free((12, 20, 1, 1536, 12)), Free((64, 96, 1, 49152, 64))
+_TINY = 2
+_BUDGET = 5000  # Calls in a trial that may fail. A loop over a huge size ends there.
+_unequal = itertools.cycle(range(128, 512, 32))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +79,11 @@ def spec_of_input(declared: Declared) -> Spec | None:
     if (sizes := declared.sizes(BATCH)) is None:
         return None
     dtype = declared.dtype or torch.get_default_dtype()
-    return Spec(tuple(ANY if size is None else size for size in sizes), dtype, declared.dtype is None)
+    return Spec(
+        tuple(Free((*ANY.values[:-1], next(_unequal))) if size is None else size for size in sizes),
+        dtype,
+        declared.dtype is None,
+    )
 
 
 class _Inference:
@@ -80,7 +95,7 @@ class _Inference:
         plain = map_type((Spec, Free), lambda _: Ref(0), arguments)
         self.standard = is_standard_call(target, *plain)
 
-    def attempt(self, value_of: Callable[[Free], Any], dtype: torch.dtype | None) -> Outcome:
+    def attempt(self, value_of: Callable[[Free], Any], dtype: torch.dtype | None, budget: float = math.inf) -> Outcome:
         def make(leaf: Any) -> Any:
             if isinstance(leaf, Spec):
                 shape = tuple(value_of(size) if isinstance(size, Free) else size for size in leaf.sizes)
@@ -90,16 +105,21 @@ class _Inference:
         def arguments() -> Any:
             return map_leaves(make, self.arguments)
 
-        return try_call(self.target, arguments, StandIns(CPU), grad=False, standard=self.standard)
+        return try_call(
+            self.target, arguments, StandIns(CPU, budget=budget), _described, grad=False, standard=self.standard
+        )
 
     def trial(self, number: int, dtype: torch.dtype | None) -> Outcome:
-        return self.attempt(lambda free: free.values[number], dtype)
+        if any(free.values[number] is None for free in self.free):
+            return Outcome(error=NotImplementedError())
+        return self.attempt(lambda free: free.values[number], dtype, _BUDGET if number > _TINY else math.inf)
 
     def first_trial(self, dtype: torch.dtype | None) -> Outcome:
         """Also gives each lazy module on the way its weights, unless their shape would hang on a free size."""
         while isinstance(lazy := (outcome := self.trial(0, dtype)).error, NeedsInput):
-            other = self.trial(1, dtype).error
-            if not isinstance(other, NeedsInput) or _widths(lazy) != _widths(other):
+            others = [self.trial(number, dtype).error for number in range(1, len(BATCH.values))]
+            widths = [_widths(other) for other in others if isinstance(other, NeedsInput)]
+            if not isinstance(others[0], NeedsInput) or any(each != _widths(lazy) for each in widths):
                 break
             internals.initialise_lazy(lazy.module, *lazy.call)
         return outcome
@@ -114,6 +134,14 @@ class _Inference:
             dict.fromkeys([*weights[:1], None, *others, torch.int64, torch.bool, torch.complex64, torch.float32])
         )
 
+    def hangs_on_lengths(self, error: BaseException) -> bool:
+        """Whether the error is about sizes declared as None, which may have to divide or match in any way."""
+        layer = self.standard and isinstance(self.target, nn.Module) and any(True for _ in self.target.parameters())
+        if layer or all(free.is_batch for free in self.free):
+            return False
+        longer = self.attempt(lambda free: free.values[0 if free.is_batch else 1], self.dtypes()[0]).error
+        return str(longer) != str(error)
+
     def works_at_some_size(self, error: BaseException) -> bool:
         """Whether other values of the free sizes would do, such as those that the error itself mentions."""
         numbers = {int(number) for number in re.findall(r"\d+", str(error))}
@@ -123,12 +151,19 @@ class _Inference:
             for everywhere in (True, False):
 
                 def value_of(free: Free, number: int = number, everywhere: bool = everywhere) -> Any:
-                    changed = isinstance(free.values[0], int) and (everywhere or repr(free) != "batch")
+                    changed = isinstance(free.values[0], int) and (everywhere or not free.is_batch)
                     return number if changed else free.values[0]
 
                 if not self.attempt(value_of, self.dtypes()[0]).error:
                     return True
         return False
+
+
+def _described(result: Any) -> Any:
+    """A tensor's spec in one trial. What is neither a tensor nor a literal cannot be described."""
+    if not all(isinstance(leaf, (torch.Tensor, *LITERALS)) for leaf in leaves(result)):
+        raise NotImplementedError
+    return map_type(torch.Tensor, lambda tensor: Spec(tuple(tensor.shape), tensor.dtype), result)
 
 
 def _widths(lazy: NeedsInput) -> Any:
@@ -148,18 +183,22 @@ def _is_mistake(error: BaseException) -> bool:
     return raised_in.startswith(_LIBRARIES) and not _ABOUT_STAND_INS.search(str(error))
 
 
-def _merge(versions: tuple[Any, ...], assumed: bool) -> Any:
-    def size(*values: Any) -> Any:
-        return values[0] if all(value == values[0] for value in values) else Free((*values, None)[:3])
+def _merge(versions: tuple[Any, ...], tried: list[bool], assumed: bool) -> Any:
+    """`versions` are from the trials that succeeded, which `tried` marks."""
 
-    if not isinstance(versions[0], torch.Tensor):
+    def size(*values: Any) -> Any:
+        supply = iter(values)
+        fixed = all(value == values[0] for value in values)
+        return values[0] if fixed else Free(tuple(next(supply) if each else None for each in tried))
+
+    if not isinstance(versions[0], Spec):
         return size(*versions)
-    sizes = tuple(size(*each) for each in zip(*[tensor.shape for tensor in versions], strict=True))
+    sizes = tuple(size(*each) for each in zip(*[spec.sizes for spec in versions], strict=True))
     return Spec(sizes, versions[0].dtype, assumed)
 
 
 def _nesting(result: Any) -> Any:
-    return outline(result, lambda leaf: leaf.dim() if isinstance(leaf, torch.Tensor) else type(leaf))
+    return outline(result, lambda leaf: len(leaf.sizes) if isinstance(leaf, Spec) else type(leaf))
 
 
 def infer(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -177,25 +216,26 @@ def infer(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
             return None
         errors.append(first.error)
     else:
-        if inference.works_at_some_size(errors[0]):
+        if inference.hangs_on_lengths(errors[0]) or inference.works_at_some_size(errors[0]):
             return None
-        raise Mismatch(str(errors[0])) from errors[0]
-    results = [first.result]
-    for number in (1, 2) if inference.free else ():
-        if any(free.values[number] is None for free in inference.free):
-            continue
-        outcome = inference.trial(number, dtype)
-        if not outcome.error and _nesting(outcome.result) == _nesting(first.result):
-            results.append(outcome.result)
-        elif number == 1:
+        raise Mismatch(" ".join([str(errors[0]), *getattr(errors[0], "__notes__", ())[:1]])) from errors[0]
+    outcomes: dict[tuple[Any, ...], Outcome] = {}
+    results, tried = [], []
+    for number in range(len(BATCH.values)):
+        values = tuple(free.values[number] for free in inference.free)
+        if values not in outcomes:
+            outcomes[values] = inference.trial(number, dtype) if number else first
+        outcome = outcomes[values]
+        alike = not outcome.error and _nesting(outcome.result) == _nesting(first.result)
+        if not alike and (number < _TINY or (number > _TINY and not outcome.error)):
             return None
-    if not all(isinstance(leaf, (torch.Tensor, *LITERALS)) for leaf in leaves(first.result)):
-        return None
+        tried.append(alike)
+        results += [outcome.result] * alike
     assumed = any(spec.assumed for spec in inference.specs)
-    merged = [_merge(versions, assumed) for versions in zip(*map(leaves, results), strict=True)]
+    merged = [_merge(versions, tried, assumed) for versions in zip(*map(leaves, results), strict=True)]
     return refill(first.result, merged)
 
 
 def concrete(spec: Spec, rows: int) -> tuple[int, ...]:
     """A shape that the spec allows."""
-    return tuple(size if isinstance(size, int) else rows if size == BATCH else size.values[0] for size in spec.sizes)
+    return tuple(size if isinstance(size, int) else rows if size.is_batch else size.values[0] for size in spec.sizes)

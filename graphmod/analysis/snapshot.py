@@ -2,7 +2,10 @@
 
 import collections
 import contextlib
+import dis
 import functools
+import io
+import itertools
 import logging
 import operator
 import random
@@ -23,10 +26,11 @@ from graphmod.tables import LITERALS, Leaf, leaves
 
 _DEPTH = 6  # References followed from a module or function.
 _WIDTH = 256  # The entries of a longer container are saved, but not followed.
+_LOGGING = ("append", "add", "extend")
 _MISSING = object()
 _CACHES = internals.RNN_CACHES | {EXECUTOR}
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-_INERT = (*LITERALS, torch.Tensor, Leaf, types.BuiltinFunctionType, logging.Logger)
+_INERT = (*LITERALS, torch.Tensor, Leaf, io.IOBase, logging.Logger)
 
 
 @functools.cache
@@ -44,6 +48,20 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_read(code: types.CodeType) -> frozenset[str]:
+    """The variables and attributes that code uses for anything but adding to them."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    names = {
+        name
+        for step, following in itertools.pairwise(steps)
+        if step.opname.startswith("LOAD_") and step.opname != "LOAD_CLOSURE" and following.argval not in _LOGGING
+        for name in leaves(step.argval, str)
+    }
+    inner = [_names_read(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return frozenset(map(repr, names)).union(*inner)
 
 
 def _same_items(old: list[Any], new: list[Any]) -> bool:
@@ -80,6 +98,8 @@ class Snapshot:
     """The attributes of modules, and the containers, closures and globals that their code and hooks refer to."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
+        self.iterator: str | None = None  # Where there is one. It could not be put back.
+        self._read: set[str] = set()
         self._saved: list[_Saved] = []
         self._seen: dict[int, Any] = {}
         self._outside: list[tuple[Any, str, int]] = []
@@ -89,12 +109,17 @@ class Snapshot:
             self._visit(*self._outside.pop(), own=False)
         self._visit(internals.parametrization_cache(), "the cache of parametrizations", 1, own=True)
 
+    @property
+    def seeds(self) -> bool:
+        """Whether any of the user's code that was reached may set PyTorch's seed."""
+        return not self._read.isdisjoint(map(repr, ("manual_seed", "manual_seed_all", "set_rng_state")))
+
     def restore(self) -> str | None:
         """Undo every change. Returns the name of something that was written, logs aside."""
         written = None
         for saved in self._saved:
             if saved.changed():
-                if saved.only_logged():
+                if saved.only_logged() and saved.name not in self._read:
                     saved.in_module = True  # It will grow with each call, which must not count as a change.
                 elif written is None:
                     written = self._blame(saved)
@@ -130,6 +155,11 @@ class Snapshot:
             refill = value.update if isinstance(value, set) else value.extend
             self._saved.append(_Saved(name, lambda: list(value), lambda old: (value.clear(), refill(old)), not own))
             inner = value
+        elif isinstance(value, types.BuiltinFunctionType):
+            inner = [value.__self__] if isinstance(value.__self__, list | set | dict | collections.deque) else []
+            name = f"the object of {name}"
+        elif isinstance(value, Iterator):
+            self.iterator = name
         elif isinstance(value, tuple):
             inner = value
         elif isinstance(value, numpy.ndarray):
@@ -139,6 +169,8 @@ class Snapshot:
             self.generator(value, name)
         elif isinstance(value, types.FunctionType | types.MethodType | functools.partial | type | types.ModuleType):
             self._code(value, depth)
+        elif hasattr(type(value), "cache_clear"):
+            self._outside.append((getattr(value, "__wrapped__", None), name, depth - 1))
         elif direct or _is_users(type(value).__module__) or isinstance(value, types.SimpleNamespace):
             self._object(value, name, depth, own)
         if len(inner := list(inner)) <= _WIDTH:
@@ -240,8 +272,13 @@ class Snapshot:
         elif isinstance(value, types.FunctionType) and not (value.__module__ or "").startswith("graphmod."):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
                 self._attribute(cell, "cell_contents", name, depth)
-            reached = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+            code, given = value.__code__, value.__defaults__ or ()
+            defaults = dict(zip(reversed(code.co_varnames[: code.co_argcount]), reversed(given), strict=False))
+            self._outside += [
+                (item, repr(name), depth - 1) for name, item in (defaults | (value.__kwdefaults__ or {})).items()
+            ]
             if _is_users(value.__module__):
+                self._read |= _names_read(code)
                 self._globals(value.__globals__, dict.fromkeys(_names_in(value.__code__)), depth)
         self._outside += [(item, "what it refers to", depth - 1) for item in reached]
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from graphmod.analysis.forms import Axis, Count, Cut, Form, signature
 from graphmod.analysis.mirror import fingerprint
+from graphmod.analysis.trace import Lessons
 from graphmod.analysis.verdict import Conditions, Verdict, judge
 from graphmod.caches import Variants
 from graphmod.ir.steps import Lowered, Step
@@ -22,7 +23,7 @@ from graphmod.ir.structure import Ref
 from graphmod.tables import Leaf, leaves, refill
 
 _MAX_TRIES = 24
-_MAX_SURPRISES = 4  # In one call. After that the step's code is taken to be beyond following.
+_MAX_SURPRISES = 8  # In one call. After that the step's code is taken to be beyond following.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,13 +56,14 @@ class Splitter:
         self._lowered = lowered
         self._stored = frozenset(stored.ref for stored in lowered.stored)
         self._decisions: Variants[Decision] = Variants(64 * len(lowered.steps) + 256)
-        self._answers: dict[Ref, list[Any]] = {}
-        self._beyond_following: dict[Ref, list[Any]] = {}
+        self._lent = frozenset(lowered.lent_inputs())
+        self._lessons: dict[tuple[Ref, Conditions], Lessons] = {}
+        self._beyond_following: dict[tuple[Ref, Conditions], list[Any]] = {}
         self._descendants = functools.cache(self._find_descendants)
 
     def decide(self, step: Step, forms: dict[Ref, Any], batch: Batch, conditions: Conditions) -> Decision:
         operands = {ref: forms[ref] for ref in step.operands}
-        if self._beyond_following.get(step.ref) == (settings := fingerprint(step.modules)):
+        if self._beyond_following.get((step.ref, conditions)) == (settings := fingerprint(step.modules)):
             return Decision(
                 Verdict(step, settings, reason="does not do the same from call to call"), batch.cut, operands
             )
@@ -69,23 +71,25 @@ class Splitter:
         decision = self._decisions.find(key, lambda decision: decision.verdict.holds())
         return decision or self._decisions.add(key, self._search(step, operands, batch, conditions))
 
-    def surprise(self, step: Step, answers: list[Any], times: int) -> None:
-        """A shard did something other than what was proved, after reading `answers` from tensors."""
+    def surprise(self, step: Step, conditions: Conditions, lessons: Lessons, times: int) -> None:
+        """A shard did something other than what was proved, and this is what it had seen until then."""
         self._decisions.discard(lambda decision: decision.verdict.step is step)
-        self._answers[step.ref] = answers
+        lessons.dtypes = self._lessons.get((step.ref, conditions), lessons).dtypes | lessons.dtypes
+        self._lessons[step.ref, conditions] = lessons
         if times >= _MAX_SURPRISES:
-            self._beyond_following[step.ref] = fingerprint(step.modules)
+            self._beyond_following[step.ref, conditions] = fingerprint(step.modules)
 
     def _search(self, step: Step, operands: dict[Ref, Any], batch: Batch, conditions: Conditions) -> Decision:
         if refusal := self._refusal(operands, batch):
             return Decision(Verdict(step, fingerprint(step.modules), reason=refusal), batch.cut, operands)
         rejected: list[Decision] = []
+        lessons = self._lessons.get((step.ref, conditions)) or Lessons()
         for axes in itertools.islice(self._choices(step, operands, batch), _MAX_TRIES):
             forms = [
                 dataclasses.replace(form, axis=axis) for form, axis in zip(leaves(operands, Form), axes, strict=True)
             ]
             cut = refill(operands, forms, Form)
-            verdict = judge(step, cut, batch.cut, batch.home, conditions, self._stored, self._answers.get(step.ref, ()))
+            verdict = judge(step, cut, batch.cut, batch.home, conditions, self._stored, self._lent, lessons)
             if verdict.reason is None or verdict.final:
                 return Decision(verdict, batch.cut, cut)
             rejected.append(Decision(verdict, batch.cut, cut))
@@ -130,7 +134,7 @@ class Splitter:
     ) -> list[Axis | None]:
         if form.axis and form.cut == batch.cut:
             return [form.axis] if follows else [form.axis, None]
-        if ref in batch.never or ref in self._stored:
+        if self._lowered.parts.get(ref, {ref}) <= batch.never or ref in self._stored:
             return [None]
         rows = batch.cut.rows
         if (known := dict(batch.known).get(ref)) is not None and form.shape[known : known + 1] == (rows,):
@@ -148,7 +152,7 @@ class Splitter:
         return list(dict.fromkeys([*axes, None, *unlikely] if clear else [None, *axes, *unlikely]))
 
     def _find_descendants(self, sources: tuple[Ref, ...]) -> frozenset[Ref]:
-        found = set(sources)
+        found = set(sources) | {table for table, parts in self._lowered.parts.items() if not parts.isdisjoint(sources)}
         for step in self._lowered.steps:
             if not found.isdisjoint(step.operands):
                 found.add(step.ref)

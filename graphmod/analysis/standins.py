@@ -1,5 +1,7 @@
 """Running a user's code on stand-ins: meta tensors that claim to be on a real device."""
 
+import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -61,10 +63,10 @@ class StandIns(TorchFunctionMode):
     """While active, with its `kernels`, no call touches, allocates or draws anything real.
 
     A real tensor, such as a weight, is swapped for a meta twin as it is used. With `guess`, a read of a stand-in's
-    numbers gets a made-up answer in place of `ReadsData`.
+    numbers gets a made-up answer in place of `ReadsData`, which also ends a run of more than `budget` calls.
     """
 
-    def __init__(self, device: torch.device, *, guess: bool = False) -> None:
+    def __init__(self, device: torch.device, *, guess: bool = False, budget: float = math.inf) -> None:
         super().__init__()
         self.device = device
         self.guess = guess
@@ -72,6 +74,8 @@ class StandIns(TorchFunctionMode):
         self.originals: dict[int, torch.Tensor] = {}  # By the id of the twin.
         self._twins: dict[int, torch.Tensor] = {}
         self._guesses = 0
+        self._budget = budget
+        self.made: list[weakref.ref[torch.Tensor]] = []  # Every stand-in that the user's code has seen.
 
     def twin(self, tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) in self._twins:
@@ -90,6 +94,11 @@ class StandIns(TorchFunctionMode):
         self._twins[id(tensor)], self.originals[id(twin)] = twin, tensor
         return twin
 
+    @staticmethod
+    def is_stand_in(tensor: torch.Tensor) -> bool:
+        """As opposed to a weight of a model that is itself on the meta device."""
+        return tensor.is_meta and not isinstance(tensor, torch.nn.Parameter)
+
     def release(self) -> None:
         """Let go of every stand-in now. This object is in a cycle with its kernels."""
         self._twins.clear()
@@ -98,15 +107,24 @@ class StandIns(TorchFunctionMode):
         name, kwargs = calls.name_of(func), kwargs or {}
         if name in (internals.FLATTEN_RNN, internals.MASK_IS_LEFT_ALIGNED):
             return False
+        if name == internals.ADOPT:  # A constant, as from NumPy. Real runs show no call here.
+            return self.originals.get(id(args[0]), args[0])
+        if name == internals.ASSERT_ALL:
+            return True
         if calls.is_metadata(name):
             if name == "device" and args[0].is_meta:
                 return self.device
             if name in ("is_cpu", "is_cuda", "is_xpu", "is_mps") and args[0].is_meta:
                 return name == f"is_{self.device.type}"
             return func(*args, **kwargs)
-        if name in calls.POINTER_READS:
+        self._budget -= 1
+        if name in calls.POINTER_READS or self._budget < 0:
             raise ReadsData
         result = self.call(func, name, *map_type(torch.Tensor, self.twin, (tuple(args), kwargs)))
+        given = set(map(id, leaves((args, kwargs), torch.Tensor)))
+        self.made += [
+            weakref.ref(each) for each in leaves(result, torch.Tensor) if id(each) not in given and each.is_meta
+        ]
         return self.originals.get(id(result), result)  # So that `self.count += 1` assigns the tensor that it had.
 
     def call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,7 +1,7 @@
 """Recording the PyTorch calls that a step makes on stand-ins."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from graphmod.analysis import calls
 from graphmod.analysis.forms import Axis, memory_order
 from graphmod.analysis.kernels import ReadsData
 from graphmod.analysis.standins import StandIns
-from graphmod.tables import Leaf, leaves, map_type
+from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, refill
 
 UNIT = "<declared row-wise>"
 
@@ -72,15 +72,33 @@ class Trace:
     untraced: bool = False  # A stand-in came from somewhere that the recorder cannot see.
 
 
-class Recorder(StandIns):
-    """Fills a `Trace`. A read of a value that every shard would agree on gets the next of `answers`, or a guess."""
+@dataclass
+class Lessons:
+    """What a real run of a step showed, that stand-ins cannot."""
 
-    def __init__(self, device: torch.device, answers: Sequence[Any]) -> None:
+    answers: list[Any] = field(default_factory=list)  # To its reads of tensors that all shards share, in order.
+    # Autocast does not act on the meta device. These are the dtypes of the operands and of each call's results.
+    operands: list[torch.dtype] = field(default_factory=list)
+    dtypes: dict[Hashable, list[torch.dtype]] = field(default_factory=dict)
+
+
+def dtypes_key(name: str, args: Any, kwargs: Any) -> Hashable:
+    return name, *[getattr(each, "dtype", each) for each in leaves((args, kwargs), (torch.Tensor, torch.dtype))]
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+class Recorder(StandIns):
+    """Fills a `Trace`. A read of a value that every shard would agree on gets what `lessons` say, or a guess."""
+
+    def __init__(self, device: torch.device, lessons: Lessons, *, autocast: bool) -> None:
         super().__init__(device)
         self.trace = Trace()
         self.tensors: list[torch.Tensor] = []  # Kept alive, so that ids stay unique.
         self._slots: dict[int, Slot] = {}
-        self._answers = list(answers)
+        self._answers, self._dtypes, self._autocast = list(lessons.answers), lessons.dtypes, autocast
         self._inside = 0
 
     def input(self, tensor: torch.Tensor, *, from_rows: bool) -> torch.Tensor:
@@ -89,7 +107,14 @@ class Recorder(StandIns):
         return tensor
 
     def finish(self, result: Any) -> Trace:
-        self.trace.outputs = map_type(torch.Tensor, lambda tensor: self._slot(self.twin(tensor)), result)
+        """An object in the result, which may hold stand-ins, is recorded as its type."""
+
+        def recorded(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return self._slot(self.twin(leaf))
+            return leaf if isinstance(leaf, LITERALS) else type(leaf)
+
+        self.trace.outputs = map_leaves(recorded, result)
         return self.trace
 
     def release(self) -> None:
@@ -98,13 +123,30 @@ class Recorder(StandIns):
 
     def call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._recording(func, name, args, kwargs) as results:
-            result = super().call(func, name, args, kwargs)
             in_place = calls.is_in_place(func) or kwargs.get("inplace")
+            if self._autocast and not in_place and name not in calls.READS:
+                result = self._as_under_autocast(func, name, args, kwargs)
+            else:
+                result = super().call(func, name, args, kwargs)
             if not in_place and args and result is args[0] and isinstance(result, torch.Tensor):
                 # Whether `contiguous()` and the like copy depends on sizes, and must not change the numbering.
                 result = result.view_as(result)
             results += [args[0]] if name == "setitem" else leaves(result, torch.Tensor)
         return result
+
+    def _as_under_autocast(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            result = super().call(func, name, args, kwargs)
+        except (RuntimeError, ValueError):  # Precisions that only autocast may mix.
+            result = super().call(func, name, *map_type(torch.Tensor, _widened, (args, kwargs)))
+        tensors, learnt = leaves(result, torch.Tensor), self._dtypes.get(dtypes_key(name, args, kwargs), [])
+        if len(tensors) != len(learnt):
+            return result
+        pairs = zip(tensors, learnt, strict=True)
+        cast = [
+            each.to(dtype) if each.is_floating_point() and dtype.is_floating_point else each for each, dtype in pairs
+        ]
+        return refill(result, cast, torch.Tensor)
 
     def read(self, func: Any, name: str, args: tuple[Any, ...]) -> Any:
         if self._inside:

@@ -1,8 +1,7 @@
 """Deciding whether one step may run on shards, and what the shards must then be seen to do."""
 
 import dataclasses
-import gc
-import weakref
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +14,11 @@ from graphmod.analysis import calls, losses
 from graphmod.analysis.forms import Count, Cut, Form, form_of
 from graphmod.analysis.kernels import ReadsData, empty
 from graphmod.analysis.mirror import fingerprint, settings_of
-from graphmod.analysis.proof import Proof, first_hazard
+from graphmod.analysis.proof import Proof, first_hazard, wiring
 from graphmod.analysis.rules import NotRowWise, needs_all_shards
-from graphmod.analysis.sandbox import NeedsInput, Outcome, try_call
+from graphmod.analysis.sandbox import NeedsInput, try_call
 from graphmod.analysis.standins import StandIns
-from graphmod.analysis.trace import UNIT, Op, Recorder, Slot, Trace
+from graphmod.analysis.trace import UNIT, Lessons, Op, Recorder, Slot, Trace
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, outline, refill
@@ -30,7 +29,7 @@ class Conditions(Leaf):
     """What in the calling thread bears on a verdict."""
 
     grad: bool = True
-    autocast: bool = False
+    autocast: torch.dtype | None = None
     serial: bool = False  # Shards must run one after another, and so cannot meet.
 
 
@@ -98,21 +97,16 @@ def pads_with_zeros(modules: Sequence[nn.Module], grad: bool) -> bool:
 
 
 def _stand_in(form: Form, rows: int, conditions: Conditions) -> torch.Tensor:
-    """Autocast does not act on the meta device, so what it has made half precision is shown as float32."""
-    halved = conditions.autocast and form.dtype in (torch.float16, torch.bfloat16)
-    tensor = empty(form.shape_at(rows), torch.float32 if halved else form.dtype, form.order)
+    tensor = empty(form.shape_at(rows), form.dtype, form.order)
     if conditions.grad and form.requires_grad:
         tensor = tensor.requires_grad_().clone()  # Not a leaf, which could not be changed in place.
         internals.forbid_data_access(tensor)
     return tensor
 
 
-def _try(step: Step, operands: dict[Ref, Any], make: Callable[[Any], Any], mode: StandIns, grad: bool) -> Outcome:
-    def arguments() -> Any:
-        values = {ref: map_leaves(make, value) for ref, value in operands.items()}
-        return map_type(Ref, values.__getitem__, (step.args, step.kwargs))
-
-    return try_call(step.target, arguments, mode, grad=grad, standard=_is_standard(step, operands))
+def _arguments(step: Step, operands: dict[Ref, Any], make: Callable[[Any], Any]) -> Any:
+    values = {ref: map_leaves(make, value) for ref, value in operands.items()}
+    return map_type(Ref, values.__getitem__, (step.args, step.kwargs))
 
 
 def _is_standard(step: Step, operands: dict[Ref, Any]) -> bool:
@@ -127,21 +121,28 @@ def predict(step: Step, operands: dict[Ref, Any], device: torch.device, conditio
             return _stand_in(dataclasses.replace(leaf, axis=None), 0, conditions)
         return leaf.at(leaf.cut.rows) if isinstance(leaf, Count) else leaf
 
-    outcome = _try(step, operands, make, StandIns(device, guess=True), conditions.grad)
-    if outcome.error:
-        return NotImplemented
-    return map_type(torch.Tensor, lambda tensor: dataclasses.replace(form_of(tensor), device=device), outcome.result)
+    def digest(result: Any) -> Any:
+        if not all(isinstance(leaf, (torch.Tensor, *LITERALS)) for leaf in leaves(result)):
+            raise NotImplementedError
+        return map_type(torch.Tensor, lambda tensor: dataclasses.replace(form_of(tensor), device=device), result)
+
+    arguments, standard = functools.partial(_arguments, step, operands, make), _is_standard(step, operands)
+    outcome = try_call(
+        step.target, arguments, StandIns(device, guess=True), digest, grad=conditions.grad, standard=standard
+    )
+    return NotImplemented if outcome.error else outcome.result
 
 
 class _Trial:
     def __init__(
-        self, step: Step, operands: dict[Ref, Any], cut: Cut, conditions: Conditions, answers: Sequence[Any]
+        self, step: Step, operands: dict[Ref, Any], cut: Cut, conditions: Conditions, lessons: Lessons
     ) -> None:
-        self.step, self.operands, self.cut, self.conditions, self.answers = step, operands, cut, conditions, answers
+        self.step, self.operands, self.cut, self.conditions, self.lessons = step, operands, cut, conditions, lessons
+        self.standard = _is_standard(step, operands)
         self.alone = len(cut.sizes) == 1
         self.verdict = Verdict(step, fingerprint(step.modules))
 
-    def run(self, home: torch.device, stored: frozenset[Ref]) -> None:
+    def run(self, home: torch.device, stored: frozenset[Ref], lent: frozenset[Ref]) -> None:
         verdict, forms = self.verdict, leaves(self.operands, Form)
         if not self.alone and any(
             internals.has_backward_hook(inner) for m in self.step.modules for inner in m.modules()
@@ -157,34 +158,43 @@ class _Trial:
             slot.axis = form.axis
         proof = Proof(traces, alone=self.alone)
         proof.check()
+        if not self.standard and self.step.modules:
+            on_originals = self._trace(self.cut.rows, mirrored=False)
+            if list(map(wiring, on_originals.ops)) != list(map(wiring, whole.ops)):
+                raise _Unsplittable("tells its modules apart by identity, which replicas do not share")
         self._note_writes(whole, stored)
+        for ref in verdict.overwrites & lent:
+            if not all(form.requires_grad for form in leaves(self.operands[ref], Form)):
+                raise _Unsplittable("changes its caller's tensor in place")
         verdict.outputs = self._outputs(traces, home)
         inner_meets = not self.alone and any(op.name == "batch_norm" and needs_all_shards(op) for op in whole.inner_ops)
         verdict.meets = bool(proof.meetings) or (inner_meets and any(op.function is False for op in whole.ops))
         if verdict.meets and self.conditions.serial:
             raise _Unsplittable("needs all shards at once, and saved-tensor hooks or a dispatch mode keep them in turn")
         delicate = any(op.random or op.name == UNIT or op.name in calls.READS for op in whole.ops)
-        if verdict.meets or delicate or not _is_standard(self.step, self.operands):
+        if verdict.meets or delicate or not self.standard:
             for rows in self.cut.sizes:
                 ops = enumerate(traces.get(rows, whole).ops)
                 verdict.scripts[rows] = [Line(op.key, op.random, place in proof.meetings) for place, op in ops]
 
-    def _trace(self, rows: int) -> Trace:
-        trace, made = self._record(rows)
-        if not _is_standard(self.step, self.operands) and _outlives(made):
-            raise _Unsplittable("keeps a tensor for later")
-        return trace
-
-    def _record(self, rows: int) -> tuple[Trace, list[weakref.ref[torch.Tensor]]]:
-        recorder = Recorder(self.cut.devices[0], self.answers)
+    def _trace(self, rows: int, *, mirrored: bool = True) -> Trace:
+        recorder = Recorder(self.cut.devices[0], self.lessons, autocast=bool(self.conditions.autocast))
+        dtypes = iter(self.lessons.operands if self.conditions.autocast else ())
 
         def make(leaf: Any) -> Any:
             if isinstance(leaf, Form):
-                return recorder.input(_stand_in(leaf, rows, self.conditions), from_rows=self.alone or bool(leaf.axis))
+                form = (
+                    dataclasses.replace(leaf, dtype=next(dtypes, leaf.dtype)) if leaf.dtype.is_floating_point else leaf
+                )
+                return recorder.input(_stand_in(form, rows, self.conditions), from_rows=self.alone or bool(leaf.axis))
             return leaf.at(rows) if isinstance(leaf, Count) else leaf
 
-        outcome = _try(self.step, self.operands, make, recorder, self.conditions.grad)
-        self.verdict.surroundings_hold = outcome.surroundings_hold
+        arguments, grad = functools.partial(_arguments, self.step, self.operands, make), self.conditions.grad
+        outcome = try_call(
+            self.step.target, arguments, recorder, recorder.finish, grad=grad, standard=self.standard, mirrored=mirrored
+        )
+        if mirrored or outcome.wrote:
+            self.verdict.surroundings_hold = outcome.surroundings_hold
         if outcome.wrote:
             raise _Unsplittable(f"changes {outcome.wrote}")
         if isinstance(outcome.error, NeedsInput):
@@ -196,10 +206,9 @@ class _Trial:
             if rows == self.cut.rows:
                 raise _Unsplittable(f"cannot be analysed ({cause})")
             raise NotRowWise(f"does not run on a part of the batch ({cause})")
-        trace = recorder.finish(outcome.result)
-        made = [weakref.ref(tensor) for tensor in recorder.tensors]
-        recorder.release()
-        return trace, made
+        if outcome.seeds and any(op.random for op in outcome.result.ops):
+            raise _Unsplittable("sets the seed of the numbers that it draws")
+        return outcome.result
 
     def _fast_path(self, trace: Trace) -> str | None:
         attention = [op for op in trace.ops if op.name == "multi_head_attention_forward"]
@@ -251,8 +260,8 @@ class _Trial:
                 merged.append(
                     Form(first.shape, first.dtype, home, first.order, first.requires_grad, self.cut, first.axis)
                 )
-            elif not isinstance(first, LITERALS):
-                raise _Unsplittable(f"returns a {type(first).__name__}, which cannot be put together from shards")
+            elif isinstance(first, type):
+                raise _Unsplittable(f"returns a {first.__name__}, which cannot be put together from shards")
             elif len(set(map(calls.literal_key, versions))) > 1:
                 merged.append(Count(self.cut, tuple(zip(traces, versions, strict=True))))
             else:
@@ -271,13 +280,6 @@ def _running_statistics(op: Op) -> set[int]:
     return {slot.storage for slot in leaves([given["running_mean"], given["running_var"]], Slot) if updates}
 
 
-def _outlives(tensors: list[weakref.ref[torch.Tensor]]) -> bool:
-    """Whether the call put a stand-in somewhere that the snapshot does not reach."""
-    if any(tensor() is not None for tensor in tensors):
-        gc.collect()
-    return any(tensor() is not None for tensor in tensors)
-
-
 def judge(
     step: Step,
     operands: dict[Ref, Any],
@@ -285,12 +287,16 @@ def judge(
     home: torch.device,
     conditions: Conditions,
     stored: frozenset[Ref],
-    answers: Sequence[Any] = (),
+    lent: frozenset[Ref],
+    lessons: Lessons,
 ) -> Verdict:
-    """Try a step with its operands cut along the axes in their forms. `stored` are a graph's own tensors."""
-    trial = _Trial(step, operands, cut, conditions, answers)
+    """Try a step with its operands cut along the axes in their forms.
+
+    `stored` are a graph's own tensors, and `lent` the inputs in which the caller would see a change.
+    """
+    trial = _Trial(step, operands, cut, conditions, lessons)
     try:
-        trial.run(home, stored)
+        trial.run(home, stored, lent)
     except NotRowWise as reason:
         trial.verdict.reason, trial.verdict.final = str(reason), isinstance(reason, _Unsplittable)
     return trial.verdict

@@ -128,16 +128,17 @@ def _try_flows(step: Step, operands: list[Any]) -> list[Flow] | None:
     def arguments() -> Any:
         return _arguments(step, [stand_in(*pair) for pair in enumerate(operands)])
 
-    outcome = try_call(step.target, arguments, StandIns(CPU), grad=True, standard=step.is_standard())
-    if outcome.error:
-        return None
-    # The stand-in for a weight takes a gradient even if the weight is frozen.
-    flows, trained = [], any(tensor.requires_grad for tensor in _tensors(step))
-    for result in leaves(outcome.result):
-        reached = _autograd_leaves(result) if isinstance(result, torch.Tensor) else set()
-        sources = sorted(positions[each] for each in reached if each in positions)
-        flows.append(Flow(tuple(sources), trained and len(sources) < len(reached)))
-    return flows
+    def flows(results: Any) -> list[Flow]:
+        # The stand-in for a weight takes a gradient even if the weight is frozen.
+        found, trained = [], any(tensor.requires_grad for tensor in _tensors(step))
+        for result in leaves(results):
+            reached = _autograd_leaves(result) if isinstance(result, torch.Tensor) else set()
+            sources = sorted(positions[each] for each in reached if each in positions)
+            found.append(Flow(tuple(sources), trained and len(sources) < len(reached)))
+        return found
+
+    outcome = try_call(step.target, arguments, StandIns(CPU), flows, grad=True, standard=step.is_standard())
+    return None if outcome.error else outcome.result
 
 
 def _autograd_leaves(tensor: torch.Tensor) -> set[int]:

@@ -93,13 +93,13 @@ def explain(
     expected, advice = (isinstance(value, Spec) and _expectation(layer, value)) or ("", "")
     if not expected:
         free = {repr(size) for spec in leaves(args, Spec) for size in spec.sizes if isinstance(size, Free)}
-        tried = [f"{size!r} = {size.values[0]}" for size in (BATCH, ANY) if repr(size) in free]
+        tried = [
+            f"{size!r} = {size.values[0]}"
+            for size in (BATCH, ANY)
+            if repr(size) in free and str(size.values[0]) in str(error)
+        ]
         expected = f"an input that {label_of(layer)} accepts. It says: {' '.join(str(error).split())}"
-        expected += (
-            f" (tried with {', '.join(tried)})"
-            if tried and error.__cause__ and any(map(str.isdigit, str(error)))
-            else ""
-        )
+        expected += f" (tried with {', '.join(tried)})" if tried else ""
         advice = "Change this node, or the nodes that it reads."
     if path:
         expected += f", at its layer {path!r} ({label_of(layer)}), which gets {_show(value)}"

@@ -16,7 +16,7 @@ from graphmod.runtime.executor import Executed, is_followed
 from graphmod.runtime.run import Run
 
 
-class GraphCore(Layer, Executed):
+class GraphCore(Layer, Executed, internals.KeepsTies):
     name: str | None
     _structure: Structure
 

@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import difflib
+import functools
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,16 +12,19 @@ from typing import Any, TypeVar
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.shapes import BATCH, Spec
+from graphmod.analysis.shapes import Free, Spec
 from graphmod.errors import GraphError
-from graphmod.graph.building import ancestors, as_node, held_by, redeclare
+from graphmod.graph.building import Visit, ancestors, as_node, held_by, redeclare
 from graphmod.graph.core import GraphCore
 from graphmod.graph.node import Input, Node, apply
 from graphmod.ir.inputs import bind_inputs
+from graphmod.ir.lowering import opens
 from graphmod.ir.structure import Declared, Entry, Held, Method
 from graphmod.tables import leaves, map_leaves
 
 AnyGraph = TypeVar("AnyGraph", bound=GraphCore)
+_lookups: weakref.WeakKeyDictionary[GraphCore, weakref.WeakValueDictionary[str, Node]] = weakref.WeakKeyDictionary()
+_declared_anew = functools.partial(as_node, strict=False)
 
 
 def _parts(module: Any) -> dict[str, Any]:
@@ -73,27 +78,59 @@ def _route(graph: GraphCore, node: Any) -> list[tuple[Any, str]]:
     raise GraphError(f"no node is named {path!r}. There are: {', '.join(map(repr, close))}.")
 
 
+def _looked_up(graph: GraphCore, entry: Entry, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
+    """The node that an earlier look-up gave, if it is still in use and true, so that a new graph can use both."""
+    live = _lookups.setdefault(graph, weakref.WeakValueDictionary())
+    node, call = live.get(entry.name), leaves((target, args, kwargs))
+    if node is None or list(map(id, leaves((node._target, node._args, node._kwargs)))) != list(map(id, call)):
+        node = live[entry.name] = as_node(entry, target, args, kwargs, strict=False)
+    return node
+
+
 def nodes_of(graph: GraphCore) -> dict[str, Node]:
     """A graph's own nodes, declared anew, with their shapes."""
     nodes: dict[str, Node] = {}
-
-    def visit(entry: Entry, *call: Any) -> Node:
-        return nodes.setdefault(entry.name, as_node(entry, *call, strict=False))
-
-    redeclare(graph, graph._structure, visit)
+    redeclare(
+        graph, graph._structure, lambda entry, *call: nodes.setdefault(entry.name, _looked_up(graph, entry, *call))
+    )
     return nodes
 
 
 def find_node(graph: GraphCore, node: Any) -> Node:
-    route = _route(graph, node)
+    route, path = _route(graph, node), _path(graph, node)
     owner, name = route[-1]
     if not isinstance(owner, GraphCore):
-        raise GraphError(f"{_path(graph, node)!r} is a layer of a {type(owner).__name__}, not a node. Use find_module.")
-    path = _path(graph, node)
-    opened = _Opened(graph, [path]).nodes.get(path) if all(isinstance(each, GraphCore) for each, _ in route) else None
-    return (
-        opened if isinstance(opened, Node) and not isinstance(_parts(owner)[name], Declared) else nodes_of(owner)[name]
-    )
+        raise GraphError(f"{path!r} is a layer of a {type(owner).__name__}, not a node. Use find_module.")
+    if (
+        len(route) > 1
+        and not isinstance(_parts(owner)[name], Declared)
+        and all(_is_bare(each) for each, _ in route[1:])
+    ):
+        found = _Opened(graph, [path], make=functools.partial(_looked_up, graph)).nodes[path]
+        if isinstance(found, Node):
+            return found
+    return nodes_of(owner)[name]
+
+
+def _is_bare(module: Any) -> bool:
+    """Whether a module is a graph that its nodes describe in full."""
+    if not isinstance(module, GraphCore) or not opens(module) or any(internals.hooks_of(module)):
+        return False
+    keys = {
+        held.key
+        for entry in module._structure.entries
+        for held in leaves((entry.target, entry.args, entry.kwargs), Held)
+    }
+    own = {key for table in (*internals.tensor_tables(module), internals.children_of(module)) for key in table}
+    return own == keys and "forward" not in vars(module)
+
+
+def _require_bare(graph: GraphCore) -> None:
+    if not _is_bare(graph):
+        raise GraphError(
+            f"this {type(graph).__name__} has hooks, parametrizations, weights or a forward besides its nodes,"
+            " and a changed copy would lose them. Edit the graph before adding those."
+        )
 
 
 def find_nodes(graph: GraphCore, kind: Any) -> dict[str, Node]:
@@ -119,7 +156,9 @@ def _input_like(value: Any, entry: Entry) -> Node:
     spec = value._known if isinstance(value, Node) else None
     if not isinstance(spec, Spec):
         node = Input()
-    elif (axes := [dim for dim, size in enumerate(spec.sizes) if size == BATCH]) and len(axes) == 1:
+    elif (axes := [dim for dim, size in enumerate(spec.sizes) if isinstance(size, Free) and size.is_batch]) and len(
+        axes
+    ) == 1:
         shape = spec.shape[: axes[0]] + spec.shape[axes[0] + 1 :]
         node = Input(shape, dtype=None if spec.assumed else spec.dtype, batch_dim=axes[0] or "auto")
     else:
@@ -135,9 +174,11 @@ def _input_like(value: Any, entry: Entry) -> Node:
 class _Opened:
     """A graph declared anew, with the nested graphs that hold `paths` written out, and new inputs at `starts`."""
 
-    def __init__(self, graph: GraphCore, paths: Collection[str], starts: Collection[str] = ()) -> None:
+    def __init__(
+        self, graph: GraphCore, paths: Collection[str], starts: Collection[str] = (), make: Visit = _declared_anew
+    ) -> None:
         self.nodes: dict[str, Any] = {}
-        self._paths, self._starts = paths, starts
+        self._paths, self._starts, self._make = paths, starts, make
         self.inputs, self.outputs = self._open(graph, "", {}, None)
 
     def _open(self, graph: GraphCore, prefix: str, given: dict[str, Any], pin: str | None) -> tuple[list[Any], Any]:
@@ -151,7 +192,7 @@ class _Opened:
                 bound = {each.name: value for each, value in zip(inputs, values, strict=True)}
                 value = self._open(target, f"{entry.name}.", bound, marks.device)[1]
             else:
-                value = as_node(entry, target, args, kwargs, strict=False)
+                value = self._make(entry, target, args, kwargs)
             if entry.name in self._starts and (prefix or not isinstance(target, Declared)):
                 value = _input_like(value, entry)
             self.nodes[entry.name] = value
@@ -168,6 +209,8 @@ def cut(graph: GraphCore, inputs: Any, outputs: Any) -> tuple[list[Node], Any]:
     for path in paths:
         if closed := [owner for owner, _ in _route(graph, path) if not isinstance(owner, GraphCore)]:
             raise GraphError(f"{path!r} is inside a {type(closed[0]).__name__}. A cut can open only nested graphs.")
+    for owner in [graph, *(owner for path in paths for owner, _ in _route(graph, path))]:
+        _require_bare(owner)
     opened = _Opened(graph, paths, starts)
     results = opened.outputs if ends is None else map_leaves(opened.nodes.__getitem__, ends)
     if inputs is not None:
@@ -248,6 +291,7 @@ def edit(graph: AnyGraph, node: Any, change: Change, build: Callable[[Any, Any, 
     result: Any = None
     for owner, name in reversed(_route(graph, node)):
         if isinstance(owner, GraphCore):
+            _require_bare(owner)
 
             def visit(entry: Entry, *call: Any, name: str = name, change: Change = change) -> Any:
                 return change.node(entry, *call) if entry.name == name else as_node(entry, *call, strict=True)

@@ -38,7 +38,7 @@ class Graph(GraphCore):
         return graph
 
     def find_node(self, node: str | Node) -> Node:
-        """A node with its name and shape. It is a copy: to change the graph, use the edits."""
+        """A node with its name and shape. New graphs can be built on it; changing it leaves this one alone."""
         return editing.find_node(self, node)
 
     def find_nodes(self, kind: type | Callable[..., Any] | None = None) -> dict[str, Node]:

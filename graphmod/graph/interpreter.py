@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphmod import internals
 from graphmod.ir import standard
 from graphmod.ir.inputs import bind_inputs, check_inputs
+from graphmod.ir.labels import Origin
 from graphmod.ir.structure import Declared, Held, Ref, Structure
 from graphmod.runtime.executor import Executed
 from graphmod.tables import map_leaves, map_type
@@ -32,6 +34,10 @@ def harmless_types(graph: nn.Module, structure: Structure) -> tuple[type | bool,
     return tuple(types)
 
 
+def _still_harmless(module: Any) -> bool:
+    return not getattr(module, "inplace", False) and not internals.has_pre_hook(module)
+
+
 def interpret(
     graph: nn.Module, structure: Structure, harmless: tuple[type | bool, ...], args: Any, kwargs: dict[str, Any]
 ) -> Any:
@@ -55,9 +61,12 @@ def interpret(
     for index, entry in enumerate(structure.entries):
         if not isinstance(entry.target, Declared):
             target = resolve(entry.target)
-            safe = harmless[index] is True or (
-                type(target) is harmless[index] and not getattr(target, "inplace", False)
-            )
+            safe = harmless[index] is True or (type(target) is harmless[index] and _still_harmless(target))
             operands, keywords = map_leaves(resolve if safe else resolve_to_copy, (entry.args, entry.kwargs))
-            values[index] = target(*operands, **keywords)
+            try:
+                values[index] = target(*operands, **keywords)
+            except Exception as error:
+                if not torch.compiler.is_compiling():
+                    error.add_note(f"in {Origin(entry.name, entry.site).title(target)}")
+                raise
     return map_leaves(resolve, structure.outputs)

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 from graphmod import tables
-from graphmod.analysis.shapes import Free, Mismatch, Spec, spec_of_input
+from graphmod.analysis.shapes import Mismatch, Spec, spec_of_input
 from graphmod.devices import Device, device_name
 from graphmod.errors import GraphError
 from graphmod.graph.checks import UNKNOWN, explain, know
 from graphmod.graph.sites import look_around
-from graphmod.ir.labels import Origin, default_name
+from graphmod.ir.labels import Origin, default_name, kind_of
 from graphmod.ir.standard import has_in_place_name, is_standard_function
 from graphmod.ir.structure import Declared, Marks, Method, Ref, Site
 from graphmod.tables import Leaf, leaves, map_type
@@ -26,12 +26,14 @@ from graphmod.tables import Leaf, leaves, map_type
 # Nodes run in the order of these numbers. The random start keeps a pickled graph from mistaking another process's.
 _serials = itertools.count(secrets.randbits(48) << 40)
 _NO_MARKS = Marks()
+_VIEWS = ("getitem", "getattr", "view", "narrow", "select", "transpose", "t", "permute", "detach", "diagonal")
 
 
 class Node(Leaf):
     """A value in a graph that is being declared. Whatever can be done to a tensor makes another node."""
 
     __slots__ = (
+        "__weakref__",
         "_args",
         "_depth",
         "_known",
@@ -140,10 +142,11 @@ class Node(Leaf):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        known, method = self._known, callable(getattr(torch.Tensor, name, None))
+        known = self._known
+        method = callable(getattr(torch.Tensor if isinstance(known, Spec) else known, name, None))
         if name in ("item", "tolist", "numpy", "backward"):
             self._has_no_value(f"`.{name}()`")
-        if known is UNKNOWN or (isinstance(known, Spec) and method):
+        if known is UNKNOWN or method:
             _refuse_inside_forward([self])
             return _Member(getattr, (self, name), {}, look_around()[0], self._depth)
         if hasattr(torch.Tensor if isinstance(known, Spec) else known, name):
@@ -170,11 +173,13 @@ class Node(Leaf):
     def __bool__(self) -> NoReturn:
         self._has_no_value("`if`, `while`, `and`, `or`, `not` or `in`")
 
-    def __len__(self) -> NoReturn:
+    def __len__(self) -> int:
+        if isinstance(self._known, list | tuple | dict):
+            return len(self._known)
         self._has_no_value("`len()`", " For the number of rows, use node.shape[0].")
 
     def __index__(self) -> NoReturn:
-        self._has_no_value("`int()` or `range()`")
+        self._has_no_value("`int()`, `range()` or a slice of a plain tensor", " For that, use torch.narrow.")
 
     def __float__(self) -> NoReturn:
         self._has_no_value("`float()`")
@@ -184,6 +189,9 @@ class Node(Leaf):
 
     def __hash__(self) -> int:
         return id(self)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # It only points at a place in a graph, which it finds in a copy of that graph too.
 
     def __repr__(self) -> str:
         return f"<{self._title}{'' if self.spec is None else f': {self.spec!r}'}>"
@@ -230,13 +238,22 @@ class _Member(Node):
         return apply(Method(name), owner, *args, **kwargs)
 
 
+def _knowledge(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(size._known if isinstance(size, Node) else size for size in sizes)
+
+
 class Shape(tuple[Any, ...]):
     """A node's sizes, as in `(batch, 20)`. It equals a tuple that has None for each free size."""
 
     def _plain(self) -> tuple[Any, ...]:
         return tuple(None if isinstance(size, Node) else size for size in self)
 
+    def numel(self) -> Any:
+        return functools.reduce(operator.mul, self, 1)
+
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, Shape):
+            return _knowledge(self) == _knowledge(other)
         return isinstance(other, tuple) and self._plain() == Shape(other)._plain()
 
     def __ne__(self, other: object) -> bool:
@@ -249,9 +266,7 @@ class Shape(tuple[Any, ...]):
         return Shape(super().__getitem__(index)) if isinstance(index, slice) else super().__getitem__(index)
 
     def __repr__(self) -> str:
-        return repr(
-            tuple(size._known if isinstance(size, Node) and isinstance(size._known, Free) else size for size in self)
-        )
+        return repr(_knowledge(self))
 
 
 def _define_operators() -> None:
@@ -308,12 +323,24 @@ def apply(callable: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
     operands = leaves((args, kwargs), Node)
     if not operands and not leaves((target, args, kwargs), (nn.Module, nn.Parameter)):
         raise GraphError(f"{default_name(target)} was applied to no node. Start from gm.Input(), and pass nodes.")
+    if any(tensor.grad_fn for tensor in leaves((args, kwargs), torch.Tensor)):
+        raise GraphError(
+            f"{default_name(target)} was given a tensor that was computed from a parameter. It would be computed once,"
+            " and never follow it.\n  Make that step a node too: gm.apply(torch.exp, parameter) for parameter.exp()."
+        )
     if kwargs.get("out") is not None and is_standard_function(target):
         raise GraphError(f"{default_name(target)} cannot write to `out`: a node is a new value.")
     site, depth = _refuse_inside_forward(operands) if operands else (look_around()[0], len(look_around()[1]))
     node = Node(target, args, kwargs, site, depth)._settle()
-    if args and isinstance(args[0], Node) and is_standard_function(target) and has_in_place_name(target):
-        args[0]._written_at = (node._token, site)
+    if is_standard_function(target) and (has_in_place_name(target) or kwargs.get("inplace")):
+        written = args[0] if args else None
+        if isinstance(written, torch.Tensor):
+            raise GraphError(
+                f"{node._title} would write into a tensor that is no node. Do that in a module of your own."
+            )
+        while isinstance(written, Node):
+            written._written_at = (node._token, site)
+            written = written._args[0] if kind_of(written._target) in _VIEWS else None
     return node
 
 

@@ -23,6 +23,9 @@ class Kind(enum.Enum):
     LEAVE = "returns a data-parallel table's result to the input's device"
 
 
+_LOOK_AT_SHAPES = (Kind.CHECK, Kind.ENTER)
+
+
 @dataclass(frozen=True)
 class Table(Leaf):
     """One call of a `DataParallelTable`."""
@@ -86,6 +89,7 @@ class Lowered:
     steps: list[Step] = field(default_factory=list)
     outputs: Any = None
     names: dict[Ref, str] = field(default_factory=dict)
+    parts: dict[Ref, frozenset[Ref]] = field(default_factory=dict)  # For an input that is a table of other inputs.
     taps: dict[str, Any] = field(default_factory=dict)  # Each node's value, by its dotted name.
     tokens: dict[int, list[str]] = field(default_factory=dict)  # The names that each `Node` goes by.
 
@@ -94,10 +98,19 @@ class Lowered:
         """Whether the user has said where any of it runs."""
         return any(step.table or step.pin for step in self.steps)
 
+    def lent_inputs(self) -> set[Ref]:
+        """The inputs that only the user's own code reads. It may change them, as in plain PyTorch."""
+        kept = set(leaves([self.outputs, self.taps], Ref))
+        for step in self.steps:
+            if step.kind not in _LOOK_AT_SHAPES and (step.recompute or step.is_standard()):
+                kept.update(step.operands)
+        return set(self.inputs) - kept
+
 
 def count_readers(steps: Sequence[Step], kept: Iterable[Ref]) -> Counter[Ref]:
     """How often each value is read. `kept` are read after `steps`."""
-    return Counter([*(ref for step in steps for ref in leaves((step.args, step.kwargs), Ref)), *kept])
+    calls = [(step.args, step.kwargs) for step in steps if step.kind not in _LOOK_AT_SHAPES]
+    return Counter([*leaves(calls, Ref), *kept])
 
 
 def private_values(steps: Sequence[Step], readers: Counter[Ref]) -> set[Ref]:

@@ -17,12 +17,14 @@ from graphmod.devices import CPU, Devices, find_devices
 from graphmod.errors import PlanError
 from graphmod.ir.labels import label_of
 from graphmod.ir.steps import Kind, Step
+from graphmod.ir.structure import Ref
 from graphmod.planner.balance import balance
 from graphmod.planner.plan import STRATEGIES, NodePlan, Plan
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.owners import own_tensors
 from graphmod.runtime.placement import Layout
 from graphmod.runtime.program import Mode, Program
+from graphmod.tables import map_type
 from graphmod.text import format_bytes
 
 _ROWS_PER_WORKER = 4  # In the example that is made up from declared shapes.
@@ -52,6 +54,11 @@ def survey(
     args, kwargs = bound or ((None,) * len(executor.declared or [None]), {})
     program, values = executor.program(args, kwargs, Mode(loss=None if target is None else loss), target)
     return program, program.survey(values, Conditions(grad=grad)) if bound else []
+
+
+def _needing_grad(tensor: torch.Tensor) -> torch.Tensor:
+    differentiable = (tensor.is_floating_point() or tensor.is_complex()) and not tensor.is_inference()
+    return tensor.detach().requires_grad_() if differentiable else tensor
 
 
 def _state_copies(optimizer: Any) -> float:
@@ -193,13 +200,26 @@ def plan(
     workers, reason = find_devices(devices, "the plan"), None
     data = strategy != "single" and len(workers) > 1
 
-    def look(data: bool) -> tuple[Program, dict[Step, Decision]]:
+    def look(data: bool, example: Any = example) -> tuple[Program, dict[Step, Decision]]:
         executor = Executor(graph, workers, data=data)
         program, layouts = survey(executor, example, example_kwargs, loss, example_target, grad=optimizer is not None)
         decided = [
             each for layout in layouts for each in (layout.refused, *[pair[1] for pair in layout.region]) if each
         ]
         return program, {decision.verdict.step: decision for decision in decided}
+
+    def look_in_training() -> dict[Ref, Decision]:
+        """In `train()`, and with gradients for the inputs, a node may have to run whole that the example splits."""
+        modes = [(module, module.training) for module in graph.modules()]
+        try:
+            for module, _ in modes:
+                module.training = True
+            return {
+                step.ref: each for step, each in look(data, map_type(torch.Tensor, _needing_grad, example))[1].items()
+            }
+        finally:
+            for module, mode in modes:
+                module.training = mode
 
     program, decisions = look(data)
     steps = [step for step in program.lowered.steps if step.kind is Kind.CALL]
@@ -211,9 +231,13 @@ def plan(
 
     owners = _Owners(graph, workers, None if optimizer is None else _state_copies(optimizer))
     default = workers if data else workers[:1]
+    exercised = {} if optimizer is None or all(map(Step.is_standard, steps)) else look_in_training()
     for step in steps:
         table = program.placer.tables[step.table] if step.table else default
-        whole = not program.placer.may_split(step) or (step in decisions and decisions[step].verdict.reason is not None)
+        verdicts = [each.verdict for each in (decisions.get(step), exercised.get(step.ref)) if each]
+        # The user's own code can run whole on weights that are apart, but not every backward of it can.
+        whole = any(verdict.reason for verdict in verdicts) or (not verdicts and not step.is_standard())
+        whole = whole or not program.placer.may_split(step)
         owners.constrain(step, program.placer.pins.get(step.pin or ""), table, whole=whole)
     homes, owned = owners.assign(default)
     _check_fit(owned, memory)

@@ -35,11 +35,12 @@ def _culprit(error: Exception, roots: Sequence[torch.Tensor], trail: Trail, free
     seen: set[Any] = set()
     owned = [(step, [node for node in _upstream(nodes, seen) if node in reached]) for step, nodes in trail]
     named = re.search(r"(?:GPU |\w:)(\d+)", str(error)) if isinstance(error, torch.OutOfMemoryError) else None
+    missing = re.search(r"derivative for '?(?:aten::)?(\w+).* not implemented", str(error))
     waiting = None
     for step, nodes in reversed(owned):
         saved = [] if step.recompute else [_saved(node) for node in nodes]  # Looking would recompute it.
         if (None in saved and _OVERWRITTEN in str(error)) or (
-            "not implemented" in str(error) and any("NotImplemented" in node.name() for node in nodes)
+            missing and any(node.name().lower().startswith(missing[1].replace("_", "") + "backward") for node in nodes)
         ):
             return step.title
         devices = [

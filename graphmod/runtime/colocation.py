@@ -28,10 +28,18 @@ def colocate(
     if name == internals.PACK:
         return (args[0], args[1].cpu() if isinstance(args[1], torch.Tensor) else args[1], *args[2:]), kwargs
     tensors = leaves((args, kwargs), torch.Tensor)
+    if name == "__set__" and len(tensors) == 2 and id(tensors[0]) in anchors:  # `weight.data = ...` keeps its owner.
+        return (tensors[0], move(tensors[1], tensors[0].device)), kwargs
     if len(tensors) < 2 or name in _MAY_MIX or calls.is_metadata(name) or len({each.device for each in tensors}) == 1:
         return args, kwargs
     stays = None
-    if calls.is_in_place(func):
+    if isinstance(kwargs.get("out"), torch.Tensor):
+        device = kwargs["out"].device
+    elif name.startswith("_foreach"):  # These pair their lists up, and each pair may be on a device of its own.
+        lists = [arg for arg in args if isinstance(arg, list | tuple) and leaves(arg, torch.Tensor)]
+        paired = {id(each): list(map(move, each, [first.device for first in lists[0]])) for each in lists[1:]}
+        return tuple(paired.get(id(arg), arg) for arg in args), kwargs
+    elif calls.is_in_place(func):
         device = tensors[0].device
     elif name in ("batch_norm", "instance_norm"):  # These write their running statistics.
         device = tensors[1].device

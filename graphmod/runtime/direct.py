@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from graphmod import internals
@@ -17,14 +17,14 @@ from graphmod.devices import accelerators
 from graphmod.ir import standard
 from graphmod.ir.codegen import Builder, Code, identifier
 from graphmod.ir.lowering import Lowering, Openable, opens
-from graphmod.ir.steps import Kind, Lowered, Step, count_readers, private_values
-from graphmod.ir.structure import Entry, Method, Ref
+from graphmod.ir.steps import Kind, Lowered, Step
+from graphmod.ir.structure import Entry, Method
+from graphmod.runtime.protection import Protection
 from graphmod.runtime.recompute import recomputed
-from graphmod.runtime.whole import local_call
 from graphmod.tables import leaves
 
 _OPERATORS: dict[type, Callable[..., Any]] = {nn.ReLU: torch.relu, nn.Tanh: torch.tanh, nn.Sigmoid: torch.sigmoid}
-_shape, _device = operator.attrgetter("shape"), operator.attrgetter("device")
+_device = operator.attrgetter("device")
 
 
 def _inline(builder: Builder, step: Step, name: str) -> fx.Node:
@@ -49,23 +49,15 @@ def _generate(lowered: Lowered) -> Code:
         builder.input(ref)
     for stored in lowered.stored:
         builder.values[stored.ref] = builder.call(stored, f"read_{stored.key}", path=".read")
-    readers = count_readers(lowered.steps, leaves(lowered.outputs, Ref))
-    safe, held = private_values(lowered.steps, readers), {stored.ref for stored in lowered.stored}
+    protection = Protection(lowered)
     for step in lowered.steps:
         name = step.origin.name
         if step.kind is Kind.CHECK:
             node = builder.call(step.target, f"check_{name}", *builder.argument(step.args))
-        elif (
-            step.is_standard()
-            and not step.recompute
-            and (
-                not standard.writes_first_operand(step.target, step.args, step.kwargs)
-                or safe.issuperset(step.operands[:1])
-            )
-        ):
+        elif step.is_standard() and not step.recompute and not protection.needs_copy(step):
             node = builder.attribute_to(step, _inline(builder, step, name))
         else:
-            function = local_call(step, readers, safe, held)
+            function = protection.function(step)
             operands = [builder.values[ref] for ref in step.operands]
             node = builder.call(recomputed(step, function) if step.recompute else function, name, *operands)
             builder.attribute_to(step, node)
@@ -86,8 +78,7 @@ class Direct:
         tables = [table for inner in graph.modules() for table in internals.tensor_tables(inner)]
         self._tables = [table for table in tables if table] if accelerators() else None
         self._bare = opens(graph) and not standard.is_intercepted(graph) and not internals.has_compiled_call(graph)
-        self._types: list[type] | None = None
-        self._shapes: list[torch.Size] = []
+        self._shapes: list[torch.Size] | None = None
 
     def serves(self, values: Sequence[Any]) -> bool:
         """Whether nothing has to be split or moved."""
@@ -98,17 +89,13 @@ class Direct:
 
     def remember(self, values: Sequence[Any]) -> None:
         """These inputs have passed every check."""
-        if self._bare and all(type(value) is torch.Tensor and not value.is_nested for value in values):
-            self._types, self._shapes = list(map(type, values)), list(map(_shape, values))
+        if self._bare and all(type(value) is Tensor and not value.is_nested for value in values):
+            self._shapes = [value.shape for value in values]
 
     def repeats(self, values: Sequence[Any]) -> bool:
         """Whether this call is so like the last that it can skip `Module.__call__` and the checks of its inputs."""
-        return (
-            list(map(type, values)) == self._types
-            and list(map(_shape, values)) == self._shapes
-            and self.watch.holds()
-            and (self._tables is None or self.serves(values))
-        )
+        shapes = [value.shape if type(value) is Tensor and not value.is_nested else None for value in values]
+        return shapes == self._shapes and self.watch.holds() and (self._tables is None or self.serves(values))
 
     def run(self, values: Sequence[Any]) -> Any:
         assert self._code

@@ -29,10 +29,11 @@ def is_followed() -> bool:
 
 
 def current_conditions() -> Conditions:
-    kinds = {"cpu", *[device.type for device in accelerators()[:1]]}
+    kinds = [*[device.type for device in accelerators()[:1]], "cpu"]
+    autocast = next((torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)), None)
     # Hooks and dispatch modes belong to one thread, and `torch.utils.checkpoint` counts on the order of operations.
     serial = internals.saved_tensor_hooks() is not None or internals.in_dispatch_mode()
-    return Conditions(torch.is_grad_enabled(), any(map(torch.is_autocast_enabled, kinds)), serial)
+    return Conditions(torch.is_grad_enabled(), autocast, serial)
 
 
 class Executor(Leaf):

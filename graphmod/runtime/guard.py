@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from graphmod import internals
 from graphmod.analysis import calls, losses
 from graphmod.analysis.forms import Cut
-from graphmod.analysis.trace import UNIT
+from graphmod.analysis.trace import UNIT, Lessons, dtypes_key
 from graphmod.analysis.verdict import Line
 from graphmod.ir.steps import Step
 from graphmod.runtime import exact
@@ -19,15 +19,15 @@ from graphmod.runtime.colocation import colocate
 from graphmod.runtime.randomness import MAY_DRAW, Seed
 from graphmod.runtime.threads import Meeting
 from graphmod.runtime.transfers import broadcast
-from graphmod.tables import map_type
+from graphmod.tables import leaves, map_type
 
 
 class Surprise(BaseException):
     """A step did not do what was proved of it. Its region has changed nothing yet, and can be placed anew."""
 
-    def __init__(self, step: Step, answers: list[Any]) -> None:
+    def __init__(self, step: Step, lessons: Lessons) -> None:
         super().__init__(f"{step.title} did not repeat what it did before")
-        self.step, self.answers = step, answers
+        self.step, self.lessons = step, lessons
 
 
 @dataclass
@@ -39,7 +39,8 @@ class Worker:
     copies: dict[int, torch.Tensor]  # Of the region's weights and buffers, by the id of the original.
     meeting: Meeting
     seed: Seed
-    trail: list[Any] | None
+    trail: list[Any] | None = None
+    autocast: bool = False
 
     @property
     def device(self) -> torch.device:
@@ -66,12 +67,12 @@ class Guard(TorchFunctionMode):
         super().__init__()
         self._worker, self._step, self._copies, self._minutes = worker, step, copies, minutes
         self._script: Iterator[Line] = iter(script)
-        self._answers: list[Any] = []
+        self.lessons = Lessons()
         self._draws = self._meetings = 0
         self._units: list[bool] = []  # For each declared call that is under way, whether it keeps to its shard.
 
     def surprise(self) -> Surprise:
-        return Surprise(self._step, self._answers)
+        return Surprise(self._step, self.lessons)
 
     def finish(self) -> None:
         if next(self._script, None):
@@ -81,9 +82,13 @@ class Guard(TorchFunctionMode):
         name, kwargs = calls.name_of(func), kwargs or {}
         if calls.is_metadata(name):
             return func(self._own(args[0]), *args[1:], **kwargs) if args else func(**kwargs)
+        if name == internals.ASSERT_ALL:
+            return bool(func(*args))
         if name == internals.FLATTEN_RNN:
             return None
         result = self._call(func, name, *map_type(torch.Tensor, self._own, (tuple(args), kwargs)))
+        if self._worker.autocast:
+            self.lessons.dtypes[dtypes_key(name, args, kwargs)] = [each.dtype for each in leaves(result, torch.Tensor)]
         # `original.count += 1` must not put this shard's copy into the original module.
         written = kwargs.get("out", args[0] if args else None)
         return written if result is self._own(written) else result
@@ -107,7 +112,7 @@ class Guard(TorchFunctionMode):
                 return func(*args, **kwargs)
         result = func(*args, **kwargs)
         if name in calls.READS and not self._units:
-            self._answers.append(result)
+            self.lessons.answers.append(result)
         return result
 
     def unit(self, function: Callable[..., Any], local: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

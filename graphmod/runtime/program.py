@@ -1,5 +1,6 @@
 """A module lowered for one form of call, with the stages that have been generated for it."""
 
+import dataclasses
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -15,7 +16,7 @@ from graphmod.analysis.splitting import Batch
 from graphmod.analysis.verdict import Conditions
 from graphmod.caches import Variants
 from graphmod.ir.lowering import Lowering
-from graphmod.ir.steps import Kind, Step
+from graphmod.ir.steps import Kind, Lowered, Step
 from graphmod.ir.structure import Declared, Entry, Ref
 from graphmod.runtime.batches import graph_batches
 from graphmod.runtime.call import Call, Team
@@ -62,6 +63,40 @@ def dissolve(value: Any, function: Callable[[Any], Any]) -> Any:
     return rebuild(value, [dissolve(item, function) for item in items])
 
 
+def _keep_tables_whole(lowered: Lowered, arguments: list[Any]) -> dict[int, Ref]:
+    """Undo the dissolving of a mutable argument that only the user's code reads, and only as a whole.
+
+    That code may add to it, as to a cache. Returns the new input for each such argument, by its place.
+    """
+    kept, lent = {}, lowered.lent_inputs()
+    for place, table in enumerate(arguments):
+        parts = set(leaves(table, Ref))
+        if isinstance(table, Ref | tuple) or not parts <= lent:
+            continue
+        whole = Ref(len(lowered.names))
+
+        def swap(value: Any, table: Any = table, whole: Ref = whole) -> Any:
+            return whole if value is table or (type(value) is type(table) and value == table) else value
+
+        steps = [
+            dataclasses.replace(
+                step, args=tuple(map(swap, step.args)), kwargs={k: swap(v) for k, v in step.kwargs.items()}
+            )
+            if step.kind is Kind.CALL and parts.intersection(step.operands)
+            else step
+            for step in lowered.steps
+        ]
+        if not any(step.kind is Kind.CALL and parts.intersection(step.operands) for step in steps):
+            lowered.steps, lowered.names[whole], kept[place] = (
+                steps,
+                lowered.names[min(parts, key=lambda r: r.index)],
+                whole,
+            )
+            lowered.inputs.append(whole)
+            lowered.parts[whole] = frozenset(parts)
+    return kept
+
+
 def _has_weights(step: Step) -> bool:
     return any(True for module in step.modules for _ in module.parameters())
 
@@ -90,6 +125,7 @@ class Program:
         loss = mode.loss and lowering.child(_unused_name(lowering), mode.loss, output, self.arguments[-1])
         self.lowered, self.watch = lowering.lowered, lowering.watch
         self.lowered.outputs = [output if mode.output else None, loss]
+        self._kept_whole = _keep_tables_whole(self.lowered, self.arguments)
         self._declared = [entry.target for entry in declared or ()]
         self._declared += [Declared()] * (len(arguments) - len(self._declared))
 
@@ -106,6 +142,7 @@ class Program:
         flat: list[Any] = []
         for value in values:
             dissolve(value, flat.append)
+        flat += [values[place] for place in self._kept_whole]
         return dict(zip(self.lowered.inputs, flat, strict=True)) | {
             each.ref: each.read() for each in self.lowered.stored
         }
@@ -138,7 +175,9 @@ class Program:
                 if not any(step is surprise.step for step, _ in stage.layout.region):
                     raise
                 surprises[surprise.step.ref] += 1
-                self.placer.splitter.surprise(surprise.step, surprise.answers, surprises[surprise.step.ref])
+                self.placer.splitter.surprise(
+                    surprise.step, call.conditions, surprise.lessons, surprises[surprise.step.ref]
+                )
                 self._stages.discard(lambda other, failed=stage: other is failed)  # type: ignore[misc]
                 continue
             execution.stages.append(stage)

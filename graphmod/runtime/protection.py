@@ -13,8 +13,9 @@ import torch
 from graphmod import internals
 from graphmod.errors import GraphError
 from graphmod.ir import standard
-from graphmod.ir.steps import Invocation, Step
+from graphmod.ir.steps import Invocation, Lowered, Step, count_readers, private_values
 from graphmod.ir.structure import Ref
+from graphmod.runtime.arguments import Loan
 from graphmod.tables import leaves, map_type
 
 Function = Callable[..., Any]
@@ -34,11 +35,6 @@ def copy_operands(operands: Sequence[Any], places: Collection[int]) -> list[Any]
 
 def on_copies(function: Function, places: Collection[int]) -> Function:
     return (lambda *operands: function(*copy_operands(operands, places))) if places else function
-
-
-def _versions(operands: Sequence[Any], places: Collection[int]) -> list[int]:
-    tensors = [tensor for place in places for tensor in leaves(operands[place], torch.Tensor)]
-    return [internals.version(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 def _noting_errors(title: str, node: weakref.ref[Any], *grads: Any) -> Any:
@@ -67,22 +63,28 @@ def _label_custom_backwards(title: str, result: Any, operands: Sequence[Any]) ->
 class Opaque:
     """A call of the user's own code. Its first call, made on copies, shows whether it writes its operands."""
 
-    def __init__(self, step: Step, exposed: list[int], shared: bool) -> None:
-        self._step, self._call, self._exposed, self._shared = step, Invocation(step), exposed, shared
+    def __init__(self, step: Step, exposed: list[int], lent: list[int], shared: bool) -> None:
+        self._step, self._call, self._exposed, self._lent, self._shared = step, Invocation(step), exposed, lent, shared
         self._modules = step.modules
         self._writes: dict[tuple[bool, ...], bool] = {}
         self._plain_backward: set[tuple[bool, ...]] = set()
 
     def __call__(self, *operands: Any) -> Any:
-        mode = tuple([module.training for module in self._modules])
-        writes, given = self._writes.get(mode), operands
-        if writes is not False:
+        # What the caller lends may be written, unless it needs a gradient: then autograd might refuse.
+        exposed = self._exposed + [place for place in self._lent if getattr(operands[place], "requires_grad", False)]
+        mode = (len(exposed) > len(self._exposed), *[module.training for module in self._modules])
+        writes, given, loan = self._writes.get(mode), operands, None
+        if writes is not False and exposed:
             grad = torch.is_grad_enabled()
             with torch.inference_mode(False), torch.set_grad_enabled(grad):  # Inference tensors count no writes.
-                given = tuple(copy_operands(operands, self._exposed))
-        before = _versions(given, self._exposed)
+                given = tuple(copy_operands(operands, exposed))
+            loan = Loan(operands, given)
+        tensors = [each for place in exposed for each in leaves(given[place], torch.Tensor) if not each.is_inference()]
+        before = list(map(internals.version, tensors))
         result = self._call(*given)
-        self._writes[mode] = wrote = bool(writes) or _versions(given, self._exposed) != before
+        if loan:
+            loan.settle(tensors=False)
+        self._writes[mode] = wrote = bool(writes) or list(map(internals.version, tensors)) != before
         if wrote and writes is False and self._shared:
             raise GraphError(
                 f"{self._step.title} changed its input in place, as it had not before, and other nodes read that value."
@@ -97,10 +99,29 @@ class Opaque:
         return result
 
 
-def protected(step: Step, safe: Collection[Ref], shared: bool) -> Function:
-    """A step's call as a function of its operands, of which it may overwrite only the `safe` ones."""
-    exposed = [place for place, ref in enumerate(step.operands) if ref not in safe]
-    if not step.is_standard():
-        return Opaque(step, exposed, shared)
-    writes = standard.writes_first_operand(step.target, step.args, step.kwargs)
-    return on_copies(Invocation(step), [0] if writes and 0 in exposed else [])
+class Protection:
+    """Knows which values of a lowered graph may be overwritten."""
+
+    def __init__(self, lowered: Lowered) -> None:
+        self._readers = count_readers(lowered.steps, leaves([lowered.outputs, lowered.taps], Ref))
+        self.private = private_values(lowered.steps, self._readers)
+        self.stored = {stored.ref for stored in lowered.stored}
+        self.lent = lowered.lent_inputs()
+
+    def needs_copy(self, step: Step) -> bool:
+        """Whether a standard step would overwrite a value that it must not."""
+        safe = not step.recompute and self.private.issuperset(step.operands[:1])
+        return not safe and standard.writes_first_operand(step.target, step.args, step.kwargs)
+
+    def function(self, step: Step) -> Function:
+        """A step's call, as a function of its operands."""
+        if step.is_standard():
+            return on_copies(Invocation(step), [0] if self.needs_copy(step) else [])
+        safe = self.stored | self.lent | (set() if step.recompute else self.private.intersection(step.operands))
+        places = list(enumerate(step.operands))
+        return Opaque(
+            step,
+            [place for place, ref in places if ref not in safe],
+            [place for place, ref in places if ref in self.lent],
+            any(self._readers[ref] > 1 for ref in step.operands),
+        )

@@ -73,14 +73,15 @@ class ShardCall:
         copies = {id(tensor): worker.copies[id(tensor)] for tensor in originals}
         before = {id(tensor): copies[id(tensor)].clone() for tensor in self.state.updated()}
         # What backward holds must not lead back to the autograd graph, or neither would ever be freed.
-        alone = Worker(worker.index, worker.cut, {}, Meeting(0), worker.seed, None)
-        first = [worker]
+        alone = Worker(worker.index, worker.cut, {}, Meeting(0), worker.seed)
+        first, replicas = [worker], self._replicas[worker.index]
+        settings = replicas.settings(self.state.modules)
 
         def again(*values: Any) -> Any:
             try:
-                return self._run(
-                    alone, originals, copies | {k: old.clone() for k, old in before.items()}, minutes, values
-                )
+                with replicas.rewound(settings):
+                    tensors = copies | {key: old.clone() for key, old in before.items()}
+                    return self._run(alone, originals, tensors, minutes, values)
             except Surprise as surprise:
                 raise RuntimeError(f"{surprise}, so it cannot be recomputed") from None
 
@@ -94,6 +95,8 @@ class ShardCall:
     ) -> Any:
         function, script = self._functions[worker.index], self.verdict.scripts.get(worker.rows)
         guard = Guard(worker, self._step, script or [], copies, minutes)
+        if worker.autocast:
+            guard.lessons.operands = [each.dtype for each in leaves(operands, torch.Tensor) if each.is_floating_point()]
         with self.state.bound(self._replicas[worker.index], originals, copies):
             outer, following.mode = following.mode, guard
             try:
@@ -122,7 +125,7 @@ class Region:
         cut, meeting, seed = self.cut, Meeting(len(self.cut.sizes)), Seed()
 
         def work(index: int) -> Any:
-            worker = Worker(index, cut, copies[index], meeting, seed, call.trail)
+            worker = Worker(index, cut, copies[index], meeting, seed, call.trail, bool(call.conditions.autocast))
             try:
                 return self.code(worker, *[operand[index] for operand in operands])
             except Exception as error:

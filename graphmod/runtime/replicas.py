@@ -13,6 +13,14 @@ from graphmod.analysis.mirror import Mirrors, mirror
 from graphmod.analysis.verdict import Verdict, holder, tensor_places
 from graphmod.runtime.transfers import broadcast, move
 
+Settings = list[tuple[dict[str, Any], dict[str, Any]]]  # Each replica's `__dict__`, with a copy of it.
+
+
+def _install(settings: Settings) -> None:
+    for state, contents in settings:
+        state.clear()
+        state.update(contents)
+
 
 class Replicas:
     """One worker's mirrors."""
@@ -27,6 +35,20 @@ class Replicas:
             for module in verdict.step.modules:
                 mirror(module, self.mirrors)
             self._settings.update(dict.fromkeys(map(id, modules), verdict.settings))
+
+    def settings(self, modules: Sequence[nn.Module]) -> Settings:
+        """How the replicas of these modules are now."""
+        return [(vars(self.of(module)), dict(vars(self.of(module)))) for module in modules]
+
+    @contextlib.contextmanager
+    def rewound(self, settings: Settings) -> Iterator[None]:
+        """Put replicas back as they were for a while, whatever calls have come since."""
+        present = [(state, dict(state)) for state, _ in settings]
+        try:
+            _install(settings)
+            yield
+        finally:
+            _install(present)
 
     def of(self, module: nn.Module) -> nn.Module:
         return self.mirrors[id(module)][1]

@@ -1,7 +1,6 @@
 """Generating the fx code of a stage: its scatters, its region, and its gathers and whole steps."""
 
 import operator
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -12,14 +11,15 @@ from graphmod.analysis.forms import Axis, Count, Form
 from graphmod.analysis.splitting import Decision
 from graphmod.errors import count
 from graphmod.ir.codegen import Builder, Code
-from graphmod.ir.steps import Kind, Step, count_readers, private_values
+from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.runtime.call import Team, gather, send
 from graphmod.runtime.placement import Layout, Placer
+from graphmod.runtime.protection import Protection
 from graphmod.runtime.region import Region, ShardCall, own_rows, with_reduce
 from graphmod.runtime.replicas import broadcast_and_reduce
 from graphmod.runtime.shards import scatter
-from graphmod.runtime.whole import WholeCall, leave_table, local_call, tap
+from graphmod.runtime.whole import WholeCall, leave_table, on_loan, tap
 from graphmod.tables import Leaf, leaves
 from graphmod.text import printable
 
@@ -64,9 +64,7 @@ class StageWriter:
         lowered = placer.lowered
         self._placer, self._team, self._borrowed, self._names = placer, team, borrowed, lowered.names
         kept = leaves([lowered.outputs, lowered.taps], Ref)
-        self._readers: Counter[Ref] = count_readers(lowered.steps, kept)
-        self._private = private_values(lowered.steps, self._readers)
-        self._stored = {stored.ref for stored in lowered.stored}
+        self._protection = Protection(lowered)
         self._whole: dict[Ref, WholeCall] = {}
         self.last_read = {ref: place for place, step in enumerate(lowered.steps) for ref in step.reads}
         self.last_read |= dict.fromkeys(kept, len(lowered.steps))
@@ -111,15 +109,20 @@ class StageWriter:
             whole = self._whole_call(step)
             device = builder.call(whole, name, *operands, path=".device", result=f"{name}_device")
             extra = [True] if whole.keeps_lengths else []
-            fetched = [
-                builder.function(
-                    gather if ref in split else send, call, value, device, *extra, name=f"{value.name}_here"
+            lent = [place for place, ref in enumerate(step.operands) if ref in self._protection.lent]
+            fetched = list(operands)
+            for place, (ref, value) in enumerate(zip(step.operands, operands, strict=True)):
+                if place not in lent:
+                    move = gather if ref in split else send
+                    fetched[place] = builder.function(move, call, value, device, *extra, name=f"{value.name}_here")
+                    builder.attribute_to(step, fetched[place], [value])
+            if lent:
+                node = builder.function(
+                    on_loan, builder.attribute(whole, name), call, device, lent, *fetched, name=name
                 )
-                for ref, value in zip(step.operands, operands, strict=True)
-            ]
-            for transfer, value in zip(fetched, operands, strict=True):
-                builder.attribute_to(step, transfer, [value])
-            node = builder.attribute_to(step, builder.call(whole, name, call, device, *fetched), fetched)
+            else:
+                node = builder.call(whole, name, call, device, *fetched)
+            builder.attribute_to(step, node, fetched)
         if step.kind is not Kind.CALL and split.intersection(step.operands):
             split.add(step.ref)
         builder.values[step.ref] = node
@@ -129,10 +132,10 @@ class StageWriter:
             placer = self._placer
             self._whole[step.ref] = WholeCall(
                 step,
-                local_call(step, self._readers, self._private, self._stored),
+                self._protection.function(step),
                 placer.pins.get(step.pin or ""),
                 placer.tables[step.table] if step.table else placer.devices,
-                [place for place, ref in enumerate(step.operands) if ref in self._stored],
+                [place for place, ref in enumerate(step.operands) if ref in self._protection.stored],
                 step.ref in self._borrowed,
             )
         return self._whole[step.ref]
@@ -174,7 +177,7 @@ class StageWriter:
                     node = inner.function(own_rows, worker, node, inner.attribute(missing, "axes"))
                 operands.append(node)
             # What came from outside must stay as it is, in case the region has to run again.
-            safe = set() if step.recompute else self._private & inside
+            safe = set() if step.recompute else self._protection.private & inside
             copied = [place for place, ref in enumerate(step.operands) if ref in decision.verdict.overwrites - safe]
             calls.append(shard_call := ShardCall(decision.verdict, cut, self._team.replicas(cut), copied))
             name = step.origin.name

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,24 +13,15 @@ from graphmod.analysis.forms import Form
 from graphmod.analysis.verdict import pads_with_zeros
 from graphmod.devices import CPU, accelerators
 from graphmod.ir.steps import Step
-from graphmod.ir.structure import Ref
+from graphmod.runtime.arguments import Loan
 from graphmod.runtime.call import Call, gather, mark_trail
 from graphmod.runtime.colocation import Colocation
-from graphmod.runtime.protection import Function, protected
+from graphmod.runtime.protection import Function
 from graphmod.runtime.recompute import recomputed
 from graphmod.runtime.shards import Shards
 from graphmod.runtime.threads import on_device
 from graphmod.runtime.transfers import move
 from graphmod.tables import leaves, map_leaves
-
-
-def local_call(step: Step, readers: Counter[Ref], safe: set[Ref], stored: set[Ref]) -> Function:
-    """A step as a function of its operands. It may overwrite those that are `safe`, and a graph's `stored` tensors."""
-    shared = any(readers[ref] > 1 for ref in step.operands)
-    writable = set() if step.recompute else {ref for ref in step.operands if ref in safe}
-    if not step.is_standard():
-        writable |= stored.intersection(step.operands)
-    return protected(step, writable, shared)
 
 
 def tap(value: Any) -> Any:
@@ -45,6 +35,19 @@ def tap(value: Any) -> Any:
         return leaf.view_as(leaf) if leaf.layout is torch.strided and not leaf.is_nested else leaf.clone()
 
     return map_leaves(alias, value)
+
+
+def on_loan(step: "WholeCall", call: Call, device: torch.device, places: list[int], *operands: Any) -> Any:
+    """Run a step that may change the caller's arguments, which are at `places` and have yet to be sent."""
+    grad, sent = torch.is_grad_enabled(), list(operands)
+    with torch.inference_mode(False), torch.set_grad_enabled(grad):  # Inference tensors count no writes.
+        for place in places:
+            sent[place] = gather(call, operands[place], device, step.keeps_lengths)
+    loan = Loan(list(operands), sent)
+    result = step(call, device, *sent)
+    for tensor in loan.settle(tensors=True):
+        call.sent.pop(tensor, None)
+    return result
 
 
 def leave_table(call: Call, value: Any, batch: Any) -> Any:

@@ -1,7 +1,10 @@
 """What a user's code does besides computing: its state, hooks, own backward and changes of mind."""
 
 import copy
+import functools
+import itertools
 import os
+import queue
 import random
 
 import numpy
@@ -295,3 +298,159 @@ def test_a_scripted_module_runs_whole(devices):
     reference[1].load_state_dict(scripted.state_dict())
     assert_same_call(model, reference, torch.randn(8, 3))
     assert_ran_whole(model, "scripted")
+
+
+@functools.lru_cache
+def cached_eye(size, device):
+    return torch.eye(size, device=device, dtype=torch.float64)
+
+
+def test_analysis_leaves_no_stand_in_in_a_cache(devices):
+    cached_eye.cache_clear()
+    module = Function(lambda x: x @ cached_eye(3, x.device))
+    x = gm.Input(3)
+    model = gm.parallelize(gm.Graph(x, x >> module), devices=devices, strategy="data")
+    for each in (module, model, model, module):
+        assert_close(each(batch := torch.randn(8, 3)), batch)
+
+
+def test_a_stand_in_that_cannot_be_recalled_fails_loudly():
+    hidden = queue.SimpleQueue()
+    gm.Input(3) >> Function(lambda x: hidden.put(torch.eye(3)) or x)
+    with pytest.raises(RuntimeError, match="holds no data"):
+        torch.ones(3) @ hidden.get()
+
+
+def test_modules_are_still_told_apart_by_identity(devices):
+    def build():
+        torch.manual_seed(1)
+        layers = nn.ModuleList(nn.Linear(3, 3) for _ in range(2))
+        skipping = Function(
+            lambda self, x: sum(layer(x) for layer in self.layers if layer in self.on), layers=layers, on=[layers[0]]
+        )
+        net = between_linears(skipping)
+        for layer in (net[0], net[2]):
+            layer.register_forward_hook(lambda module, _, output: output * 2 if module is net[0] else None)
+        return net
+
+    assert_same_call(gm.parallelize(build(), devices=devices, strategy="data"), build(), torch.randn(8, 3))
+
+
+def scheduled():
+    steps = itertools.count(1)
+    return Function(lambda x: x * next(steps))
+
+
+def counted_by_a_log():
+    log = []
+    return Function(lambda x: log.append(1) or x * len(log))
+
+
+def seeded():
+    def add_fixed_noise(x):
+        torch.manual_seed(0)
+        return x + torch.randn(x.shape).to(x.device)
+
+    return Function(add_fixed_noise)
+
+
+@pytest.mark.parametrize("build", [scheduled, counted_by_a_log, seeded])
+def test_state_outside_a_module_moves_on_once_for_each_call(build, devices):
+    model, reference = gm.parallelize(build(), (torch.ones(8, 3),), devices=devices, strategy="data"), build()
+    for _ in range(3):
+        assert_close(model(torch.ones(8, 3)), reference(torch.ones(8, 3)))
+
+
+def into_tensor(self, x, cache):
+    cache[:, 1] = cache[:, 0] + self.linear(x).detach()
+    cache[:, 0] += 1
+    return cache.sum(1)
+
+
+def into_list(self, x, cache):
+    cache.append(self.linear(x).detach())
+    return torch.stack(cache).sum(0)
+
+
+def into_dict(self, x, cache):
+    cache["calls"] += 1
+    cache["sum"] = cache["sum"] + self.linear(x).detach()
+    return cache["sum"] * cache["calls"]
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing to split")
+@pytest.mark.parametrize("way", ["single", "data", "table", "graph"])
+@pytest.mark.parametrize(
+    ("function", "empty"),
+    [
+        (into_tensor, lambda: torch.zeros(8, 2, 3)),
+        (into_list, list),
+        (into_dict, lambda: {"calls": 0, "sum": torch.zeros(8, 3)}),
+    ],
+    ids=["tensor", "list", "dict"],
+)
+def test_a_cache_that_the_caller_passes_in_is_updated(function, empty, way, devices):
+    reference = Function(function, linear=nn.Linear(3, 3))
+    model = copy.deepcopy(reference)
+    if way == "graph":
+        model = gm.Graph(inputs := [gm.Input(), gm.Input()], gm.apply(model, *inputs))
+    else:
+        model = (
+            gm.DataParallelTable(model, devices)
+            if way == "table"
+            else gm.parallelize(model, devices=devices, strategy=way)
+        )
+    ours, theirs = empty(), empty()
+    for _ in range(3):
+        x = torch.randn(8, 3)
+        assert_close((model(x, ours), ours), (reference(x, theirs), theirs))
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda keys, queries: torch._foreach_lerp_(keys, queries, 0.1),
+        lambda keys, queries: [torch.lerp(k, q, 0.1, out=k) for k, q in zip(keys, queries, strict=True)],
+        lambda keys, queries: [setattr(k, "data", k.lerp(q, 0.1)) for k, q in zip(keys, queries, strict=True)],
+    ],
+    ids=["foreach", "out", "data"],
+)
+def test_a_node_that_starts_to_run_whole_updates_weights_on_all_their_owners(update, devices):
+    def momentum(self, x):
+        if self.updating:
+            with torch.no_grad():
+                update(list(self.key.parameters()), list(self.query.parameters()))
+        return self.query(x) + self.key(x)
+
+    module = Function(momentum, query=between_linears(nn.Tanh()), key=between_linears(nn.Tanh()), updating=False)
+    model, reference = parallel_pair(module, devices, torch.randn(8, 3))
+    owners = [weight.device for weight in model.parameters()]
+    module.updating = reference.updating = True
+    assert_same_call(model, reference, torch.randn(8, 3))
+    assert [weight.device for weight in model.parameters()] == owners and len(set(owners)) == len(set(devices))
+
+
+@pytest.mark.parametrize("example", [False, True])
+def test_a_node_that_checkpoints_only_in_training_keeps_its_weights_together(example, devices):
+    def block(self, x):
+        return checkpoint(lambda x: x + self.inner(x), x, use_reentrant=False) if self.training else self.inner(x)
+
+    module = Function(block, inner=nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))).eval()
+    model, reference = parallel_pair(module, devices, *[torch.randn(8, 3)] * example)
+    assert_same_call(model.train(), reference.train(), torch.randn(8, 3))
+
+
+def test_code_that_looks_at_dtypes_stays_split_under_autocast(workers):
+    def masked(self, x):
+        for _ in range(12):
+            scores = self.linear(x)
+            x = scores.masked_fill(x > 1, torch.finfo(scores.dtype).min).softmax(1) + x.float()
+        return x
+
+    devices = [workers(1)[0]] * 2
+    model, reference = parallel_pair(Function(masked, linear=nn.Linear(3, 3).float()), devices)
+    x = torch.rand(8, 3, device=devices[0]).float()
+    for enabled in (True, False, True):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=enabled):
+            assert_close(model(x), reference.to(x.device)(x), 2e-2 if enabled else 1e-5)
+        assert_wholly_split(model, 2)

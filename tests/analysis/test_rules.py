@@ -3,6 +3,7 @@
 Every size of the input is 4, like the number of rows, so that no shape can tell which axis is the batch.
 """
 
+import numpy
 import pytest
 import torch
 from torch.nn import functional as F
@@ -79,6 +80,8 @@ ROW_WISE = {
     "fourier": lambda x: torch.fft.irfft(torch.fft.rfft(x).conj() * 2j),
     "distances": lambda x: F.cosine_similarity(x, x.flip(1), dim=1) + torch.cdist(x, W[None])[:, 0],
     "loss for each row": lambda x: F.cross_entropy(x, x.argmin(1), reduction="none"),
+    "a distribution": lambda x: torch.distributions.Normal(x, x.exp()).log_prob(x.flip(1)),
+    "a constant from NumPy": lambda x: x + torch.from_numpy(numpy.arange(4.0)),
     "no_grad inside": lambda x: x * torch.no_grad()(torch.sign)(x) + x.detach(),
     "a size that is returned": lambda x: (x * 2, x.shape[0], x.shape[1]),
 }
@@ -132,6 +135,8 @@ MIXING = {
     "filling with the batch size": lambda x: x + torch.full((len(x), 1, 1), float(len(x))),
     "a tensor of the batch size": lambda x: x + torch.tensor(len(x)),
     "row numbers": lambda x: x + torch.arange(len(x)).view(-1, 1, 1),
+    "row numbers with a new axis": lambda x: x + torch.arange(len(x))[:, None, None],
+    "a constant from NumPy, of the batch size": lambda x: x + torch.from_numpy(numpy.array([len(x)])),
     "ramp": lambda x: x + torch.linspace(0, 1, len(x)).view(-1, 1, 1),
     "table cut to the batch": lambda x: x + W[: len(x), None],
     "branch on the batch size": lambda x: x * 2 if len(x) > 3 else x * 3,
@@ -162,3 +167,14 @@ def test_operations_that_mix_rows_run_whole(name, workers):
         model, reference = parallel_pair(Function(MIXING[name]), workers(count))
         assert_same_call(model, reference, torch.randn(4, 4, 4))
         assert_ran_whole(model)
+
+
+def test_a_write_to_what_is_a_copy_of_the_batch_but_a_view_of_one_row(workers):
+    def bump_last(x):
+        last = (hidden := x * 2)[:, -1].contiguous()
+        last += 1
+        return hidden, last
+
+    model, reference = parallel_pair(Function(bump_last), workers(4))
+    for rows in (8, 5):
+        assert_same_call(model, reference, torch.randn(rows, 4, 4))

@@ -109,3 +109,17 @@ def test_a_graph_inside_a_table_can_be_edited(graph, parts, devices):
 def test_an_edit_that_cannot_work_is_refused(edit, message, graph):
     with pytest.raises(gm.GraphError, match=message):
         edit(graph)
+
+
+def test_a_new_graph_can_be_built_on_nodes_that_were_looked_up(graph, parts):
+    head = nn.Linear(3, 1)
+    transfer = gm.Graph(graph.find_node("x"), graph.find_node("block.hidden") >> head)
+    assert_close(transfer(x := torch.randn(4, 3)), head(parts["first"](parts["stem"](x)).tanh()))
+
+
+def test_an_edit_that_would_lose_a_graphs_hook_is_refused(graph):
+    graph.block.register_forward_hook(lambda *call: call[2] * 2)
+    for edit in (lambda: graph.remove("block.hidden"), lambda: graph.subgraph(outputs="block.hidden")):
+        with pytest.raises(gm.GraphError, match="would lose them"):
+            edit()
+    assert graph.remove("stem").block is graph.block

@@ -157,6 +157,7 @@ def overwrite_saved(x):
         (Broken.apply, FloatingPointError, "run"),
         (Broken.apply, FloatingPointError, "step"),
         (overwrite_saved, RuntimeError, "run"),
+        (lambda x: torch.igamma(x.exp(), x.detach().exp()), NotImplementedError, "run"),
         (overwrite_saved, RuntimeError, "step"),
     ],
 )

@@ -321,3 +321,38 @@ def test_nodes_are_named_after_variables():
     kept = (hidden >> nn.Linear(2, 2)).annotate("head")
     gm.name_nodes(locals())
     assert list(gm.Graph(x, kept).find_nodes()) == ["x", "hidden", "head"]
+
+
+def test_a_size_that_only_looks_fixed_at_small_lengths_is_free():
+    frames = gm.Input((1, None)) >> nn.Conv1d(1, 2, 400, 160, 200)
+    assert frames.shape == (None, 2, None) and frames[:, :, ::128].shape == (None, 2, None)
+    a, b = gm.Input((None, 4)), gm.Input((None, 4))
+    assert b[:, a.shape[1] :].shape == (None, None, 4) and a.shape != a[:, 1:].shape
+    assert (frames.flatten(1) >> nn.LazyLinear(3)).spec is None
+    assert a.view(a.shape[0], a.shape[1] // 13, 13, 4).spec is None
+
+
+@pytest.mark.parametrize(
+    "statement", [lambda y: y[:, 0].zero_(), lambda y: F.relu(y, inplace=True), lambda y: y.data.clamp_(0, 1)]
+)
+def test_an_in_place_statement_through_a_view_is_not_dropped_either(statement):
+    x = gm.Input(3)
+    statement(y := x * 2)
+    with pytest.raises(gm.GraphError, match="in-place call"):
+        gm.Graph(x, y)
+
+
+def test_a_value_computed_from_a_parameter_must_be_a_node():
+    x, log_scale = gm.Input(2), nn.Parameter(torch.zeros(2))
+    with pytest.raises(gm.GraphError, match=r"gm\.apply\(torch\.exp, parameter\)"):
+        x * log_scale.exp()
+    graph = gm.Graph(x, x * gm.apply(torch.exp, log_scale))
+    for _ in range(2):
+        graph(torch.ones(3, 2)).sum().backward()
+    assert_close(log_scale.grad, torch.full((2,), 6.0))
+
+
+def test_a_modules_buffer_stays_that_buffer_as_an_operand():
+    x, norm = gm.Input(2), nn.BatchNorm1d(2, momentum=1.0)
+    graph = gm.Graph(x, (x >> norm) * 0 + norm.running_mean).float()
+    assert_close(graph(batch := torch.randn(4, 2).float())[0], batch.mean(0), 1e-6)

@@ -153,3 +153,16 @@ def test_after_running_out_of_memory_a_smaller_batch_works(rows, where, sim):
         gc.enable()
     model.zero_grad()
     assert_same_call(model, reference, x)
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("strategy", ["single", "data"])
+def test_recomputation_uses_the_settings_of_its_forward_pass(strategy, devices):
+    reference = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LeakyReLU(0.5), nn.Linear(4, 4))
+    module, x, batch = copy.deepcopy(reference), gm.Input(4), torch.randn(8, 4)
+    model = gm.parallelize(gm.Graph(x, (x >> module).recompute()), devices=devices, strategy=strategy)
+    for runner, layers in ((model, module), (reference, reference)):
+        first = runner(batch)
+        layers[2].negative_slope = 0.1
+        (first + runner.eval()(batch)).square().sum().backward()
+    assert_close(list(gradients(model).values()), list(gradients(reference).values()))
