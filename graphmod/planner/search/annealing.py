@@ -1,142 +1,107 @@
 """Improving a placement by simulated annealing, moving clusters first and single units last."""
 
 import math
-from collections import Counter
 from random import Random
 
 from graphmod.planner.search.budget import Budget
 from graphmod.planner.search.merging import coarsen
-from graphmod.planner.search.problem import Placement, Problem, Score
+from graphmod.planner.search.problem import Placement, Problem
+from graphmod.planner.search.walk import Walk
 
 SWEEPS = 60
-"""Moves tried for each unit, at each level of a cycle."""
-POWERS = (4, 8, 16)
-HEAT = (0.002, 0.1)
+"""Moves tried for each unit, at each level of clusters."""
+SWAPS = 0.2
+"""The share of moves that exchange two units, which gets past devices too full or too busy to take one more."""
+COOLING = 0.1
+"""The heat at the end of a level, as a share of that at its start."""
+
+# No one choice suits all graphs, so each cycle draws its own from these ranges.
 CLUSTER = (0.05, 0.6)
-COOL = 0.1
-PEN = 2.0
+"""The most time in a cluster, as a share of the peak."""
+HEAT = (0.002, 0.1)
+POWER = (4, 16)
+PENALTY = (1, 16)
+"""The energy of overflowing by a whole device."""
 
 
 def cycle(problem: Problem, placement: Placement, random: Random, budget: Budget) -> Placement:
-    """Cluster the units of each device, then anneal at each level of clusters, cooler as they get finer.
+    """Cluster the units of each device, then anneal at each level of clusters, cooler as they get finer."""
+    scale, devices = max(1, *problem.loads(placement)), problem.to_nodes(placement)
+    levels = _levels(problem, devices, _between(random, *CLUSTER) * scale, random, budget)
+    power, penalty = round(_between(random, *POWER)), _between(random, *PENALTY) / (problem.capacity or 1)
+    # Where each device has many clusters, each changes the energy less.
+    heat = _between(random, *HEAT) * min(1, 8 * problem.devices / len(levels[-1]))
+    sweeps = min(SWEEPS, budget.left / sum(_steps_a_move(level) * len(level) for level in levels))
+    for level in reversed(levels):
+        moves = max(0, math.ceil(sweeps * len(level)))
+        walk = Walk(level, level.from_nodes(devices), scale, power, penalty)
+        _anneal(walk, moves, heat, random)
+        devices = level.to_nodes(walk.best)
+        budget.spend(moves * _steps_a_move(level) + 2 * level.size + 100)
+        heat *= COOLING ** (1 / len(levels)) / 2
+    return problem.from_nodes(devices)
 
-    The clusters, the heat and the shape of the energy are drawn afresh, as no one choice suits all graphs.
-    """
-    scale = max(1, *problem.loads(placement))
-    heaviest = _between(random, *CLUSTER) * scale
-    levels, devices = [problem], problem.to_nodes(placement)
+
+def _levels(problem: Problem, devices: list[int], heaviest: float, random: Random, budget: Budget) -> list[Problem]:
+    """`problem`, then ever coarser ones, each about half the size of the last."""
+    levels, finer = [problem], problem
     while not budget.spent:
-        finer = levels[-1]
         coarser = coarsen(finer, finer.from_nodes(devices), heaviest, random)
         budget.spend(4 * finer.size)
         if len(coarser) > 0.95 * len(finer):
             break
-        levels.append(coarser)
-    chosen = [problem]
-    for level in levels:
-        if len(level) <= 0.6 * len(chosen[-1]):
-            chosen.append(level)
-
-    power = POWERS[int(random.random() * len(POWERS))]
-    heat = _between(random, *HEAT) * min(1, 8 * problem.devices / len(chosen[-1]))
-    cooling = COOL ** (1 / len(chosen)) / 2
-    sweeps = min(SWEEPS, budget.left / sum(_price(level) * len(level) for level in chosen))
-    for level in reversed(chosen):
-        moves = max(0, math.ceil(sweeps * len(level)))
-        devices = level.to_nodes(anneal(level, level.from_nodes(devices), moves, scale, heat, power, random))
-        budget.spend(moves * _price(level) + 2 * level.size + 100)
-        heat *= cooling
-    return problem.from_nodes(devices)
+        if len(coarser) <= 0.6 * len(levels[-1]):
+            levels.append(coarser)
+        finer = coarser
+    return levels
 
 
 def _between(random: Random, low: float, high: float) -> float:
     return low * math.pow(high / low, random.random())
 
 
-def _price(problem: Problem) -> float:
-    """The work of trying one move."""
-    return 2 + 0.15 * problem.size / len(problem)
+def _steps_a_move(problem: Problem) -> float:
+    return 2.5 + 0.2 * problem.size / len(problem)
 
 
-def anneal(
-    problem: Problem, start: Placement, moves: int, scale: int, heat: float, power: int, random: Random
-) -> Placement:
-    """The best placement met in `moves` tries to move one unit.
-
-    The peak ignores every device but one, so the walk follows a smooth energy instead: the sum over devices of
-    `(load / scale) ** power / power`, and a penalty for memory beyond the capacity.
-    """
-    place, loads, usage = list(start), problem.loads(start), problem.usage(start)
-    time, memory, capacity, devices = problem.time, problem.memory, problem.capacity, problem.devices
-    before, after = problem.predecessors, problem.successors
-    pairs, shared = _links(problem, start)
-    penalty = PEN / capacity if capacity else 0.0
-    best, record = start, problem.score(start)
-    overflow = record.overflow
-    draw, size, cooling = random.random, len(problem), COOL ** (1 / max(moves, 1))
-
+def _anneal(walk: Walk, moves: int, heat: float, random: Random) -> None:
+    problem, place, draw = walk.problem, walk.place, random.random
+    size, cooling = len(problem), COOLING ** (1 / max(moves, 1))
+    by_size = sorted(range(size), key=(problem.memory if walk.overfull else problem.time).__getitem__)
     for _ in range(moves):
         heat *= cooling
-        unit = int(draw() * size)
-        old, mine = place[unit], pairs[unit]
-        if before[unit] or after[unit]:
-            low = max([place[other] for other in before[unit]], default=0)
-            high = min([place[other] for other in after[unit]], default=devices - 1)
-        else:
-            low, high = 0, devices - 1
+        rank = int(draw() * size)
+        unit = by_size[rank]
+        low, high = walk.span(unit)
         if low == high:
             continue
-        new = place[mine[int(draw() * len(mine))][0]] if mine else old
+        old, allowance = place[unit], -heat * math.log(1 - draw())
+        if draw() < SWAPS:
+            partner = by_size[rank - int(size ** draw())]  # Most often one of much the same size.
+            if low <= place[partner] <= high and place[partner] != old:
+                _try_swap(walk, unit, partner, allowance)
+            continue
+        pairs = walk.pairs[unit]
+        new = place[pairs[int(draw() * len(pairs))][0]] if pairs and draw() < 0.8 else old
         if new == old or not low <= new <= high:
             new = low + int(draw() * (high - low))
             new += new >= old
-
-        left, joined = loads[old] - time[unit], loads[new] + time[unit]
-        for other, cost in mine:
-            there = place[other]
-            left += cost if there == old else -cost
-            joined += -cost if there == new else cost
-        for cost, others, held in shared[unit]:
-            staying, waiting = held[old] - 1, held.get(new, 0)
-            left += cost * ((staying > 0) - (staying < others))
-            joined += cost * ((waiting < others) - (waiting > 0))
-        rise = (left / scale) ** power + (joined / scale) ** power
-        rise = (rise - (loads[old] / scale) ** power - (loads[new] / scale) ** power) / power
-        spill = 0.0
-        if need := memory[unit]:
-            if (excess := usage[new] + need - capacity) > 0:
-                spill = min(need, excess)
-            if (excess := usage[old] - capacity) > 0:
-                spill -= min(need, excess)
-            rise += penalty * spill
-        if rise > 0 and (rise > 20 * heat or draw() > math.exp(-rise / heat)):
-            continue
-
-        place[unit], loads[old], loads[new] = new, left, joined
-        usage[old] -= need
-        usage[new] += need
-        for _, _, held in shared[unit]:
-            held[old] -= 1
-            held[new] = held.get(new, 0) + 1
-        if spill:
-            overflow = overflow + spill if max(usage) > capacity else 0.0
-        if overflow < record.overflow or (overflow == record.overflow and joined < record.peak > max(loads)):
-            best, record = list(place), Score(overflow, max(loads))
-    return best
+        rise, left, joined = walk.weigh(unit, new)
+        if rise <= allowance:
+            walk.move(unit, new, left, joined)
+            walk.keep_if_best()
 
 
-def _links(
-    problem: Problem, placement: Placement
-) -> tuple[list[list[tuple[int, int]]], list[list[tuple[int, int, dict[int, int]]]]]:
-    """For each unit, its nets of two ends as (other end, cost), and the rest as (cost, other ends, ends by device)."""
-    pairs: list[list[tuple[int, int]]] = [[] for _ in placement]
-    shared: list[list[tuple[int, int, dict[int, int]]]] = [[] for _ in placement]
-    for cost, units in problem.nets:
-        if len(units) == 2:
-            pairs[units[0]].append((units[1], cost))
-            pairs[units[1]].append((units[0], cost))
-        else:
-            link = (cost, len(units) - 1, dict(Counter(placement[unit] for unit in units)))
-            for unit in units:
-                shared[unit].append(link)
-    return pairs, shared
+def _try_swap(walk: Walk, unit: int, partner: int, allowance: float) -> None:
+    old, new = walk.place[unit], walk.place[partner]
+    loads = walk.loads[new], walk.loads[old]
+    first, left, joined = walk.weigh(unit, new)
+    walk.move(unit, new, left, joined)
+    low, high = walk.span(partner)
+    if low <= old <= high:
+        second, left, joined = walk.weigh(partner, old)
+        if first + second <= allowance:
+            walk.move(partner, old, left, joined)
+            walk.keep_if_best()
+            return
+    walk.move(unit, old, *loads)

@@ -1,6 +1,6 @@
 """Topological orders of the units, and the best cuts of one order into stages."""
 
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import accumulate
@@ -61,24 +61,6 @@ def _by_rank(problem: Problem, rank: Sequence[float]) -> list[int]:
             if not waiting[other]:
                 heappush(ready, (rank[other], other))
     return order
-
-
-def pack(problem: Problem) -> Placement:
-    """Fill one device after another with the largest ready unit that fits. The last takes the rest, fit or not."""
-    waiting = [len(others) for others in problem.predecessors]
-    ready = sorted((problem.memory[unit], unit) for unit, others in enumerate(waiting) if not others)
-    placement = [problem.devices - 1] * len(problem)
-    for device in range(problem.devices - 1):
-        room = problem.capacity
-        while fitting := bisect_right(ready, (room, len(problem))):
-            memory, unit = ready.pop(fitting - 1)
-            placement[unit] = device
-            room -= memory
-            for other in problem.successors[unit]:
-                waiting[other] -= 1
-                if not waiting[other]:
-                    insort(ready, (problem.memory[other], other))
-    return placement
 
 
 def cut_evenly(problem: Problem, order: list[int]) -> Placement:

@@ -10,15 +10,18 @@ from graphmod.planner.search.annealing import cycle
 from graphmod.planner.search.budget import Budget
 from graphmod.planner.search.lattice import Lattice, list_prefixes
 from graphmod.planner.search.merging import absorb, condense
-from graphmod.planner.search.orders import cut_evenly, cut_order, orders, pack
+from graphmod.planner.search.orders import cut_evenly, cut_order, orders
+from graphmod.planner.search.packing import pack_memory, pack_time
 from graphmod.planner.search.problem import Arc, Placement, Problem
 
 ORDER_STEPS = 2.5e6
 EXACT_STEPS = 4e6
 CONTIGUOUS_STEPS = 2e6
-FREE_STEPS = 10e6
+FREE_STEPS = 6e6
 STEPS_A_UNIT = 1 / 50
 """The share of an annealing budget that each unit earns, so that small graphs are quick."""
+DETOUR = 1.02
+"""Annealing may go on from a placement this much slower than the best, to get out of a dead end."""
 
 
 class Best:
@@ -42,7 +45,8 @@ def search(grouped: Problem, hints: list[Arc], contiguous: bool) -> Best:
     best = _search_contiguous(grouped, hints)
     if not contiguous:
         problem = absorb(replace(grouped, arcs=[]))
-        best.offer(problem, pack(problem))
+        best.offer(problem, pack_memory(problem))
+        best.offer(problem, pack_time(problem))
         best.proved = _solve(problem, best, Budget(EXACT_STEPS / 2))
         if not best.proved:
             _anneal(problem, best, FREE_STEPS)
@@ -51,7 +55,8 @@ def search(grouped: Problem, hints: list[Arc], contiguous: bool) -> Best:
 
 def _search_contiguous(grouped: Problem, hints: list[Arc]) -> Best:
     guided = problem = absorb(condense(grouped))
-    best = Best(problem, pack(problem))
+    best = Best(problem, pack_memory(problem))
+    best.offer(problem, pack_time(problem))
     ordering, exact = Budget(ORDER_STEPS), Budget(EXACT_STEPS)
     if hints:
         # Units that no arc holds double the prefixes each, and have no natural place in an order. Hints give them one.
@@ -109,5 +114,5 @@ def _anneal(problem: Problem, best: Best, steps: float) -> None:
         found = cycle(problem, current, random, budget)
         best.offer(problem, found)
         score = problem.score(found)
-        if score.overflow <= best.score.overflow and score.peak <= best.score.peak * 1.02:
+        if score.overflow <= best.score.overflow and score.peak <= best.score.peak * DETOUR:
             current = found
