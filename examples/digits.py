@@ -53,7 +53,9 @@ def main() -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // 2))  # Each worker takes half of the cores.
 
     digits = load_digits()
-    parts = train_test_split(digits.images.astype("float32") / 16, digits.target, stratify=digits.target, random_state=0)
+    parts = train_test_split(
+        digits.images.astype("float32") / 16, digits.target, stratify=digits.target, random_state=0
+    )
     images, test_images, labels, test_labels = map(torch.as_tensor, parts)
 
     graph, example = build(), inputs_of(images[:BATCH])

@@ -40,6 +40,7 @@ class NeedsInput(BaseException):
 class Outcome:
     result: Any = None
     error: BaseException | None = None
+    raised_in: str = ""  # The file in which the error arose.
     wrote: str | None = None  # Python state that the call changed, and that was put back.
     surroundings_hold: Callable[[], bool] = lambda: True
     seeds: bool = False  # Its code may set the seed of PyTorch's generators.
@@ -129,10 +130,8 @@ def try_call(
         try:
             attempt()
         except BaseException as error:
-            outcome.error = link = error
-            while link:  # Their frames hold stand-ins.
-                traceback.clear_frames(link.__traceback__)
-                link = link.__context__  # type: ignore[assignment]
+            outcome.error, outcome.raised_in = error, traceback.extract_tb(error.__traceback__)[-1].filename
+            error.__traceback__ = error.__context__ = error.__cause__ = None  # Their frames hold stand-ins.
 
     _in_fresh_thread(guarded)
     mode.release()

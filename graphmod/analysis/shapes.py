@@ -12,7 +12,6 @@ import itertools
 import math
 import os
 import re
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -175,12 +174,11 @@ def _widths(lazy: NeedsInput) -> Any:
     return [shape[1:2] if standard else shape[1:] for shape in shapes]
 
 
-def _is_mistake(error: BaseException) -> bool:
+def _is_mistake(outcome: Outcome) -> bool:
     """Whether PyTorch itself refused the call, and not because of the stand-ins."""
-    if isinstance(error, NotImplementedError) or not isinstance(error, Exception):
+    if isinstance(error := outcome.error, NotImplementedError) or not isinstance(error, Exception):
         return False
-    raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
-    return raised_in.startswith(_LIBRARIES) and not _ABOUT_STAND_INS.search(str(error))
+    return outcome.raised_in.startswith(_LIBRARIES) and not _ABOUT_STAND_INS.search(str(error))
 
 
 def _merge(versions: tuple[Any, ...], tried: list[bool], assumed: bool) -> Any:
@@ -212,7 +210,7 @@ def infer(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         first = inference.first_trial(dtype)
         if not first.error:
             break
-        if not _is_mistake(first.error):
+        if not _is_mistake(first):
             return None
         errors.append(first.error)
     else:
