@@ -2,10 +2,8 @@
 
 import collections
 import contextlib
-import dis
 import functools
 import io
-import itertools
 import logging
 import operator
 import random
@@ -21,12 +19,13 @@ import torch
 from torch import nn
 
 from graphmod import internals
+from graphmod.analysis.bytecode import names_in, names_read
 from graphmod.analysis.mirror import EXECUTOR, settings_of
 from graphmod.tables import LITERALS, Leaf, leaves
 
 _DEPTH = 6  # References followed from a module or function.
 _WIDTH = 256  # The entries of a longer container are saved, but not followed.
-_LOGGING = ("append", "add", "extend")
+_ATTRIBUTES, _UNNAMED = "its attributes", "what it refers to"
 _MISSING = object()
 _CACHES = internals.RNN_CACHES | {EXECUTOR}
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
@@ -43,27 +42,6 @@ def _is_users(module_name: str | None) -> bool:
     return not (getattr(sys.modules.get(module_name), "__file__", None) or "").startswith(_LIBRARIES)
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_read(code: types.CodeType) -> frozenset[str]:
-    """The variables and attributes that code uses for anything but adding to them."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    names = {
-        name
-        for step, following in itertools.pairwise(steps)
-        if step.opname.startswith("LOAD_") and step.opname != "LOAD_CLOSURE" and following.argval not in _LOGGING
-        for name in leaves(step.argval, str)
-    }
-    inner = [_names_read(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return frozenset(map(repr, names)).union(*inner)
-
-
 def _same_items(old: list[Any], new: list[Any]) -> bool:
     return len(old) == len(new) and all(
         a is b or (type(a) is type(b) and isinstance(a, LITERALS) and a == b) for a, b in zip(old, new, strict=True)
@@ -78,7 +56,7 @@ class _Saved:
     read: Callable[[], list[Any]]
     write: Callable[[list[Any]], Any]
     may_log: bool = False
-    in_module: bool = False
+    settled: bool = False  # A later change in it does not call for a new analysis, or `fingerprint` sees that.
 
     def __post_init__(self) -> None:
         self.items = self.read()
@@ -87,11 +65,9 @@ class _Saved:
         return not _same_items(self.items, self.read())
 
     def only_logged(self) -> bool:
-        """Whether all that happened is that it gained entries without tensors."""
+        """Whether it may be a log, and has gained no tensor."""
         before = set(map(id, self.items))
-        now = self.read()
-        grown = self.may_log and len(now) > len(self.items) and before <= set(map(id, now))
-        return grown and not leaves([item for item in now if id(item) not in before], torch.Tensor)
+        return self.may_log and not leaves([item for item in self.read() if id(item) not in before], torch.Tensor)
 
 
 class Snapshot:
@@ -99,7 +75,7 @@ class Snapshot:
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.iterator: str | None = None  # Where there is one. It could not be put back.
-        self._read: set[str] = set()
+        self._read = {_UNNAMED}  # The names of what the code may read, and so are no logs.
         self._saved: list[_Saved] = []
         self._seen: dict[int, Any] = {}
         self._outside: list[tuple[Any, str, int]] = []
@@ -120,7 +96,7 @@ class Snapshot:
         for saved in self._saved:
             if saved.changed():
                 if saved.only_logged() and saved.name not in self._read:
-                    saved.in_module = True  # It will grow with each call, which must not count as a change.
+                    saved.settled = True  # It will grow with each call, which must not count as a change.
                 elif written is None:
                     written = self._blame(saved)
                 saved.write(saved.items)
@@ -128,12 +104,12 @@ class Snapshot:
 
     def surroundings(self) -> Callable[[], bool]:
         """A test that nothing has changed since, leaving aside what `fingerprint` covers, and logs."""
-        watched = [saved for saved in self._saved if not saved.in_module]
+        watched = [saved for saved in self._saved if not saved.settled]
         return lambda: not any(saved.changed() for saved in watched)
 
     @staticmethod
     def _blame(saved: _Saved) -> str:
-        if not saved.in_module:
+        if saved.name != _ATTRIBUTES:
             return saved.name
         old, new = (dict(zip(items[::2], items[1::2], strict=True)) for items in (saved.items, saved.read()))
         return next(
@@ -149,7 +125,7 @@ class Snapshot:
         if isinstance(value, nn.Module):
             self._module(value, depth)
         elif isinstance(value, dict):
-            self._mapping(value, name)
+            self._mapping(value, name).may_log = not own
             inner = value.values()
         elif isinstance(value, list | set | collections.deque):
             refill = value.update if isinstance(value, set) else value.extend
@@ -189,13 +165,13 @@ class Snapshot:
             self._state(name, source.get_state, source.set_state, lambda state: state.numpy().tobytes())
         else:
             self._state(name, source.get_state, source.set_state, lambda state: (state[1].tobytes(), *state[2:]))
-        self._saved[-1].in_module = True  # Others draw from it between calls.
+        self._saved[-1].settled = True  # Others draw from it between calls.
 
     def _state(self, name: str, get: Callable[[], Any], put: Callable[[Any], Any], key: Callable[[Any], Any]) -> None:
         state = get()
         self._saved.append(_Saved(name, lambda: [name, repr(key(get()))], lambda _: put(state)))
 
-    def _mapping(self, mapping: dict[Any, Any], name: str, *, in_module: bool = False) -> None:
+    def _mapping(self, mapping: dict[Any, Any], name: str, *, in_module: bool = False) -> _Saved:
         skipped = _CACHES if in_module else ()
 
         def read() -> list[Any]:
@@ -207,7 +183,8 @@ class Snapshot:
             for key, value in zip(items[::2], items[1::2], strict=True):
                 mapping[key] = value
 
-        self._saved.append(_Saved(name, read, write, in_module=in_module))
+        self._saved.append(saved := _Saved(name, read, write, settled=in_module))
+        return saved
 
     def _attribute(self, owner: Any, attribute: str, name: str, depth: int) -> Any:
         def write(items: list[Any]) -> None:
@@ -226,7 +203,7 @@ class Snapshot:
         tables = (*internals.tensor_tables(module), internals.children_of(module))
         for mapping in (vars(module), *tables, *filter(None, internals.hooks_of(module))):
             if isinstance(mapping, dict):
-                self._mapping(mapping, "its attributes", in_module=True)
+                self._mapping(mapping, _ATTRIBUTES, in_module=True)
         for child in module.children():
             self._visit(child, "", depth, own=True)
         for name, value in settings_of(module).items():
@@ -258,6 +235,12 @@ class Snapshot:
         reached: list[Any] = []
         if isinstance(value, functools.partial):
             reached = [value.func, *value.args, *value.keywords.values()]
+            if isinstance(value.func, types.FunctionType):
+                bound = dict(
+                    zip(value.func.__code__.co_varnames[: value.func.__code__.co_argcount], value.args, strict=False)
+                )
+                reached = [value.func, *value.args[len(bound) :]]
+                self._outside += [(item, repr(name), depth - 1) for name, item in (bound | value.keywords).items()]
         elif isinstance(value, types.MethodType):
             reached = [value.__func__]
             self._visit(value.__self__, "its object", depth - 1, own=False, direct=True)
@@ -277,12 +260,12 @@ class Snapshot:
             self._outside += [
                 (item, repr(name), depth - 1) for name, item in (defaults | (value.__kwdefaults__ or {})).items()
             ]
+            self._read.update(map(repr, names_read(code)))
             if _is_users(value.__module__):
-                self._read |= _names_read(code)
-                self._globals(value.__globals__, dict.fromkeys(_names_in(value.__code__)), depth)
-        self._outside += [(item, "what it refers to", depth - 1) for item in reached]
+                self._globals(value.__globals__, names_in(code), depth)
+        self._outside += [(item, _UNNAMED, depth - 1) for item in reached]
 
-    def _globals(self, scope: dict[str, Any], names: dict[str, None], depth: int) -> None:
+    def _globals(self, scope: dict[str, Any], names: list[str], depth: int) -> None:
         for name in [name for name in names if name in scope]:
             value = scope[name]
             if not isinstance(value, types.ModuleType):

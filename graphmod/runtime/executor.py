@@ -107,7 +107,14 @@ class Executor(Leaf):
 
         def fetch(ref: Ref) -> Any:
             # Lengths that a node has left on the CPU are meant to be there.
-            return gather(execution.call, execution.values[ref], device, keep_lengths=ref not in given)
+            try:
+                return gather(execution.call, execution.values[ref], device, keep_lengths=ref not in given)
+            except torch.OutOfMemoryError as error:
+                where = device or "the input's device"
+                error.add_note(
+                    f"in gathering the output of node {lowered.names[ref]!r} on {where}, as step() would not"
+                )
+                raise
 
         results = map_type(Ref, fetch, lowered.outputs)
         return results if internals.saved_tensor_hooks() is None or not torch.is_grad_enabled() else gated(results)

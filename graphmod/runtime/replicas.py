@@ -58,6 +58,7 @@ class State:
     """The tensors that one step's modules hold."""
 
     def __init__(self, verdict: Verdict) -> None:
+        self.step = verdict.step
         self.modules = list(dict.fromkeys(inner for module in verdict.step.modules for inner in module.modules()))
         self._places = tensor_places(verdict.step.modules)
         self._rnns = [module for module in self.modules if isinstance(module, nn.RNNBase)]
@@ -107,9 +108,15 @@ def broadcast_and_reduce(states: Sequence[State], cut: Cut) -> list[dict[int, to
     """
     updated = {id(tensor) for state in states for tensor in state.updated()}
     copies: list[dict[int, torch.Tensor]] = [{} for _ in cut.devices]
-    for key, tensor in {id(tensor): tensor for state in states for tensor in state.tensors()}.items():
-        for own, copy in zip(copies, broadcast(tensor, cut.devices), strict=True):
-            own[key] = copy.clone() if key in updated else copy
+    for state in states:
+        try:
+            for tensor in state.tensors():
+                if id(tensor) not in copies[0]:
+                    for own, copy in zip(copies, broadcast(tensor, cut.devices), strict=True):
+                        own[id(tensor)] = copy.clone() if id(tensor) in updated else copy
+        except torch.OutOfMemoryError as error:
+            error.add_note(f"in copying the weights of {state.step.title} to {', '.join(map(str, cut.devices))}")
+            raise
     return copies
 
 

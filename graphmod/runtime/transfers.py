@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from graphmod import internals
 from graphmod.devices import CPU
 
 # For each pair of accelerators that has been tried, whether a direct copy arrives.
@@ -16,9 +15,8 @@ _link_works: dict[tuple[torch.device, torch.device], bool] = {}
 
 def _check_link(source: torch.device, target: torch.device) -> bool:
     """On some hosts a copy between two GPUs yields zeros and no error, as when an IOMMU blocks peer access."""
-    with internals.no_function_modes(), internals.no_dispatch_modes():
-        pattern = torch.arange(1, 65, dtype=torch.int32, device=CPU)
-        works = torch.equal(pattern.to(source).to(target).cpu(), pattern)
+    pattern = torch.arange(1, 65, dtype=torch.float32, device=CPU)
+    works = torch.equal(pattern.to(source).to(target).cpu(), pattern)
     if not works:
         warnings.warn(
             f"a direct copy from {source} to {target} does not arrive intact, so graphmod sends it through the host."

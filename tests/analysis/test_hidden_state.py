@@ -454,3 +454,19 @@ def test_code_that_looks_at_dtypes_stays_split_under_autocast(workers):
         with torch.autocast(x.device.type, torch.bfloat16, enabled=enabled):
             assert_close(model(x), reference.to(x.device)(x), 2e-2 if enabled else 1e-5)
         assert_wholly_split(model, 2)
+
+
+@pytest.mark.parametrize("kind", ["dict of lists", "partial"])
+def test_any_log_that_the_model_never_reads_leaves_it_split(kind, devices):
+    module, log = between_linears(nn.Tanh()), {}
+
+    def note(sizes, layer, inputs):
+        sizes[str(inputs[0].device)] = [len(inputs[0])]
+
+    hooks = {
+        "dict of lists": lambda _, inputs: log.setdefault(str(inputs[0].device), []).append(len(inputs[0])),
+        "partial": functools.partial(note, log),
+    }
+    module[1].register_forward_pre_hook(hooks[kind])
+    gm.parallelize(module, devices=devices, strategy="data")(torch.randn(2 * len(devices), 3))
+    assert log == {device: [2] * (devices.count(device) if kind == "dict of lists" else 1) for device in devices}

@@ -166,3 +166,12 @@ def test_recomputation_uses_the_settings_of_its_forward_pass(strategy, devices):
         layers[2].negative_slope = 0.1
         (first + runner.eval()(batch)).square().sum().backward()
     assert_close(list(gradients(model).values()), list(gradients(reference).values()))
+
+
+def test_running_out_of_memory_in_a_transfer_names_the_node_too(sim):
+    x = gm.Input(100)
+    model = gm.parallelize(gm.Graph(x, (x >> nn.Linear(100, 1000)).annotate("wide")), devices=sim.DEVICES)
+    for limit, note in ((100_000, "copying the weights of node 'wide'"), (2_000_000, "output of node 'wide' on sim:0")):
+        with sim.capacity(limit, ["sim:0"]), pytest.raises(torch.OutOfMemoryError) as caught:
+            model(torch.ones(400, 100))
+        assert note in caught.value.__notes__[0]
