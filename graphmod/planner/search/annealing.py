@@ -19,7 +19,8 @@ COOLING = 0.1
 CLUSTER = (0.05, 0.6)
 """The most time in a cluster, as a share of the peak."""
 HEAT = (0.002, 0.1)
-POWER = (4, 16)
+POWER = (4, 20)
+"""At the coarsest level; the finest has the highest. With loads of up to 2**49 ticks, more could overflow."""
 PENALTY = (1, 16)
 """The energy of overflowing by a whole device."""
 
@@ -28,18 +29,21 @@ def cycle(problem: Problem, placement: Placement, random: Random, budget: Budget
     """Cluster the units of each device, then anneal at each level of clusters, cooler as they get finer."""
     scale, devices = max(1, *problem.loads(placement)), problem.to_nodes(placement)
     levels = _levels(problem, devices, _between(random, *CLUSTER) * scale, random, budget)
-    power, penalty = round(_between(random, *POWER)), _between(random, *PENALTY) / (problem.capacity or 1)
+    power, penalty = _between(random, *POWER), _between(random, *PENALTY) / (problem.capacity or 1)
     # Where each device has many clusters, each changes the energy less.
     heat = _between(random, *HEAT) * min(1, 8 * problem.devices / len(levels[-1]))
     sweeps = min(SWEEPS, budget.left / sum(_steps_a_move(level) * len(level) for level in levels))
-    for level in reversed(levels):
+    bests = []
+    for depth, level in reversed(list(enumerate(levels))):
         moves = max(0, math.ceil(sweeps * len(level)))
-        walk = Walk(level, level.from_nodes(devices), scale, power, penalty)
+        walk = Walk(level, level.from_nodes(devices), scale, power if depth else POWER[1], penalty)
         _anneal(walk, moves, heat, random)
-        devices = level.to_nodes(walk.best)
+        bests.append((walk.score, level.to_nodes(walk.best)))
+        # The end of a walk often sends less than its best, and a finer level can even out the loads.
+        devices = level.to_nodes(walk.best if walk.overfull else walk.place)
         budget.spend(moves * _steps_a_move(level) + 2 * level.size + 100)
         heat *= COOLING ** (1 / len(levels)) / 2
-    return problem.from_nodes(devices)
+    return problem.from_nodes(min(bests)[1])
 
 
 def _levels(problem: Problem, devices: list[int], heaviest: float, random: Random, budget: Budget) -> list[Problem]:

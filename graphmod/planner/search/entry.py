@@ -1,16 +1,19 @@
 """`partition`: from a graph of costs to a device for each node."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 
 import networkx as nx
 
-from graphmod.planner.search.phases import search
+from graphmod.planner.search.phases import Best, search_contiguous, search_free
+from graphmod.planner.search.problem import Problem
 from graphmod.planner.search.reading import check_arguments, read_groups, read_hints, read_nodes
 from graphmod.planner.search.refusals import check_room, no_fit
 
 ROUNDING = 1e-13
+"""The slack in the search's memory limit, since a sum of fractions depends on the order of its terms."""
 
 
 def partition(
@@ -43,14 +46,24 @@ def partition(
     nodes = read_nodes(costs, devices, limit)
     grouped = replace(nodes.merge(read_groups(costs)), capacity=limit * (1 + ROUNDING))
     check_room(grouped, list(costs), devices, limit, contiguous)
-    hints = read_hints(costs, grouped)
 
-    best = search(grouped, hints, contiguous)
-    if not best.score.overflow and max(nodes.usage(best.devices)) > limit:
-        # Sums of fractions depend on their order, so the search had some slack. It used it: now keep clear instead.
-        best = search(replace(grouped, capacity=max(limit * (1 - ROUNDING), *grouped.memory)), hints, contiguous)
-        best.proved = False
+    best = _run(partial(search_contiguous, hints=read_hints(costs, grouped)), grouped, nodes)
+    if not contiguous:
+        free = _run(partial(search_free, start=best.devices), grouped, nodes)
+        old, new = nodes.score(best.devices), nodes.score(free.devices)
+        # Each cost was rounded to a tick, so a gain of fewer ticks than there are costs may be no gain.
+        if old.overflow or (not new.overflow and new.peak < old.peak - 2 * len(nodes)):
+            best = free
     if max(usage := nodes.usage(best.devices)) > limit:
         raise no_fit(usage, devices, limit, proved=best.proved, contiguous=contiguous)
     numbers = {device: number for number, device in enumerate(sorted(set(best.devices)))}
     return {node: numbers[device] for node, device in zip(costs, best.devices, strict=True)}
+
+
+def _run(search: Callable[[Problem], Best], grouped: Problem, nodes: Problem) -> Best:
+    """Search; and if the result fits only thanks to the slack, search again, keeping clear of the limit."""
+    best = search(grouped)
+    if not best.score.overflow and nodes.score(best.devices).overflow:
+        best = search(replace(grouped, capacity=max(nodes.capacity * (1 - ROUNDING), *grouped.memory)))
+        best.proved = False
+    return best

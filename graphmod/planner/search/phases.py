@@ -40,20 +40,7 @@ class Best:
         return not self.score.overflow and self.score.peak <= peak
 
 
-def search(grouped: Problem, hints: list[Arc], contiguous: bool) -> Best:
-    """The free search goes on from the contiguous one, so it is never worse."""
-    best = _search_contiguous(grouped, hints)
-    if not contiguous:
-        problem = absorb(replace(grouped, arcs=[]))
-        best.offer(problem, pack_memory(problem))
-        best.offer(problem, pack_time(problem))
-        best.proved = _solve(problem, best, Budget(EXACT_STEPS / 2))
-        if not best.proved:
-            _anneal(problem, best, FREE_STEPS)
-    return best
-
-
-def _search_contiguous(grouped: Problem, hints: list[Arc]) -> Best:
+def search_contiguous(grouped: Problem, hints: list[Arc]) -> Best:
     guided = problem = absorb(condense(grouped))
     best = Best(problem, pack_memory(problem))
     best.offer(problem, pack_time(problem))
@@ -69,6 +56,18 @@ def _search_contiguous(grouped: Problem, hints: list[Arc]) -> Best:
     best.proved = _solve(problem, best, exact)
     if not best.proved:
         _anneal(problem, best, CONTIGUOUS_STEPS)
+    return best
+
+
+def search_free(grouped: Problem, start: list[int]) -> Best:
+    """Go on from `start`, a device for each node, with no regard to arcs."""
+    problem = absorb(replace(grouped, arcs=[]))
+    best = Best(problem, problem.from_nodes(start))
+    best.offer(problem, pack_memory(problem))
+    best.offer(problem, pack_time(problem))
+    best.proved = _solve(problem, best, Budget(EXACT_STEPS / 2))
+    if not best.proved:
+        _anneal(problem, best, FREE_STEPS)
     return best
 
 

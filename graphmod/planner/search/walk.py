@@ -11,7 +11,7 @@ class Walk:
     It is the sum over devices of `(load / scale) ** power / power`, plus `penalty` for each byte that does not fit.
     """
 
-    def __init__(self, problem: Problem, start: Placement, scale: int, power: int, penalty: float) -> None:
+    def __init__(self, problem: Problem, start: Placement, scale: int, power: float, penalty: float) -> None:
         self.problem, self.scale, self.power, self.penalty = problem, scale, power, penalty
         self.place, self.loads, self.usage = list(start), problem.loads(start), problem.usage(start)
         self.overfull = {device for device, used in enumerate(self.usage) if used > problem.capacity}
