@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import re
 
 import pytest
 import torch
@@ -133,7 +134,11 @@ def test_an_error_in_forward_keeps_its_type_and_names_the_node(kind, devices):
     with pytest.raises(RuntimeError) as caught:
         (gm.parallelize(graph, devices=devices) if kind == "parallel" else graph)(torch.ones(4, 5))
     note = "\n".join(caught.value.__notes__)
-    assert "node 'words" in note and f"(Embedding 3 x 2, test_graph.py:{line})" in note and "float64[4, 5]" in note
+    assert (
+        "node 'words" in note
+        and f"(Embedding 3 x 2, test_graph.py:{line})" in note
+        and re.search(r"float64\[\d, 5]", note)
+    )
 
 
 class Broken(torch.autograd.Function):

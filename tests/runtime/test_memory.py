@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import time
 
 import pytest
 import torch
@@ -20,6 +21,15 @@ def peaks_of(sim, action):
     return [peak - held for peak, held in zip(sim.peaks(), before, strict=True)]
 
 
+def assert_comes_to_hold(sim, expected):
+    """Backward returns a moment before the devices' threads let go of their last tensors."""
+    for _ in range(1000):
+        if sim.live() == expected:
+            break
+        time.sleep(0.01)
+    assert sim.live() == expected
+
+
 def test_logits_never_meet_on_one_device(sim):
     model = gm.parallelize(nn.Linear(4, 1000), devices=sim.DEVICES, loss=nn.CrossEntropyLoss())
     x, target = torch.randn(256, 4), torch.randint(1000, (256,))
@@ -36,7 +46,7 @@ def test_weights_and_optimizer_state_are_spread_and_copies_are_freed(sim):
     model.step(torch.randn(8, 64), target=torch.randn(8, 64))
     optimizer.step()
     two_layers = 2 * 65 * 64 * 4
-    assert [now - held for now, held in zip(sim.live(), before, strict=True)] == [3 * two_layers] * 4
+    assert_comes_to_hold(sim, [held + 3 * two_layers for held in before])
 
 
 def test_gradients_that_nobody_asks_for_are_not_sent(sim):
@@ -111,22 +121,26 @@ def test_nothing_grows_over_a_thousand_steps(sim):
     model = gm.parallelize(gm.Graph(x, hidden >> nn.Dropout()), devices=sim.DEVICES[:2], loss=nn.MSELoss())
     optimizer = torch.optim.Adam(model.parameters())
 
-    def after(steps):
+    def train(steps):
         for step in range(steps):
-            optimizer.zero_grad()
             model.step(torch.randn(4 + step % 2, 4), target=torch.zeros(4 + step % 2, 4))
             optimizer.step()
-        return sim.live(), len(gc.get_objects())
+            optimizer.zero_grad()
 
-    after(10)
+    held = sim.live()
+    for weight in model.parameters():
+        held[weight.device.index] += 2 * weight.nbytes  # Adam's state.
+    train(10)
     gc.collect()
+    objects = len(gc.get_objects())
     gc.disable()  # Memory must not wait for the collector.
     try:
-        (bytes_before, objects_before), (bytes_after, _) = after(10), after(1000)
+        train(1000)
+        assert_comes_to_hold(sim, held)
     finally:
         gc.enable()
     gc.collect()
-    assert bytes_after == bytes_before and len(gc.get_objects()) < objects_before + 500
+    assert len(gc.get_objects()) < objects + 500
 
 
 @pytest.mark.usefixtures("float64")
@@ -146,7 +160,7 @@ def test_after_running_out_of_memory_a_smaller_batch_works(rows, where, sim):
                 notes = "\n".join(error.__notes__)
             model.zero_grad()
             assert where in notes and "sim:2" in notes
-            assert sim.live() == before
+            assert_comes_to_hold(sim, before)
             x, target = torch.randn(64, 4), torch.randint(1000, (64,))
             assert_close(model.step(x, target=target), F.cross_entropy(reference(x), target).detach())
     finally:
