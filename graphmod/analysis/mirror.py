@@ -13,6 +13,7 @@ from graphmod.tables import LITERALS
 
 # A mirror with its original, by the original's id. Holding the original keeps that id from being used again.
 Mirrors = dict[int, tuple[nn.Module, nn.Module]]
+Attributes = list[tuple[dict[str, Any], dict[str, Any]]]  # Each module's `__dict__`, with a copy of it.
 EXECUTOR = "_executor"  # The attribute in which a module of graphmod's caches its generated code.
 _NOT_SETTINGS = internals.BOOKKEEPING | {EXECUTOR}
 
@@ -48,6 +49,18 @@ def adapt(module: nn.Module) -> nn.Module:
     if state.get(ROWWISE) or state.get(PER_SHARD):
         state["forward"] = functools.partial(call_declared, module.forward, bool(state.get(PER_SHARD)))
     return module
+
+
+def attributes_of(modules: Iterable[nn.Module]) -> Attributes:
+    return [(vars(module), dict(vars(module))) for module in modules]
+
+
+def put_back(attributes: Attributes) -> None:
+    """Give modules the very attributes that they had, caches included."""
+    for state, saved in attributes:
+        state.update(saved)
+        for name in state.keys() - saved.keys():
+            del state[name]
 
 
 def settings_of(module: nn.Module) -> dict[str, Any]:

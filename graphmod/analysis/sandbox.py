@@ -20,7 +20,7 @@ from graphmod import internals
 from graphmod.analysis.declarations import following
 from graphmod.analysis.escapes import recall
 from graphmod.analysis.kernels import empty
-from graphmod.analysis.mirror import Mirrors, adapt, mirror
+from graphmod.analysis.mirror import Mirrors, adapt, attributes_of, mirror, put_back
 from graphmod.analysis.snapshot import Snapshot
 from graphmod.analysis.standins import StandIns
 from graphmod.tables import leaves, map_type
@@ -72,20 +72,21 @@ def _in_fresh_thread(function: Callable[[], None]) -> None:
             raise
 
 
-def _prepare(call: Any, *, mirrored: bool) -> tuple[Any, Snapshot | None]:
-    """The call to make, on mirrors or on the originals, and a snapshot of the originals if they had to be changed."""
+def _prepare(call: Any, undo: contextlib.ExitStack, *, mirrored: bool) -> Any:
+    """The call to make: on mirrors, or on the originals, adapted until `undo` closes."""
     modules = list(dict.fromkeys(inner for module in leaves(call, nn.Module) for inner in module.modules()))
     if any(map(internals.is_compiled, modules)):
         raise NotImplementedError("it is compiled or scripted")
     mirrors: Mirrors = {}
-    snapshot = None if mirrored else Snapshot(leaves(call, nn.Module))
     if mirrored:
         call = map_type(nn.Module, lambda module: mirror(module, mirrors), call)
+    else:
+        undo.callback(put_back, attributes_of(modules))
     for module in modules:
         copy = mirrors[id(module)][1] if mirrored else adapt(module)
         if internals.is_lazy(module):
             internals.replace_lazy_hook(copy, functools.partial(_stop_at_lazy, module))
-    return call, snapshot
+    return call
 
 
 def try_call(
@@ -106,12 +107,10 @@ def try_call(
 
     def attempt() -> None:
         with contextlib.ExitStack() as undo:
-            (function, args, kwargs), originals = _prepare((target, *arguments()), mirrored=mirrored)
+            function, args, kwargs = _prepare((target, *arguments()), undo, mirrored=mirrored)
             mode.made += map(
                 weakref.ref, [each for each in leaves((args, kwargs), torch.Tensor) if mode.is_stand_in(each)]
             )
-            if originals:
-                undo.callback(originals.restore)
             if not standard:
                 given = [*args, *kwargs.values()]
                 snapshot, passed = Snapshot([function, target, *leaves(given, nn.Module)]), Snapshot(given)

@@ -10,7 +10,6 @@ from graphmod.graph import editing
 from graphmod.graph.building import flatten
 from graphmod.graph.core import GraphCore
 from graphmod.graph.node import Node
-from graphmod.ir.structure import Structure
 
 Names = str | Node | Sequence[str | Node]
 
@@ -29,13 +28,6 @@ class Graph(GraphCore):
         if name is not None and not isinstance(name, str):
             raise GraphError(f"a graph's name is a string, not {name!r}.")
         self._fill(*flatten(inputs, outputs, {*dir(type(self)), *vars(self), "name", "_structure", "_harmless"}), name)
-
-    @classmethod
-    def _from_structure(cls, structure: Structure, held: dict[str, Any], name: str | None) -> "Graph":
-        graph = cls.__new__(cls)
-        GraphCore.__init__(graph)
-        graph._fill(structure, held, name)
-        return graph
 
     def find_node(self, node: str | Node) -> Node:
         """A node with its name and shape. New graphs can be built on it; changing it leaves this one alone."""

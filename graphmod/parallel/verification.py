@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from graphmod import internals
+from graphmod.analysis.mirror import attributes_of, put_back
 from graphmod.analysis.snapshot import Snapshot
 from graphmod.devices import CPU, accelerators
 from graphmod.errors import GraphError
@@ -75,7 +76,7 @@ class Report:
 @contextlib.contextmanager
 def _borrowed(module: nn.Module, device: torch.device | None) -> Iterator[None]:
     """Let the module work on copies of its tensors, and then undo all that it did."""
-    snapshot, copies = Snapshot([module]), {}
+    snapshot, attributes, copies = Snapshot([module]), attributes_of(module.modules()), {}
     present = accelerators()
     try:
         for inner in module.modules():
@@ -91,9 +92,7 @@ def _borrowed(module: nn.Module, device: torch.device | None) -> Iterator[None]:
             yield
     finally:
         snapshot.restore()
-        for inner in module.modules():
-            if isinstance(inner, nn.RNNBase):
-                internals.forget_rnn_weights(inner)
+        put_back(attributes)  # An RNN has cached the copies.
 
 
 def _observe(

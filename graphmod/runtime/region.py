@@ -75,11 +75,11 @@ class ShardCall:
         # What backward holds must not lead back to the autograd graph, or neither would ever be freed.
         alone = Worker(worker.index, worker.cut, {}, Meeting(0), worker.seed)
         first, replicas = [worker], self._replicas[worker.index]
-        settings = replicas.settings(self.state.modules)
+        attributes = replicas.attributes(self.state.modules)
 
         def again(*values: Any) -> Any:
             try:
-                with replicas.rewound(settings):
+                with replicas.rewound(self.state.modules, attributes):
                     tensors = copies | {key: old.clone() for key, old in before.items()}
                     return self._run(alone, originals, tensors, minutes, values)
             except Surprise as surprise:

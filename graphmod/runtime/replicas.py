@@ -9,17 +9,9 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.analysis.forms import Cut
-from graphmod.analysis.mirror import Mirrors, mirror
+from graphmod.analysis.mirror import Attributes, Mirrors, attributes_of, mirror, put_back
 from graphmod.analysis.verdict import Verdict, holder, tensor_places
 from graphmod.runtime.transfers import broadcast, move
-
-Settings = list[tuple[dict[str, Any], dict[str, Any]]]  # Each replica's `__dict__`, with a copy of it.
-
-
-def _install(settings: Settings) -> None:
-    for state, contents in settings:
-        state.clear()
-        state.update(contents)
 
 
 class Replicas:
@@ -36,19 +28,19 @@ class Replicas:
                 mirror(module, self.mirrors)
             self._settings.update(dict.fromkeys(map(id, modules), verdict.settings))
 
-    def settings(self, modules: Sequence[nn.Module]) -> Settings:
+    def attributes(self, modules: Sequence[nn.Module]) -> Attributes:
         """How the replicas of these modules are now."""
-        return [(vars(self.of(module)), dict(vars(self.of(module)))) for module in modules]
+        return attributes_of(map(self.of, modules))
 
     @contextlib.contextmanager
-    def rewound(self, settings: Settings) -> Iterator[None]:
+    def rewound(self, modules: Sequence[nn.Module], earlier: Attributes) -> Iterator[None]:
         """Put replicas back as they were for a while, whatever calls have come since."""
-        present = [(state, dict(state)) for state, _ in settings]
+        present = self.attributes(modules)
         try:
-            _install(settings)
+            put_back(earlier)
             yield
         finally:
-            _install(present)
+            put_back(present)
 
     def of(self, module: nn.Module) -> nn.Module:
         return self.mirrors[id(module)][1]

@@ -73,7 +73,7 @@ class WholeCall:
         self._tables = [table for each in inner for table in internals.tensor_tables(each) if table]
         packs = step.target is nn.utils.rnn.pack_padded_sequence
         self.keeps_lengths = packs or any(isinstance(module, nn.RNNBase) for module in inner)
-        self._compiled = any(map(internals.is_compiled, inner))
+        self._compiled = any(internals.is_compiled(module) or internals.has_compiled_call(module) for module in inner)
         self._encodes = any(isinstance(module, nn.TransformerEncoder) for module in inner)
         self._may_stray = (packs or not step.is_standard()) and bool(accelerators())
 

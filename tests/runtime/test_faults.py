@@ -537,3 +537,15 @@ def test_function_transforms_see_through_a_parallel_model(devices):
     assert_close(torch.func.jvp(model, (x,), (x,)), torch.func.jvp(reference, (x,), (x,)))
     model, reference = parallel_pair(mlp(), ["cpu", "cpu"])  # Simulated devices cannot copy a transform's gradients.
     assert_close(torch.func.jacrev(model)(x), torch.func.jacrev(reference)(x))
+
+
+def test_a_parametrized_rnn_stays_split(devices):
+    def build():
+        torch.manual_seed(1)
+        return nn.utils.parametrizations.weight_norm(nn.GRU(3, 2, batch_first=True), "weight_hh_l0")
+
+    model, reference = gm.parallelize(build(), devices=devices, strategy="data"), build()
+    for _ in range(2):
+        assert_same_call(model, reference, x := torch.randn(8, 4, 3))
+        assert_wholly_split(model, len(devices))
+        assert gm.verify(model, x).ok
