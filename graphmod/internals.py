@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -159,6 +160,21 @@ def in_dispatch_mode() -> bool:
 def in_transform() -> bool:
     """Whether `torch.func`, forward-mode differentiation or the JIT tracer is following this thread."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
+
+
+def all_keywords(function: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    """The keywords of a call that `__torch_function__` has intercepted.
+
+    `l1_loss` does not pass its `weight` on, and would silently lose it. It is still in that function's frame.
+    """
+    kwargs = kwargs or {}
+    if function is nn.functional.l1_loss and "weight" not in kwargs:
+        frame: Any = sys._getframe(1)
+        while frame is not None and frame.f_code is not function.__code__:
+            frame = frame.f_back
+        if frame is not None and frame.f_locals.get("weight") is not None:
+            return kwargs | {"weight": frame.f_locals["weight"]}
+    return kwargs
 
 
 def function_modes() -> list[Any]:

@@ -5,7 +5,7 @@ trials must succeed. The others find sizes that only look fixed, and may fail:
 
     tiny      `x[:, :5]` is shorter than 5 for a short sequence
     huge      a convolution of stride 160 gives one frame for any short signal
-    unequal   two inputs' lengths need not be the same
+    unequal   two inputs' lengths need not be the same, and either may be the longer
 """
 
 import itertools
@@ -47,7 +47,7 @@ class Free(Leaf):
         return "batch" if self.is_batch else "?"
 
 
-BATCH, ANY = Free((12, 20, 1, 1536, 12)), Free((64, 96, 1, 49152, 64))
+BATCH, ANY = Free((12, 20, 1, 1536, 12, 12)), Free((64, 96, 1, 49152, 64, 64))
 _TINY = 2
 _BUDGET = 5000  # Calls in a trial that may fail. A loop over a huge size ends there.
 _unequal = itertools.cycle(range(128, 512, 32))
@@ -74,12 +74,17 @@ class Mismatch(Exception):
     """The call fails on operands of these shapes, whatever their free sizes."""
 
 
+def _any_size() -> Free:
+    own = next(_unequal)
+    return Free((*ANY.values[:-2], own, 640 - own))
+
+
 def spec_of_input(declared: Declared) -> Spec | None:
     if (sizes := declared.sizes(BATCH)) is None:
         return None
     dtype = declared.dtype or torch.get_default_dtype()
     return Spec(
-        tuple(Free((*ANY.values[:-1], next(_unequal))) if size is None else size for size in sizes),
+        tuple(_any_size() if size is None else size for size in sizes),
         dtype,
         declared.dtype is None,
     )

@@ -22,7 +22,7 @@ from graphmod.ir.steps import Lowered, Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import Leaf, leaves, refill
 
-_MAX_TRIES = 24
+_MAX_TRIES = 48
 _MAX_SURPRISES = 8  # In one call. After that the step's code is taken to be beyond following.
 
 
@@ -117,20 +117,39 @@ class Splitter:
         weighted = any(True for module in step.modules for _ in module.parameters())
         eager = weighted and not any(ref in follows for ref in operands)
         layouts = [form.axis for _, form in tensors if form.axis and form.cut == batch.cut]
-        options = [self._options(ref, form, batch, ref in follows, eager, layouts) for ref, form in tensors]
+        # Beside `[time, batch, width]`, a tensor of another rank, such as a padding mask, likely has the batch first.
+        ranks = {len(form.shape) for ref, form in tensors if ref in follows}
+        options = [
+            self._options(
+                ref,
+                form,
+                batch,
+                ref in follows,
+                eager,
+                layouts,
+                batch.dim if len(form.shape) in ranks or not ranks else 0,
+            )
+            for ref, form in tensors
+        ]
         best = tuple(each[0] for each in options)
         # With nothing to cut, each worker may compute its own copy, if that is cheap and needs no gather.
         copies = not weighted and all(ref not in follows or form.cut == batch.cut for ref, form in tensors)
         if any(best) or copies or leaves(operands, Count):
             yield best
-        changes = [(place, axis) for place, each in enumerate(options) for axis in each[1:]]
-        for changed in itertools.chain(zip(changes), itertools.combinations(changes, 2)):
-            axes = tuple(dict(changed).get(place, axis) for place, axis in enumerate(best))
-            if any(axes) and len(dict(changed)) == len(changed):
-                yield axes
+        # Where sizes coincide, what is unclear starts whole. The other start is with all of it cut.
+        starts = dict.fromkeys([tuple(next(filter(None, each), None) for each in options), best])
+        changes = [(place, axis) for place, each in enumerate(options) for axis in each]
+        seen = {best}
+        none: list[tuple[Any, ...]] = [()]
+        for changed in itertools.chain(none, zip(changes), itertools.combinations(changes, 2)):
+            for start in starts:
+                axes = tuple(dict(changed).get(place, axis) for place, axis in enumerate(start))
+                if any(axes) and axes not in seen:
+                    seen.add(axes)
+                    yield axes
 
     def _options(
-        self, ref: Ref, form: Form, batch: Batch, follows: bool, eager: bool, layouts: list[Axis]
+        self, ref: Ref, form: Form, batch: Batch, follows: bool, eager: bool, layouts: list[Axis], likeliest: int
     ) -> list[Axis | None]:
         if form.axis and form.cut == batch.cut:
             return [form.axis] if follows else [form.axis, None]
@@ -139,7 +158,7 @@ class Splitter:
         rows = batch.cut.rows
         if (known := dict(batch.known).get(ref)) is not None and form.shape[known : known + 1] == (rows,):
             return [Axis(known)]
-        dims = sorted(range(len(form.shape)), key=lambda dim: dim != batch.dim)
+        dims = sorted(range(len(form.shape)), key=lambda dim: dim != likeliest)
         exact = [Axis(dim) for dim in dims if form.shape[dim] == rows]
         merged = [Axis(d, a.outer, a.inner) for a in layouts for d in dims if form.shape[d] == a.size(rows) != rows]
         multiple = form.shape and form.shape[0] > rows and form.shape[0] % rows == 0

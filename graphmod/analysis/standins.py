@@ -104,7 +104,7 @@ class StandIns(TorchFunctionMode):
         self._twins.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = calls.name_of(func), kwargs or {}
+        name, kwargs = calls.name_of(func), internals.all_keywords(func, kwargs)
         if name in (internals.FLATTEN_RNN, internals.MASK_IS_LEFT_ALIGNED):
             return False
         if name == internals.ADOPT:  # A constant, as from NumPy. Real runs show no call here.

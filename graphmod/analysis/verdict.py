@@ -19,6 +19,7 @@ from graphmod.analysis.rules import NotRowWise, needs_all_shards
 from graphmod.analysis.sandbox import NeedsInput, try_call
 from graphmod.analysis.standins import StandIns
 from graphmod.analysis.trace import UNIT, Lessons, Op, Recorder, Slot, Trace
+from graphmod.ir.lowering import Openable
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, outline, refill
@@ -144,10 +145,11 @@ class _Trial:
 
     def run(self, home: torch.device, stored: frozenset[Ref], lent: frozenset[Ref]) -> None:
         verdict, forms = self.verdict, leaves(self.operands, Form)
-        if not self.alone and any(
-            internals.has_backward_hook(inner) for m in self.step.modules for inner in m.modules()
-        ):
+        inside = [inner for module in self.step.modules for inner in module.modules()]
+        if not self.alone and any(map(internals.has_backward_hook, inside)):
             raise _Unsplittable("has a backward hook")
+        if any(isinstance(inner, Openable) and inner._has_pins() for inner in inside):
+            raise _Unsplittable("holds a pinned node")
         whole = self._trace(self.cut.rows)
         if hazard := first_hazard(whole, alone=self.alone) or self._fast_path(whole):
             raise _Unsplittable(hazard)

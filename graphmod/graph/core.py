@@ -48,6 +48,9 @@ class GraphCore(Layer, Executed, internals.KeepsTies):
         """A forward pass that keeps every node's value, and whose `backward` returns the gradInputs."""
         return Run(self._own_executor(), inputs, named)
 
+    def _has_pins(self) -> bool:
+        return any(entry.marks.device for entry in self._structure.entries)
+
     def _inputs(self) -> Sequence[Entry]:
         return [self._structure.entries[index] for index in self._structure.inputs]
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
-from graphmod import tables
+from graphmod import internals, tables
 from graphmod.analysis.shapes import Mismatch, Spec, spec_of_input
 from graphmod.devices import Device, device_name
 from graphmod.errors import GraphError
@@ -160,7 +160,11 @@ class Node(Leaf):
             raise GraphError(
                 "a node cannot be assigned into a tensor. Use torch.cat or torch.where, or apply a function."
             )
-        return apply(Method(name) if getattr(torch.Tensor, name, None) is func else func, *args, **kwargs or {})
+        return apply(
+            Method(name) if getattr(torch.Tensor, name, None) is func else func,
+            *args,
+            **internals.all_keywords(func, kwargs),
+        )
 
     def __iter__(self) -> Iterator["Node"]:
         if not isinstance(self._known, list | tuple):

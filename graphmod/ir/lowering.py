@@ -31,6 +31,9 @@ class Openable(nn.Module):
         """Make steps from arguments that hold `Ref`s, and return the result. `NotImplemented` keeps it closed."""
         return NotImplemented
 
+    def _has_pins(self) -> bool:
+        return False
+
     def _inputs(self) -> Sequence[Entry] | None:
         """The inputs that it declares, if it does."""
         return None

@@ -56,7 +56,7 @@ class ParallelModel(internals.Facade):
         *inputs: Any,
         target: Any = None,
         scaler: Any = None,
-        weight: float = 1.0,
+        weight: float | torch.Tensor = 1.0,
         return_output: bool = False,
         **named: Any,
     ) -> Any:
@@ -78,7 +78,7 @@ class ParallelModel(internals.Facade):
             raise GraphError(f"step needs one number to differentiate, but {source} is {describe(loss)}.")
         output = map_type(torch.Tensor, torch.Tensor.detach, output)
         if torch.is_grad_enabled():
-            scaled = loss if isinstance(weight, int | float) and weight == 1 else loss * weight
+            scaled = loss * (move(weight, loss.device) if isinstance(weight, torch.Tensor) else weight)
             with contextlib.ExitStack() as stack:  # Backward follows the dtypes that forward used.
                 for kind in {"cpu", loss.device.type}:
                     if torch.is_autocast_enabled(kind):

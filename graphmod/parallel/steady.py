@@ -6,7 +6,9 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from graphmod import internals
 from graphmod.analysis import calls, losses
+from graphmod.tables import leaves
 
 _FILLED = calls.words("rand randn rand_like randn_like uniform exponential log_normal cauchy")
 _DISCRETE = calls.words("bernoulli poisson geometric")
@@ -15,8 +17,17 @@ _DISCRETE = calls.words("bernoulli poisson geometric")
 class Steady(TorchFunctionMode):
     """Dropout keeps everything, and noise is the same everywhere."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.precisions: set[torch.dtype] = set()  # Of every result that a gradient passes through.
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = calls.name_of(func), kwargs or {}
+        result = self._call(func, calls.name_of(func), args, internals.all_keywords(func, kwargs))
+        self.precisions.update(each.dtype.to_real() for each in leaves(result, torch.Tensor) if each.requires_grad)
+        return result
+
+    @staticmethod
+    def _call(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if "dropout" in name and name != "native_dropout":
             return args[0]
         if func in (functional.multi_head_attention_forward, functional.rrelu):

@@ -1,8 +1,9 @@
 """`verify`: comparing a model with one device, node by node."""
 
 import contextlib
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,7 @@ from graphmod.tables import leaves, map_type
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 # A gradient that should cancel to zero is all rounding. It is measured against this share of the largest of its kind.
 _FLOOR = 1e-2
+Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -73,23 +75,28 @@ class Report:
         return "\n  ".join(map(str, lines + [f"and {len(self.differences) - 5} more"] * (len(self.differences) > 5)))
 
 
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _doubled(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64)) if _is_inexact(tensor) else tensor
+
+
 @contextlib.contextmanager
-def _borrowed(module: nn.Module, device: torch.device | None) -> Iterator[None]:
-    """Let the module work on copies of its tensors, and then undo all that it did."""
-    snapshot, attributes, copies = Snapshot([module]), attributes_of(module.modules()), {}
-    present = accelerators()
+def _borrowed(modules: list[nn.Module], device: torch.device | None, convert: Convert) -> Iterator[Steady]:
+    """Let modules work on copies of their tensors, and then undo all that they did."""
+    inside = [inner for module in modules for inner in module.modules()]
+    snapshot, attributes, copies, present = Snapshot(modules), attributes_of(inside), {}, accelerators()
     try:
-        for inner in module.modules():
-            for table in internals.tensor_tables(inner):
-                for name, own in table.items():
-                    if own is not None and id(own) not in copies:
-                        copy = move(own.detach(), device or own.device).clone()
-                        copies[id(own)] = (
-                            nn.Parameter(copy, own.requires_grad) if isinstance(own, nn.Parameter) else copy
-                        )
-                    table[name] = copies.get(id(own))
-        with torch.random.fork_rng(present, device_type=present[0].type if present else "cpu"), Steady():
-            yield
+        for table in [table for inner in dict.fromkeys(inside) for table in internals.tensor_tables(inner)]:
+            for name, own in table.items():
+                if own is not None and id(own) not in copies:
+                    copy = convert(move(own.detach(), device or own.device)).clone()
+                    copies[id(own)] = nn.Parameter(copy, own.requires_grad) if isinstance(own, nn.Parameter) else copy
+                table[name] = copies.get(id(own))
+        with torch.random.fork_rng(present, device_type=present[0].type if present else "cpu"), Steady() as steady:
+            yield steady
     finally:
         snapshot.restore()
         put_back(attributes)  # An RNN has cached the copies.
@@ -144,6 +151,39 @@ def _source(run: Run, kind: str, name: str) -> str:
     return max(owners, key=len, default=name)
 
 
+def _compare(executor: Executor, loss: Any, call: tuple[Any, Any, Any], convert: Convert) -> Report:
+    """`call` holds the inputs, the named inputs and the target."""
+    modules = [executor.module, *leaves(loss, nn.Module)]
+    first = next(iter(executor.devices or [weight.device for weight in executor.module.parameters()]), CPU)
+
+    def observe(runner: Executor, mode: Mode) -> tuple[dict[tuple[str, str], Any], Run]:
+        inputs, named, target = map_type(torch.Tensor, lambda tensor: convert(tensor.detach()).clone(), call)
+        return _observe(runner, inputs, named, mode, target)
+
+    with _borrowed(modules, first, convert) as steady:
+        expected, _ = observe(Executor(executor.module, (first,)), Mode(True, loss, spread=False))
+    with _borrowed(modules, None, convert):
+        actual, run = observe(executor.fresh(), Mode(True, loss))
+    loosest = max((_TOLERANCES.get(dtype, 0) for dtype in steady.precisions), default=0)
+    largest: dict[str, float] = {}
+    for (kind, _), tensors in expected.items():
+        largest[kind] = max([largest.get(kind, 0.0), *[_size(each) for each in tensors if _is_inexact(each)]])
+    differences, errors = [], []
+    for (kind, name), wanted in expected.items():
+        got = actual.get((kind, name), [])
+        if [(each.shape, each.dtype) for each in got] != [(each.shape, each.dtype) for each in wanted]:
+            differences.append(Difference(_source(run, kind, name), kind, name, math.inf))
+            continue
+        for one, other in zip(wanted, got, strict=True):
+            gap = (_numbers(one) - _numbers(other)).abs()
+            errors.append(float(gap.max()) if gap.numel() else 0.0)
+            scale = _size(one) + (_FLOOR * largest[kind] if kind != "value" else 0)
+            tolerance = max(loosest, _TOLERANCES.get(one.dtype.to_real(), 0)) if _is_inexact(one) else 0
+            if errors[-1] and float(gap.square().mean().sqrt()) > tolerance * scale:
+                differences.append(Difference(_source(run, kind, name), kind, name, errors[-1]))
+    return Report(tuple(differences), len(errors), max(errors, default=0.0))
+
+
 def verify(model: nn.Module, /, *inputs: Any, target: Any = None, **named: Any) -> Report:
     """Compare every node's value and gradient, every parameter's gradient and every buffer with one device.
 
@@ -158,30 +198,14 @@ def verify(model: nn.Module, /, *inputs: Any, target: Any = None, **named: Any) 
     executor, loss = model._own_executor(), None
     if target is not None and (loss := model.plan.loss if isinstance(model, ParallelModel) else None) is None:
         raise GraphError("verify was given a target, but the model has no loss.")
-    first = next(iter(executor.devices or [weight.device for weight in model.parameters()]), CPU)
-    with _borrowed(executor.module, first):
-        expected, _ = _observe(
-            Executor(executor.module, (first,)), inputs, named, Mode(True, loss, spread=False), target
-        )
-    with _borrowed(executor.module, None):
-        actual, run = _observe(executor.fresh(), inputs, named, Mode(True, loss), target)
-
-    precisions = {each.dtype.to_real() for tensors in expected.values() for each in tensors}
-    tolerance = max((limit for dtype, limit in _TOLERANCES.items() if dtype in precisions), default=0.0)
-    largest: dict[str, float] = {}
-    for (kind, _), tensors in expected.items():
-        largest[kind] = max([largest.get(kind, 0.0), *[_size(each) for each in tensors if each.is_floating_point()]])
-    differences, errors = [], []
-    for (kind, name), wanted in expected.items():
-        got = actual.get((kind, name), [])
-        if [(each.shape, each.dtype) for each in got] != [(each.shape, each.dtype) for each in wanted]:
-            differences.append(Difference(_source(run, kind, name), kind, name, math.inf))
-            continue
-        for one, other in zip(wanted, got, strict=True):
-            gap = (_numbers(one) - _numbers(other)).abs()
-            errors.append(float(gap.max()) if gap.numel() else 0.0)
-            scale = _size(one) + (_FLOOR * largest[kind] if kind != "value" else 0)
-            exact = not one.is_floating_point() and not one.is_complex()
-            if errors[-1] and float(gap.square().mean().sqrt()) > (0 if exact else tolerance * scale):
-                differences.append(Difference(_source(run, kind, name), kind, name, errors[-1]))
-    return Report(tuple(differences), len(errors), max(errors, default=0.0))
+    report = _compare(executor, loss, (inputs, named, target), torch.Tensor.detach)
+    given = leaves([*model.parameters(), inputs, named], torch.Tensor)
+    if all(each.dtype.to_real() is torch.float64 for each in given if _is_inexact(each)):
+        return report
+    # Rounding hides a small fault, and flips a ReLU here and there, which looks like a large one in its gradient.
+    try:
+        precise = _compare(executor, loss, (inputs, named, target), _doubled)
+    except (RuntimeError, TypeError, ValueError):  # The model, the device or its memory does not allow float64.
+        return report
+    gross = tuple(each for each in report.differences if each.kind == "value" or each.error == math.inf)
+    return dataclasses.replace(report, differences=precise.differences or gross)

@@ -36,7 +36,7 @@ def _culprit(error: Exception, roots: Sequence[torch.Tensor], trail: Trail, free
     owned = [(step, [node for node in _upstream(nodes, seen) if node in reached]) for step, nodes in trail]
     named = re.search(r"(?:GPU |\w:)(\d+)", str(error)) if isinstance(error, torch.OutOfMemoryError) else None
     missing = re.search(r"derivative for '?(?:aten::)?(\w+).* not implemented", str(error))
-    waiting = None
+    waiting, unseen = None, dict[str, None]()  # A recomputed step shows nothing of how far backward has come.
     for step, nodes in reversed(owned):
         saved = [] if step.recompute else [_saved(node) for node in nodes]  # Looking would recompute it.
         if (None in saved and _OVERWRITTEN in str(error)) or (
@@ -46,9 +46,11 @@ def _culprit(error: Exception, roots: Sequence[torch.Tensor], trail: Trail, free
         devices = [
             tensor.device for tensor in leaves(saved, torch.Tensor) if not named or tensor.device.index == int(named[1])
         ]
-        if waiting is None and freed and devices:
-            waiting = step.title + (f" on {devices[0]}" if named else "")
-    return waiting
+        if waiting is None and step.recompute and nodes:
+            unseen[step.title] = None
+        elif waiting is None and freed and devices:
+            waiting = " or ".join([*unseen, step.title]) + (f" on {devices[0]}" if named else "")
+    return waiting or " or ".join(unseen)
 
 
 def backward(roots: Sequence[torch.Tensor], grads: Sequence[Any], trail: Trail, *, retain_graph: bool = False) -> None:

@@ -58,5 +58,7 @@ class Colocation(TorchFunctionMode):
         self._device, self._weights = device, weights
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = colocate(func, calls.name_of(func), args, kwargs or {}, self._device, self._weights)
+        args, kwargs = colocate(
+            func, calls.name_of(func), args, internals.all_keywords(func, kwargs), self._device, self._weights
+        )
         return func(*args, **kwargs)

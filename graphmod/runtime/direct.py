@@ -74,7 +74,10 @@ class Direct:
         refs = tuple(lowering.input(entry.name) for entry in inputs)
         lowering.lowered.outputs = lowering.root(graph, refs, {}, called=True)
         self.graph, self.watch = graph, lowering.watch
-        self._code = None if lowering.lowered.constrained else _generate(lowering.lowered)
+        pinned = any(
+            isinstance(inner, Openable) and inner._has_pins() for inner in graph.modules()
+        )  # Also if not opened.
+        self._code = None if pinned or lowering.lowered.constrained else _generate(lowering.lowered)
         tables = [table for inner in graph.modules() for table in internals.tensor_tables(inner)]
         self._tables = [table for table in tables if table] if accelerators() else None
         self._bare = opens(graph) and not standard.is_intercepted(graph) and not internals.has_compiled_call(graph)

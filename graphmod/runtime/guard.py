@@ -79,7 +79,7 @@ class Guard(TorchFunctionMode):
             raise self.surprise()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = calls.name_of(func), kwargs or {}
+        name, kwargs = calls.name_of(func), internals.all_keywords(func, kwargs)
         if calls.is_metadata(name):
             return func(self._own(args[0]), *args[1:], **kwargs) if args else func(**kwargs)
         if name == internals.ASSERT_ALL:

@@ -34,5 +34,5 @@ def move_weights(owners: Iterable[tuple[nn.Module, torch.device]]) -> None:
                 moved[id(tensor)] = (tensor, move(tensor, claims.get(id(tensor), device)))
             return moved[id(tensor)][1]
 
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), internals.no_function_modes():  # `Colocation` would hold them in place.
             internals.apply_to_own_tensors(module, to_owner)

@@ -323,3 +323,19 @@ def test_ten_thousand_nodes_build_run_copy_and_pickle():
     for step in range(10_000):
         expected = nn.functional.softsign(expected) if step % 10 == 0 else expected + 1
     assert_close(pickle.loads(pickle.dumps(copy.deepcopy(graph)))(torch.zeros(2)), expected)
+
+
+@pytest.mark.parametrize("strategy", [None, "single", "data"])
+@pytest.mark.parametrize("closed_by", ["recompute", "a user's module"])
+def test_pins_hold_inside_a_node_that_is_not_opened(closed_by, strategy, devices):
+    first, second, x = nn.Linear(2, 2), nn.Linear(2, 2), gm.Input(2)
+    reference = copy.deepcopy(nn.Sequential(first, nn.Tanh(), second))
+    inner = gm.Graph(x, ((x >> first).on(devices[-1]).tanh() >> second).on(devices[1]))
+    node = (
+        inner(x).recompute() if closed_by == "recompute" else x >> Function(lambda self, x: self.inner(x), inner=inner)
+    )
+    graph = gm.Graph(x, node * x)
+    model = gm.parallelize(graph, devices=devices, strategy=strategy) if strategy else graph
+    for _ in range(2):
+        assert_same_outputs(model, lambda x: reference(x) * x, torch.randn(8, 2))
+    assert [str(layer.weight.device) for layer in (first, second)] == [devices[-1], devices[1]]

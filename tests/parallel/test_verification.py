@@ -76,3 +76,20 @@ def test_graphs_tables_and_plain_modules_can_be_verified(devices):
     assert gm.verify(gm.parallelize(nn.LSTM(3, 3, 2, dropout=0.5), devices=devices), torch.randn(2, 8, 3)).ok
     norm = gm.per_shard_statistics(nn.BatchNorm1d(3))
     assert not gm.verify(gm.DataParallelTable(norm, devices), torch.randn(16, 3)).ok
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_small_fault_is_found_whatever_the_precision_around_it(dtype, devices):
+    x = gm.Input(4)
+    suspect = (x >> nn.Linear(4, 4) >> gm.rowwise(Function(lambda x: x + 1e-6 * x.mean(0)))).annotate("suspect")
+    model = gm.parallelize(gm.Graph(x, [suspect, (x > 0).bfloat16()]).to(dtype), devices=devices)
+    assert gm.verify(model, torch.randn(9, 4, dtype=dtype)).node == "suspect"
+
+
+def test_relus_that_rounding_flips_raise_no_alarm(devices):
+    # The middle rows equal the batch's mean, so rounding alone decides on which side of zero they fall.
+    rows = torch.randn(30, 8, dtype=torch.float64) + 3
+    x = torch.cat([rows, rows.mean(0).expand(4, -1)]).float()
+    norm = nn.BatchNorm1d(8)
+    nn.init.constant_(norm.bias, 1e-12)
+    assert gm.verify(gm.parallelize(nn.Sequential(norm, nn.ReLU()), devices=devices), x).ok

@@ -270,3 +270,30 @@ def test_an_rnn_splits_its_input_and_its_state_on_their_own_axes(kind, batch_fir
         assert_close(table(x, state), reference(x, state))
         assert_wholly_split(model, 2)
         assert_wholly_split(table, 2)
+
+
+@pytest.mark.parametrize("function", [F.l1_loss, F.mse_loss, F.huber_loss])
+@pytest.mark.parametrize("way", ["single", "data", "node"])
+def test_a_loss_keeps_its_weights_for_each_element(function, way, devices):
+    def weighted(y, target, weight):
+        return function(y, target, weight=weight)
+
+    inputs = [gm.Input(3) for _ in range(3)]
+    model = gm.Graph(inputs, weighted(*inputs)) if way == "node" else Function(weighted)
+    model = model if way == "node" else gm.parallelize(model, devices=devices, strategy=way)
+    assert_same_call(model, Function(weighted), torch.randn(8, 3), torch.randn(8, 3), torch.rand(8, 3))
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_a_decoder_layer_is_split_when_every_size_equals_the_batch(batch_first, workers):
+    reference = nn.TransformerDecoderLayer(8, 2, 16, dropout=0.0, batch_first=batch_first)
+    table = gm.DataParallelTable(copy.deepcopy(reference), workers(3), dim=0 if batch_first else 1)
+    padding = torch.arange(6) >= torch.randint(1, 7, (6, 1))
+    masks = {
+        "tgt_mask": torch.ones(6, 6, dtype=torch.bool).triu(1),
+        "tgt_key_padding_mask": padding,
+        "memory_key_padding_mask": padding.flip(0),
+    }
+    inputs = torch.randn(6, 6, 8), torch.randn(6, 6, 8)
+    assert_close(table(*inputs, **masks), reference(*inputs, **masks))
+    assert_wholly_split(table, 3)
