@@ -12,7 +12,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +21,10 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.analysis.kernels import empty
+from graphmod.analysis.mirror import settings_of
 from graphmod.analysis.sandbox import NeedsInput, Outcome, try_call
 from graphmod.analysis.standins import StandIns
+from graphmod.caches import Variants
 from graphmod.devices import CPU
 from graphmod.errors import dtype_name
 from graphmod.ir.standard import is_standard_call
@@ -50,6 +52,7 @@ class Free(Leaf):
 BATCH, ANY = Free((12, 20, 1, 1536, 12, 12)), Free((64, 96, 1, 49152, 64, 64))
 _TINY = 2
 _BUDGET = 5000  # Calls in a trial that may fail. A loop over a huge size ends there.
+_known: Variants[list[Any]] = Variants(4096)  # Long graphs repeat their layers.
 _unequal = itertools.cycle(range(128, 512, 32))
 
 
@@ -98,6 +101,18 @@ class _Inference:
         self.free += leaves(arguments, Free)
         plain = map_type((Spec, Free), lambda _: Ref(0), arguments)
         self.standard = is_standard_call(target, *plain)
+
+    def key(self) -> Hashable:
+        """All that the result of a standard call depends on."""
+        target: Hashable = self.target
+        if isinstance(self.target, nn.Module):
+            layers = [
+                (path, type(each), repr(settings_of(each)))
+                for path, each in self.target.named_modules(remove_duplicate=False)
+            ]
+            tensors = [*self.target.named_parameters(), *self.target.named_buffers()]
+            target = (*layers, *[(path, each.shape, each.dtype) for path, each in tensors])
+        return target, torch.get_default_dtype(), outline(self.arguments, lambda leaf: (type(leaf), leaf))
 
     def attempt(self, value_of: Callable[[Free], Any], dtype: torch.dtype | None, budget: float = math.inf) -> Outcome:
         def make(leaf: Any) -> Any:
@@ -210,6 +225,13 @@ def infer(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     Raises `Mismatch` if the call is sure to fail.
     """
     inference = _Inference(target, (args, kwargs))
+    if not inference.standard:
+        return _infer(inference)
+    key = inference.key()
+    return (_known.find(key, lambda _: True) or _known.add(key, [_infer(inference)]))[0]
+
+
+def _infer(inference: _Inference) -> Any:
     errors = []
     for dtype in inference.dtypes():
         first = inference.first_trial(dtype)
