@@ -12,7 +12,24 @@ import graphmod as gm
 
 ROOT = Path(__file__).parent.parent
 # Each may import only those before it.
-ORDER = ["", "ir", "planner", "analysis", "runtime", "graph", "layers", "parallel", "storage", "diagrams"]
+ORDER = [
+    "",
+    *[
+        "ir",
+        "planner",
+        "analysis",
+        "runtime",
+        "ranks",
+        "costs",
+        "graph",
+        "layers",
+        "importing",
+        "parallel",
+        "storage",
+        "diagrams",
+        "cli",
+    ],
+]
 NAMES = """
     Input Node apply declare name_nodes Graph DataParallelTable GraphError PlanError plan Plan parallelize ParallelModel
     Run verify rowwise per_shard_statistics draw summary save load NarrowTable SelectTable JoinTable SplitTable

@@ -1,6 +1,6 @@
 """What analysis knows of a value: everything but its numbers."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from graphmod.analysis.calls import literal_key
 from graphmod.errors import dtype_name
+from graphmod.planner.schedule import even_sizes
 from graphmod.tables import LITERALS, Leaf, outline
 
 
@@ -28,17 +29,28 @@ class Axis(Leaf):
 
 @dataclass(frozen=True, slots=True)
 class Cut(Leaf):
-    """The workers that share a batch, and the rows of each."""
+    """The shards of a batch, in the order of its rows: the device, number of rows and worker of each.
+
+    With micro-batches, the first has the first shard of every worker, the second the next, and so on.
+    """
 
     devices: tuple[torch.device, ...]
     sizes: tuple[int, ...]
+    workers: tuple[int, ...]
+    microbatches: int = 1
 
     @staticmethod
     def of(rows: int, devices: tuple[torch.device, ...]) -> "Cut":
         """As even as can be. Workers that would get no row are left out, but one always remains."""
-        size, extra = divmod(rows, len(devices))
-        sizes = tuple(size + (worker < extra) for worker in range(max(1, min(rows, len(devices)))))
-        return Cut(devices[: len(sizes)], sizes)
+        return Cut.over(rows, range(len(devices)), devices)
+
+    @staticmethod
+    def over(rows: int, workers: Sequence[int], devices: Sequence[torch.device], microbatches: int = 1) -> "Cut":
+        """The same for some of the workers of `devices`. There are fewer micro-batches if rows are too few."""
+        used = tuple(workers[: max(1, rows)])
+        count = max(1, min(microbatches, rows // len(used)))
+        sizes = tuple(size for part in even_sizes(rows, count) for size in even_sizes(part, len(used)))
+        return Cut(tuple(devices[worker] for worker in used) * count, sizes, used * count, count)
 
     @property
     def rows(self) -> int:

@@ -10,7 +10,8 @@ from graphmod.errors import PlanError
 from graphmod.text import columns, format_bytes
 
 FORMAT, VERSION = "graphmod plan", 1
-STRATEGIES = ("single", "data")
+STRATEGIES = ("single", "data", "model", "pipeline", "mixed")
+SHARDINGS = ("columns", "rows", "gathered")
 PLACEMENTS = ("split", "copied", "whole", "undecided")
 
 
@@ -29,6 +30,9 @@ class NodePlan:
     rows: tuple[int, ...] = ()
     reason: str | None = None
     reads: tuple[str, ...] = ()  # The names of the nodes and inputs whose values it takes.
+    workers: tuple[int, ...] = ()  # Those that share it, as places in the plan's `devices`, in rising order.
+    span: int | None = None  # Nodes of one span keep no activations, and run again together in backward.
+    sharding: str | None = None  # How its workers divide its weights, across ranks.
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,14 @@ class Plan:
     owned_bytes: tuple[tuple[str, int], ...]  # Of weights, gradients and optimizer state, on each device.
     reason: str | None = None  # Why "auto" chose the strategy.
     loss: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    microbatches: int = 1
+    ranks: bool = False  # Each worker is a process.
+
+    @property
+    def scheduled(self) -> bool:
+        """Whether nodes run on their `workers`. Otherwise each call splits what it can, and the rest follows weights."""
+        spans = any(node.span is not None for node in self.nodes)
+        return self.ranks or self.strategy not in ("single", "data") or self.microbatches > 1 or spans
 
     def __str__(self) -> str:
         rows = [("node", "layer", "runs", "on", "rows", "because it")]

@@ -19,8 +19,9 @@ class Shards(Leaf):
 
     def __init__(self, pieces: Sequence[Any], form: Form | Count) -> None:
         self.pieces = pieces
-        if isinstance(form, Form) and form.dtype != pieces[0].dtype:  # Analysis does not see autocast.
-            form = dataclasses.replace(form, dtype=pieces[0].dtype)
+        here = next((piece for piece in pieces if piece is not None), None)  # Another rank's piece is None.
+        if isinstance(form, Form) and here is not None and form.dtype != here.dtype:  # Analysis does not see autocast.
+            form = dataclasses.replace(form, dtype=here.dtype)
         self.form = form
         self._whole: dict[torch.device, torch.Tensor] = {}
 

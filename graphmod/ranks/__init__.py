@@ -1,0 +1,1 @@
+"""Running a plan with one process for each device, on `torch.distributed`."""
