@@ -12,7 +12,8 @@ import graphmod as gm
 
 ROOT = Path(__file__).parent.parent
 # Each may import only those before it.
-ORDER = [
+PACKAGES = "ir planner analysis runtime ranks costs graph layers importing parallel storage diagrams cli"
+ORDER = ["", *PACKAGES.split()]
     "",
     *[
         "ir",

@@ -55,7 +55,7 @@ class Plan:
 
     @property
     def scheduled(self) -> bool:
-        """Whether nodes run on their `workers`. Otherwise each call splits what it can, and the rest follows weights."""
+        """Whether nodes run on their `workers`. Otherwise a call splits what it can, and the rest follows weights."""
         spans = any(node.span is not None for node in self.nodes)
         return self.ranks or self.strategy not in ("single", "data") or self.microbatches > 1 or spans
 
