@@ -18,14 +18,17 @@ from graphmod.errors import PlanError
 from graphmod.ir.labels import label_of
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
+from graphmod.parallel.fingerprints import check_plan, fingerprint
 from graphmod.planner.balance import balance
-from graphmod.planner.plan import STRATEGIES, NodePlan, Plan
+from graphmod.planner.plan import NodePlan, Plan
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.owners import own_tensors
 from graphmod.runtime.placement import Layout
 from graphmod.runtime.program import Mode, Program
 from graphmod.tables import map_type
 from graphmod.text import format_bytes
+
+__all__ = ["check_plan", "plan", "survey"]
 
 _ROWS_PER_WORKER = 4  # In the example that is made up from declared shapes.
 
@@ -165,7 +168,7 @@ def _check_fit(owned: dict[torch.device, int], memory: int | None) -> None:
 def _check_options(graph: Any, strategy: str, loss: Any, memory: Any, microbatches: Any) -> None:
     if not isinstance(graph, nn.Module):
         raise PlanError(f"a plan is for a Graph or another nn.Module, not {type(graph).__name__}.")
-    if strategy not in ("auto", *STRATEGIES):
+    if strategy not in ("auto", "single", "data"):
         problem = "is not available in this release" if strategy in ("model", "pipeline") else "is unknown"
         raise PlanError(f"the strategy {strategy!r} {problem}. Use 'auto', 'single' or 'data'.")
     if microbatches not in (None, 1):
@@ -254,15 +257,20 @@ def plan(
     def reads(step: Step) -> tuple[str, ...]:
         return tuple(dict.fromkeys(names[ref] for ref in step.operands))
 
+    def seated(node: NodePlan) -> NodePlan:
+        places = [place for place, device in enumerate(workers) if str(device) in node.devices]
+        return dataclasses.replace(node, workers=tuple(places[: len(node.devices)] or range(len(workers))))
+
     return Plan(
         strategy,
         tuple(map(str, workers)),
         tuple(
-            dataclasses.replace(_account(step, decisions.get(step), program, home(step)), reads=reads(step))
+            seated(dataclasses.replace(_account(step, decisions.get(step), program, home(step)), reads=reads(step)))
             for step in steps
         ),
         tuple((path, str(homes[module])) for module, path in owners.paths.items()),
         tuple((str(device), size) for device, size in owned.items()),
         reason,
         loss,
+        fingerprint=fingerprint(graph),
     )

@@ -1,6 +1,6 @@
 """Plans. This package works on names and numbers, and never sees a tensor."""
 
-from graphmod.planner.plan import NodePlan, Plan
+from graphmod.planner.plan import Activity, Alternative, Forecast, NodePlan, Plan, Transfer
 from graphmod.planner.search import partition
 
-__all__ = ["NodePlan", "Plan", "partition"]
+__all__ = ["Activity", "Alternative", "Forecast", "NodePlan", "Plan", "Transfer", "partition"]

@@ -1,18 +1,10 @@
-"""`Plan`: where a graph's weights live and its nodes run, and why."""
+"""`Plan`: where a graph's weights live and its nodes run, what that is predicted to cost, and why it was chosen."""
 
-import dataclasses
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphmod.errors import PlanError
-from graphmod.text import columns, format_bytes
-
-FORMAT, VERSION = "graphmod plan", 1
-STRATEGIES = ("single", "data", "model", "pipeline", "mixed")
-SHARDINGS = ("columns", "rows", "gathered")
-PLACEMENTS = ("split", "copied", "whole", "undecided")
+from graphmod.planner import consistency, plan_file, report
 
 
 @dataclass(frozen=True)
@@ -20,7 +12,8 @@ class NodePlan:
     """Where one node, or one layer of an opened container, runs for the example.
 
     `placement` is `"split"`, with `rows` on each of `devices`; `"copied"`, where each of them computes all of it;
-    `"whole"`, on one device; or `"undecided"` until a call shows its input.
+    `"whole"`, on one device; or `"undecided"` until a call shows its input. A scheduled plan is run from `workers`,
+    `span` and `sharding` alone.
     """
 
     name: str
@@ -36,22 +29,84 @@ class NodePlan:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What `plan` returns. Print it to see where each node runs.
+class Forecast:
+    """What one worker is predicted to do in a step. Workers of one process on one device report the same memory."""
 
-    `owners` gives the device of each module that holds tensors, by its path. `nodes` is an account of the example:
-    a call with other shapes, or in another mode, is analysed anew.
+    worker: int
+    device: str
+    busy: float  # Seconds.
+    peak_bytes: int
+    capacity: int | None = None
+
+
+@dataclass(frozen=True)
+class Activity:
+    """A stretch of one worker's predicted step, in seconds from the step's start.
+
+    `kind` is `"forward"`, `"backward"`, `"recompute"`, `"transfer"`, `"reduce"` for a sum of gradients, or
+    `"optimizer"`. `microbatch` is None for what is done once for the whole batch.
+    """
+
+    worker: int
+    kind: str
+    microbatch: int | None
+    start: float
+    stop: float
+    nodes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Bytes that go from some workers to others in a step, summed over its micro-batches.
+
+    In a `"scatter"`, `"gather"` or `"send"`, `value` is the node or input whose value moves forward and `reader` the
+    first node that needs it there; any gradient goes back the same way. An input has no `sources`. In a `"broadcast"`
+    of weights, a `"reduce"` of their gradients or the `"exchange"` of a sharded layer, both are that layer's node.
+    """
+
+    kind: str
+    value: str
+    reader: str
+    sources: tuple[int, ...]
+    targets: tuple[int, ...]
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """A placement that was simulated and lost."""
+
+    strategy: str
+    description: str
+    step_time: float
+    peak_bytes: int  # On its fullest device.
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `plan` returns. Print it to see where each node runs, at what predicted cost, and what else was tried.
+
+    `owners` gives the device of each module that holds tensors, by its path. Rows, times and sizes are an account of
+    the example: a call with other shapes, or in another mode, is analysed anew.
     """
 
     strategy: str
     devices: tuple[str, ...]
-    nodes: tuple[NodePlan, ...]
-    owners: tuple[tuple[str, str], ...]
-    owned_bytes: tuple[tuple[str, int], ...]  # Of weights, gradients and optimizer state, on each device.
-    reason: str | None = None  # Why "auto" chose the strategy.
+    nodes: tuple[NodePlan, ...] = field(repr=False)
+    owners: tuple[tuple[str, str], ...] = field(repr=False)
+    owned_bytes: tuple[tuple[str, int], ...] = field(repr=False)  # Of weights, gradients and optimizer state.
+    reason: str | None = None  # Why "auto" chose this.
     loss: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
     microbatches: int = 1
     ranks: bool = False  # Each worker is a process.
+    step_time: float | None = None  # Seconds, with the optimizer's step. None if no shape was known.
+    costs: str | None = None  # "estimated" or "measured".
+    forecasts: tuple[Forecast, ...] = field(default=(), repr=False)
+    timeline: tuple[Activity, ...] = field(default=(), repr=False)
+    transfers: tuple[Transfer, ...] = field(default=(), repr=False)
+    alternatives: tuple[Alternative, ...] = field(default=(), repr=False)
+    fingerprint: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # Each part of the graph, and what it is.
 
     @property
     def scheduled(self) -> bool:
@@ -60,68 +115,15 @@ class Plan:
         return self.ranks or self.strategy not in ("single", "data") or self.microbatches > 1 or spans
 
     def __str__(self) -> str:
-        rows = [("node", "layer", "runs", "on", "rows", "because it")]
-        for node in self.nodes:
-            where = "all" if node.devices == self.devices and len(self.devices) > 1 else ", ".join(node.devices)
-            shards = "+".join(map(str, node.rows))
-            rows.append((node.name, node.layer, node.placement, where, shards, node.reason or ""))
-        if not any(row[-1] for row in rows[1:]):
-            rows = [row[:-1] for row in rows]  # type: ignore[misc]
-        owned = ", ".join(f"{device} {format_bytes(size)}" for device, size in self.owned_bytes)
-        head = f'Plan: strategy "{self.strategy}" on {", ".join(self.devices)}' + (
-            f", as {self.reason}" if self.reason else ""
-        )
-        return f"{head}\n\n{columns(rows)}\n\nWeights, gradients and optimizer state: {owned}"
+        return report.describe_plan(self)
 
     def to_json(self) -> str:
         """The plan as text, without its loss."""
-        fields = dataclasses.asdict(dataclasses.replace(self, loss=None))
-        del fields["loss"]
-        return json.dumps({"format": FORMAT, "version": VERSION, **fields}, indent=1, ensure_ascii=False)
+        return plan_file.write(self)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Plan":
         """The inverse of `to_json`. Give the loss to `parallelize` again."""
-        try:
-            data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-        except (ValueError, RecursionError) as error:
-            raise PlanError(f"this plan is not valid JSON: {error}") from None
-        if not isinstance(data, dict) or data.get("format") != FORMAT:
-            raise PlanError("this is not a graphmod plan.")
-        if data.get("version") != VERSION:
-            raise PlanError(f"this plan has format version {data.get('version')!r}, and this graphmod reads {VERSION}.")
-        try:
-            return _read(data)
-        except (KeyError, TypeError, ValueError) as error:
-            raise PlanError(f"this plan is damaged: {'it lacks ' * isinstance(error, KeyError)}{error}") from None
-
-
-def _typed(value: Any, kind: Any, among: Any = None) -> Any:
-    if not isinstance(value, kind) or (among is not None and value not in among):
-        raise ValueError(f"it has {value!r} where that makes no sense")
-    return value
-
-
-def _read(data: dict[str, Any]) -> Plan:
-    def each(values: Any, kind: Any, among: Any = None) -> tuple[Any, ...]:
-        return tuple(_typed(value, kind, among) for value in _typed(values, list))
-
-    if not (devices := each(data["devices"], str)):
-        raise ValueError("it has no devices")
-    nodes = tuple(
-        NodePlan(
-            _typed(node["name"], str),
-            _typed(node["layer"], str),
-            _typed(node["placement"], str, PLACEMENTS),
-            each(node["devices"], str, devices),
-            each(node["rows"], int),
-            _typed(node["reason"], str | None),
-            each(node["reads"], str),
-        )
-        for node in each(data["nodes"], dict)
-    )
-    owners = tuple((_typed(path, str), _typed(device, str, devices)) for path, device in each(data["owners"], list))
-    owned = tuple((_typed(device, str, devices), _typed(size, int)) for device, size in each(data["owned_bytes"], list))
-    return Plan(
-        _typed(data["strategy"], str, STRATEGIES), devices, nodes, owners, owned, _typed(data["reason"], str | None)
-    )
+        plan = plan_file.read(text, Plan)
+        consistency.check(plan)
+        return plan
