@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.autograd import profiler as _profiler
 from torch.nn.modules import module as _module
 from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -160,6 +161,10 @@ def in_dispatch_mode() -> bool:
 def in_transform() -> bool:
     """Whether `torch.func`, forward-mode differentiation or the JIT tracer is following this thread."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
+
+
+def is_profiling() -> bool:
+    return _profiler._is_profiler_enabled
 
 
 def all_keywords(function: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]:

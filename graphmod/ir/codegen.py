@@ -1,5 +1,6 @@
 """Building a `torch.fx` graph from steps, and turning it into a Python function."""
 
+import functools
 import keyword
 import linecache
 import math
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import fx
 
+from graphmod import observers
 from graphmod.errors import describe
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
@@ -46,9 +48,29 @@ class Code(Leaf):
         self._file = f"<graphmod {id(self):x}>"
         linecache.cache[self._file] = (len(generated.src), None, self._lines, self._file)
         weakref.finalize(self, linecache.cache.pop, self._file, None)
-        scope = dict(generated.globals)
-        exec(compile(generated.src, self._file, "exec"), scope)
-        self.function = scope["forward"].__get__(SimpleNamespace(**attributes))
+        self._globals, self._attributes = generated.globals, SimpleNamespace(**attributes)
+        self._plain = self._compile(self._lines)
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self._observed if observers.active() else self._plain
+
+    @functools.cached_property
+    def _observed(self) -> Callable[..., Any]:
+        """The same lines, with the call of each step, which is the last line attributed to it, under observation."""
+        calls = {name: step for step, name in {step: name for name, (step, _) in self._steps.items()}.items()}
+        lines = list(self._lines)
+        for place, line in enumerate(lines):
+            if (name := line.strip().partition(" ")[0]) in calls:
+                operands = ", ".join(node.name for node in self._steps[name][1])
+                start = f"with __observe({calls[name].origin.name!r}, {calls[name].title!r}, [{operands}]) as __seen"
+                lines[place] = f"    {start}: {line.strip()}; __seen.result({name})\n"
+        return self._compile(lines)
+
+    def _compile(self, lines: list[str]) -> Callable[..., Any]:
+        scope = self._globals | {"__observe": observers.Observation}
+        exec(compile("".join(lines), self._file, "exec"), scope)
+        return scope["forward"].__get__(self._attributes)
 
     def __call__(self, *args: Any) -> Any:
         try:
