@@ -38,6 +38,7 @@ from graphmod.parallel.model import ParallelModel, parallelize
 from graphmod.parallel.planning import plan
 from graphmod.parallel.verification import verify
 from graphmod.planner import Plan
+from graphmod.ranks.launch import launch
 from graphmod.runtime.run import Run
 from graphmod.storage import load, save
 
@@ -79,6 +80,7 @@ __all__ = [
     "apply",
     "declare",
     "draw",
+    "launch",
     "load",
     "name_nodes",
     "parallelize",

@@ -33,7 +33,7 @@ ORDER = ["", *PACKAGES.split()]
 ]
 NAMES = """
     Input Node apply declare name_nodes Graph DataParallelTable GraphError PlanError plan Plan parallelize ParallelModel
-    Run verify rowwise per_shard_statistics draw summary save load NarrowTable SelectTable JoinTable SplitTable
+    launch Run verify rowwise per_shard_statistics draw summary save load NarrowTable SelectTable JoinTable SplitTable
     FlattenTable ConcatTable ParallelTable MapTable CAddTable CSubTable CMulTable CDivTable CMaxTable CMinTable
     MixtureTable DotProduct CosineDistance PairwiseDistance MM MV Narrow Select Concat DepthConcat Parallel
 """

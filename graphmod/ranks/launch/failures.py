@@ -1,0 +1,85 @@
+"""What went wrong on a rank, in a form that can reach another process."""
+
+import contextlib
+import re
+import signal
+import socket
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from graphmod.ranks.launch import parcels
+
+_LOST_PEER = re.compile(r"gloo.transport|Connection (closed|reset) by|connectFullMesh|remote process exited")
+
+
+class RankTraceback(Exception):
+    """The cause given to a rank's error when it is raised again elsewhere, so that its own traceback is shown."""
+
+
+def rank_title(rank: int, size: int, device: torch.device) -> str:
+    return f"rank {rank} of {size} ({device} of {socket.gethostname()})"
+
+
+def is_echo(error: BaseException) -> bool:
+    """Whether an error only says that another rank has gone."""
+    return isinstance(error, dist.DistNetworkError) or (
+        isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+    )
+
+
+def death(title: str, code: int) -> str:
+    """The account of a process that ended without an error of its own."""
+    if code >= 0:
+        return f"{title} exited with status {code} before its function returned."
+    name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+    hint = " The system does that to a process when memory runs out." if name == "SIGKILL" else ""
+    return f"{title} was killed by {name}.{hint}"
+
+
+def _without_constructor(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    return error
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception. Many cannot be pickled as they are, so there are several `attempts`, the most faithful first."""
+
+    title: str
+    moment: float
+    echo: bool
+    message: str
+    notes: tuple[str, ...]
+    trace: str
+    attempts: tuple[bytes, ...]
+
+    @staticmethod
+    def of(error: BaseException, title: str, definitions: Sequence[Any]) -> "Failure":
+        moment, kind, attempts = time.monotonic(), type(error), []
+        for form in (error, (kind, error.args, vars(error)), (kind, (str(error),), {})):
+            with contextlib.suppress(Exception):
+                attempts.append(parcels.pack_reply(form, definitions))
+        notes, trace = tuple(getattr(error, "__notes__", ())), "".join(traceback.format_exception(error))
+        return Failure(title, moment, is_echo(error), str(error), notes, trace, tuple(attempts))
+
+    def error(self, definitions: Sequence[Any]) -> BaseException:
+        """The exception again, of its own type where that can be had."""
+        error: BaseException = RuntimeError(self.message)
+        for attempt in self.attempts:
+            with contextlib.suppress(Exception):
+                form = parcels.unpack_reply(attempt, definitions)
+                found = _without_constructor(*form) if isinstance(form, tuple) else form
+                if str(found) == self.message:
+                    error = found
+                    break
+        error.__notes__ = [*self.notes, f"on {self.title}"]
+        error.__cause__ = RankTraceback(f"on {self.title}:\n{self.trace.rstrip()}")
+        return error
