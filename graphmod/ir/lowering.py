@@ -63,8 +63,8 @@ class _Scope:
 class Lowering:
     """Collects steps.
 
-    With `tapped`, the value of every declared node is kept apart for a `Run` to look at. Without `constraints`,
-    pins and data-parallel tables are ignored.
+    With `tapped`, the value of every node and of every layer in a container is kept apart for a `Run` to look at.
+    Without `constraints`, pins and data-parallel tables are ignored.
     """
 
     def __init__(self, *, tapped: bool = False, constraints: bool = True) -> None:
@@ -81,8 +81,11 @@ class Lowering:
         """Lower the outermost module. If it is being `called` already, its hooks have been seen to."""
         if called:
             assert isinstance(module, Openable)
-            return module._lower(self, *args, **kwargs)
-        return self.call(module, args, kwargs)
+            result = module._lower(self, *args, **kwargs)
+        else:
+            result = self.call(module, args, kwargs)
+        self._tapped = False  # A loss that follows is no part of the module.
+        return result
 
     def call(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Lower one call, and return a table of `Ref`s or a single one."""
@@ -93,8 +96,9 @@ class Lowering:
 
     def child(self, name: str, module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Lower a call that a container makes."""
-        with self._within(origin=Origin(self._path(name), self._scope.origin.site)):
-            return self.call(module, args, kwargs)
+        with self._within(origin=Origin(path := self._path(name), self._scope.origin.site)):
+            value = self.call(module, args, kwargs)
+        return self.tap(value, path) if self._tapped else value
 
     def entries(self, table: Any, length: int) -> list[Any]:
         """The entries of a table of known length, even if only a run will show the table."""
