@@ -100,6 +100,12 @@ def initialise_lazy(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     module._infer_parameters(module, args, kwargs)
 
 
+def initialiser_of(module: nn.Module) -> Callable[[], Any] | None:
+    """The method that gives a module its initial values. Attention and `nn.Transformer` keep theirs private."""
+    found = (getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters"))
+    return next((method for method in found if callable(method) and not isinstance(method, nn.Module)), None)
+
+
 def is_lazy(module: nn.Module) -> bool:
     """Whether a lazy module has yet to see its first input."""
     return "_initialize_hook" in vars(module)
@@ -246,8 +252,8 @@ class Facade(nn.Module):
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        shared = (PARAMETERS, BUFFERS, CHILDREN, "_non_persistent_buffers_set", "training")
-        vars(self).update({name: vars(module)[name] for name in shared}, module=module)
+        share_members(self, module)
+        vars(self)["module"] = module
 
     def train(self, mode: bool = True) -> Self:
         self.training = self.module.train(mode).training
@@ -269,3 +275,47 @@ class Facade(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         self.module._apply(fn, recurse)
         return self
+
+
+SET_GRAD_MODE = "_set_grad_enabled"
+TYPE_INFO = (torch.finfo, torch.iinfo)
+
+
+def autocast_depth() -> int:
+    """How many `torch.autocast` blocks are open, counting those that switch it off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def in_function_forward() -> bool:
+    """Whether the `forward` of a `torch.autograd.Function` is running."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def transient_buffers_of(module: nn.Module) -> set[str]:
+    """The names of the module's own buffers that its `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+@contextlib.contextmanager
+def claiming_export(claim: bool) -> Iterator[None]:
+    """Set what `torch.compiler.is_compiling` and `is_exporting` answer."""
+    before = torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag
+    torch.compiler._is_compiling_flag = torch.compiler._is_exporting_flag = claim
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag = before
+
+
+def share_members(front: nn.Module, module: nn.Module) -> None:
+    """Give `front` the very tables in which `module` keeps its children and tensors, and its present mode."""
+    shared = (PARAMETERS, BUFFERS, CHILDREN, "_non_persistent_buffers_set", "training")
+    vars(front).update({name: vars(module)[name] for name in shared})
+
+
+def fused_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *, on_cpu: bool) -> torch.Tensor:
+    """The kernel that `scaled_dot_product_attention` picks on a real device, which keeps no table of scores."""
+    if on_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
+    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]

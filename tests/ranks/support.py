@@ -21,6 +21,7 @@ import tempfile
 import threading
 import time
 from multiprocessing.connection import Client, Listener
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -128,6 +129,24 @@ def fake_ranks(size, rank=0):
         yield
     finally:
         dist.destroy_process_group()
+
+
+def wait_for(condition, seconds=120):
+    end = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < end, "it never happened"
+        time.sleep(0.02)
+
+
+def assert_gone(pids):
+    def alive(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
+        except OSError:
+            return False
+
+    assert pids
+    wait_for(lambda: not any(map(alive, pids)), 30)
 
 
 @atexit.register

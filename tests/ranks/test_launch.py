@@ -1,0 +1,200 @@
+"""Starting and stopping a job on one machine."""
+
+import io
+import linecache
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import graphmod as gm
+from graphmod.ranks.launch.backends import choose_backend
+from graphmod.ranks.launch.failures import Failure
+from tests.ranks.support import assert_gone, on_ranks, wait_for
+
+TWO = ["cpu", "cpu"]
+CELL = """
+class Doubler(torch.nn.Linear):
+    def forward(self, x):
+        return FACTOR * super().forward(x)
+
+def train(x):
+    layer, total = Doubler(2, 1), torch.tensor(torch.distributed.get_rank() + 1)
+    torch.distributed.all_reduce(total)
+    print("printed by a rank")
+    return layer, layer(x).detach(), int(total), traceback.extract_stack()[-1].line
+
+result = gm.launch(train, torch.ones(2), devices=["cpu", "cpu"])
+"""
+
+
+def test_a_notebook_cell_runs_twice(float64, monkeypatch):
+    scope = {"__name__": "__main__"}
+    exec("import torch, traceback, graphmod as gm", scope)
+    monkeypatch.setitem(linecache.cache, "<cell>-1", (len(CELL), None, CELL.splitlines(True), "<cell>-1"))
+    results = []
+    for scope["FACTOR"] in (2, 3):
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(compile(CELL, "<cell>-1", "exec"), scope)
+        layer, output, total, line = scope["result"]
+        assert type(layer) is scope["Doubler"] and layer.forward.__globals__ is scope
+        assert output.dtype == torch.float64 and torch.equal(output, layer(torch.ones(2)))
+        assert total == 3 and line.startswith("return layer") and printed.getvalue().count("printed by a rank") == 2
+        results.append(layer.weight)
+    torch.manual_seed(0)  # As if each call had run here.
+    torch.testing.assert_close(results, [torch.nn.Linear(2, 1).weight for _ in results], rtol=0, atol=0)
+    assert not dist.is_initialized()
+
+
+def listening_addresses():
+    sockets = {os.readlink(each) for each in Path("/proc/self/fd").iterdir() if each.is_symlink()}
+    tables = [path.read_text() for name in ("tcp", "tcp6") if (path := Path("/proc/self/net", name)).exists()]
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    return [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
+
+
+def test_two_jobs_run_at_once_and_listen_on_loopback_only(tmp_path, monkeypatch):
+    def meet(job):
+        (tmp_path / f"job-{job}").touch()
+        wait_for(lambda: len(list(tmp_path.iterdir())) == 2)
+        dist.all_reduce(total := torch.tensor(job))
+        return int(total), listening_addresses()
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")
+    with ThreadPoolExecutor() as threads:
+        results = list(threads.map(lambda job: gm.launch(meet, job, devices=TWO), (1, 10)))
+    assert [total for total, _ in results] == [2, 20]
+    for _, addresses in results:
+        assert addresses and set(addresses) <= {"0100007F", "00000000000000000000000001000000"}
+
+
+def all_started(folder):
+    """Leave the ids of this rank, its parent and a process of its own, such as a loader's worker."""
+    helper = subprocess.Popen(["sleep", "600"])
+    (folder / f"pids-{dist.get_rank()}").write_text(f"{os.getpid()} {os.getppid()} {helper.pid}")
+    dist.barrier()
+    (folder / "started").touch()
+
+
+def assert_job_gone(folder):
+    assert_gone([int(pid) for path in folder.glob("pids-*") for pid in path.read_text().split()])
+
+
+class Picky(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+        self.first = first
+
+
+def test_an_error_stops_every_rank_and_is_raised_as_itself(tmp_path):
+    def fail():
+        all_started(tmp_path)
+        if dist.get_rank() == 2:
+            error = Picky("this", "that")
+            error.add_note("in node 'left'")
+            raise error
+        dist.barrier() if dist.get_rank() else time.sleep(600)
+
+    with pytest.raises(Picky, match="this and that\nin node 'left'\non rank 2 of 3") as caught:
+        gm.launch(fail, devices=["cpu"] * 3)
+    assert caught.value.first == "this" and "raise error" in str(caught.value.__cause__)
+    assert_job_gone(tmp_path)
+
+
+def test_an_error_that_cannot_be_pickled_keeps_its_type_and_text():
+    error = torch.OutOfMemoryError("no room")
+    error.lock = threading.Lock()
+    again = Failure.of(error, "rank 1", []).error([])
+    assert type(again) is torch.OutOfMemoryError and str(again) == "no room" and again.__notes__ == ["on rank 1"]
+
+
+def test_a_killed_rank_is_the_cause_and_not_those_who_lost_it(tmp_path):
+    def die():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        all_started(tmp_path)
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        dist.barrier() if dist.get_rank() == 0 else time.sleep(600)
+
+    with pytest.raises(RuntimeError, match=r"rank 1 of 3 \(cpu of .*\) was killed by SIGKILL"):
+        gm.launch(die, devices=["cpu"] * 3)
+    assert_job_gone(tmp_path)
+
+
+def test_a_rank_that_returns_early_is_named():
+    with pytest.raises(RuntimeError, match="had already returned on rank 1"):
+        gm.launch(lambda: dist.get_rank() or dist.all_reduce(torch.ones(1)), devices=TWO)
+
+
+SCRIPT = """
+import pathlib, sys, time
+import graphmod as gm
+from tests.ranks.test_launch import all_started
+
+print("the script runs")
+
+def wait():
+    try:
+        all_started(folder)
+        time.sleep(600)
+    finally:
+        (folder / "cleaned").touch()
+
+folder = pathlib.Path(sys.argv[1])
+try:
+    gm.launch(wait, devices=["cpu", "cpu"])
+except KeyboardInterrupt:
+    print("the next call gives", gm.launch(lambda: 7, devices="cpu"))
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_interrupting_or_killing_a_script_leaves_nothing(number, tmp_path):
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    (temporary := tmp_path / "temporary").mkdir()
+    variables = os.environ | {"TMPDIR": str(temporary), "PYTHONPATH": str(Path(__file__).parents[2])}
+    process = subprocess.Popen(
+        [sys.executable, "-u", script, tmp_path],
+        stdout=subprocess.PIPE,
+        text=True,
+        env=variables,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job would ignore it.
+    )
+    try:
+        wait_for((tmp_path / "started").exists)
+        process.send_signal(number)
+        printed = process.communicate(timeout=120)[0]
+    finally:
+        process.kill()
+    assert_job_gone(tmp_path)
+    assert printed.count("the script runs") == 1 and not list(temporary.glob("graphmod*"))
+    if number == signal.SIGINT:
+        assert "the next call gives 7" in printed and (tmp_path / "cleaned").exists()
+
+
+def test_inside_a_job_launch_starts_nothing():
+    results = on_ranks(2, lambda: (os.getpid(), gm.launch(os.getpid, devices=TWO)))
+    assert [shared for _, shared in results] == [results[0][0]] * 2
+
+
+def test_mistakes_are_refused_before_anything_starts():
+    with pytest.raises(TypeError, match=r"not launch\(train\(x\)\)"):
+        gm.launch(None)
+    with pytest.raises(gm.PlanError, match="'cuda:99', which does not exist"):
+        gm.launch(print, devices=["cpu", "cuda:99"])
+    with pytest.raises(gm.PlanError, match="empty list"):
+        gm.launch(print, devices=[])
+    with pytest.raises(TypeError, match="Make what cannot be pickled inside the function"):
+        gm.launch(print, threading.Lock(), devices=TWO)
+    for names, reason in ((["cuda:0", "cpu"], "of one kind"), (["cuda:0", "cuda:0"], "of its own for each rank")):
+        with pytest.raises(gm.PlanError, match=reason):
+            choose_backend([torch.device(name) for name in names])
