@@ -1,6 +1,7 @@
 """Comparing a model with plain PyTorch on the CPU, tensor by tensor."""
 
 import copy
+import dataclasses
 
 import torch
 from torch import nn
@@ -69,12 +70,32 @@ def parallel_pair(module, devices, *example, **options):
     return gm.parallelize(module, example or None, devices=devices, strategy="data", **options), reference
 
 
+def seated(module, devices, seats, microbatches=1, example=None, **options):
+    """The module under a hand-made plan. `seats` gives each node's `workers`, or a dict of its `NodePlan`'s fields.
+
+    It is a list that is gone through again and again, or a dict by name in which `...` stands for all others.
+    """
+    plan = gm.plan(module, example, devices=devices, strategy="data", **options)
+    nodes = []
+    for place, node in enumerate(plan.nodes):
+        seat = seats.get(node.name, seats.get(...)) if isinstance(seats, dict) else seats[place % len(seats)]
+        fields = {"span": None, "sharding": None} | (seat if isinstance(seat, dict) else {"workers": seat})
+        nodes.append(dataclasses.replace(node, **fields))
+    homes = {node.name: plan.devices[node.workers[0]] for node in nodes}
+    owners = tuple(
+        (path, next((home for name, home in homes.items() if f"{path}.".startswith(f"{name}.")), device))
+        for path, device in plan.owners
+    )
+    plan = dataclasses.replace(plan, strategy="mixed", nodes=tuple(nodes), owners=owners, microbatches=microbatches)
+    return gm.parallelize(module, example, plan=plan)
+
+
 def latest_placements(model):
     """For each step of the latest call of a model, table or graph: on how many shards it ran, and else why."""
     found = {}
     for stage in model._own_executor().last_stages:
         layout = stage.layout
-        found |= {step.origin.name: len(layout.cut.sizes) for step, each in layout.region if each and each.splits}
+        found |= {step.origin.name: len(each.cut.sizes) for step, each in layout.region if each and each.splits}
         if layout.refused:
             found[layout.refused.verdict.step.origin.name] = layout.refused.verdict.reason
     return found

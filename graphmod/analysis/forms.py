@@ -56,6 +56,11 @@ class Cut(Leaf):
     def rows(self) -> int:
         return sum(self.sizes)
 
+    @property
+    def width(self) -> int:
+        """The number of shards in a micro-batch."""
+        return len(self.sizes) // self.microbatches
+
 
 @dataclass(frozen=True, slots=True)
 class Form(Leaf):

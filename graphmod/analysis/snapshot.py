@@ -10,7 +10,7 @@ import random
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.bytecode import names_in, names_read
+from graphmod.analysis.bytecode import names_in, names_read, names_written
 from graphmod.analysis.mirror import EXECUTOR, settings_of
 from graphmod.tables import LITERALS, Leaf, leaves
 
@@ -76,6 +76,10 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.iterator: str | None = None  # Where there is one. It could not be put back.
         self._read = {_UNNAMED}  # The names of what the code may read, and so are no logs.
+        self._written: set[str] = set()
+        self._places: set[tuple[int, str]] = set()  # Containers and variables, by id, with what the code calls them.
+        self._class_attributes: list[tuple[type, str]] = []
+        self._holders: set[int] = set()  # Modules and objects, any of whose attributes may be state.
         self._saved: list[_Saved] = []
         self._seen: dict[int, Any] = {}
         self._outside: list[tuple[Any, str, int]] = []
@@ -89,6 +93,25 @@ class Snapshot:
     def seeds(self) -> bool:
         """Whether any of the user's code that was reached may set PyTorch's seed."""
         return not self._read.isdisjoint(map(repr, ("manual_seed", "manual_seed_all", "set_rng_state")))
+
+    @property
+    def names_read(self) -> list[str]:
+        return list(self._read)
+
+    def accesses(self) -> tuple[set[Hashable], set[Hashable]]:
+        """The state that the code may read, and that which it may write, going by the names in it."""
+        shared = [  # `self.count += 1` leaves the class's own default alone.
+            (kind, name)
+            for kind, name in self._class_attributes
+            if not self._read.isdisjoint(map(repr, (kind.__name__, "type", "__class__", "cls")))
+        ]
+
+        def named(names: set[str]) -> set[Hashable]:
+            places: set[Hashable] = {place for place, name in self._places if name in names}
+            places |= {(id(kind), name) for kind, name in shared if repr(name) in names}
+            return places | {(holder, name) for holder in self._holders for name in names}
+
+        return named(self._read - {_UNNAMED}), named(self._written)
 
     def restore(self) -> str | None:
         """Undo every change. Returns the name of something that was written, logs aside."""
@@ -118,6 +141,8 @@ class Snapshot:
 
     def _visit(self, value: Any, name: str, depth: int, *, own: bool, direct: bool = False) -> None:
         """`own` state belongs to a module. A `direct` object is looked into even if its class is a library's."""
+        if isinstance(value, dict | list | set | collections.deque):
+            self._places.add((id(value), name))
         if isinstance(value, _INERT) or id(value) in self._seen or depth < 0:
             return
         self._seen[id(value)] = value
@@ -196,10 +221,15 @@ class Snapshot:
             except (AttributeError, ValueError):  # An empty cell raises the latter.
                 return [_MISSING]
 
+        if isinstance(owner, type):
+            self._class_attributes.append((owner, attribute))
+        else:
+            self._places.add((id(owner), repr(name)))
         self._saved.append(saved := _Saved(repr(name), read, write))
         self._outside.append((saved.items[0], repr(name), depth - 1))
 
     def _module(self, module: nn.Module, depth: int) -> None:
+        self._holders.add(id(module))
         tables = (*internals.tensor_tables(module), internals.children_of(module))
         for mapping in (vars(module), *tables, *filter(None, internals.hooks_of(module))):
             if isinstance(mapping, dict):
@@ -222,6 +252,7 @@ class Snapshot:
         if type(value).__module__.startswith("graphmod."):
             return
         if isinstance(state := getattr(value, "__dict__", None), dict):
+            self._holders.add(id(value))
             self._mapping(state, name or "a hook's state")
             for key, item in list(state.items())[:_WIDTH]:
                 self._visit(item, repr(key), depth - 1, own=own)
@@ -262,6 +293,7 @@ class Snapshot:
             ]
             self._read.update(map(repr, names_read(code)))
             if _is_users(value.__module__):
+                self._written.update(map(repr, names_written(code)))
                 self._globals(value.__globals__, names_in(code), depth)
         self._outside += [(item, _UNNAMED, depth - 1) for item in reached]
 
@@ -269,6 +301,7 @@ class Snapshot:
         for name in [name for name in names if name in scope]:
             value = scope[name]
             if not isinstance(value, types.ModuleType):
+                self._places.add((hash((id(scope), name)), repr(name)))
                 put = functools.partial(operator.setitem, scope, name)
                 self._saved.append(_Saved(repr(name), lambda n=name: [scope.get(n)], lambda old, put=put: put(old[0])))  # type: ignore[misc]
                 self._outside.append((value, repr(name), depth - 1))

@@ -6,6 +6,7 @@ Every choice is proved before it is used, so a poor guess at the batch axis can 
 import dataclasses
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ from graphmod.ir.structure import Ref
 from graphmod.tables import Leaf, leaves, refill
 
 _MAX_TRIES = 48
+_MAX_PATIENCE = 1024
 _MAX_SURPRISES = 8  # In one call. After that the step's code is taken to be beyond following.
 
 
@@ -47,6 +49,22 @@ class Decision(Leaf):
     def splits(self) -> bool:
         """Whether shards get different work, as opposed to a copy each of the same."""
         return self.verdict.reason is None and any(form.axis for form in leaves(self.operands, Form))
+
+
+class Patience:
+    """Running whole is always right, so a step that changes at every call is looked at ever more rarely."""
+
+    def __init__(self) -> None:
+        self._calls: Counter[Ref] = Counter()
+
+    def bears(self, refusal: Verdict) -> bool:
+        """Whether to go by a refusal that no longer holds, once more."""
+        ref = refusal.step.ref
+        refusal.misses += 1
+        if refusal.misses <= self._calls[ref]:
+            return True
+        self._calls[ref] = min(_MAX_PATIENCE, 2 * self._calls[ref] + 1)
+        return False
 
 
 class Splitter:

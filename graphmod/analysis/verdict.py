@@ -19,8 +19,9 @@ from graphmod.analysis.rules import NotRowWise, needs_all_shards
 from graphmod.analysis.sandbox import NeedsInput, try_call
 from graphmod.analysis.standins import StandIns
 from graphmod.analysis.trace import UNIT, Lessons, Op, Recorder, Slot, Trace
+from graphmod.devices import CPU
 from graphmod.ir.lowering import Openable
-from graphmod.ir.steps import Step
+from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, outline, refill
 
@@ -56,11 +57,17 @@ class Verdict(Leaf):
     # For each size of shard. Empty where nothing needs following: the step is standard, and shards keep to themselves.
     scripts: dict[int, list[Line]] = field(default_factory=dict)
     meets: bool = False
+    additive: bool = False  # It returns a standard loss, and shards meet nowhere else: they can simply be added up.
+    strays: bool = False  # It reads a tensor that needs a gradient, and that neither its modules nor its operands hold.
     buffers: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # Those that it updates.
     overwrites: frozenset[Ref] = frozenset()
+    misses: int = 0  # Calls in which it was gone by, though it no longer held.
 
     def __post_init__(self) -> None:
         self.training = [inner.training for module in self.step.modules for inner in module.modules()]
+
+    def same_mode(self) -> bool:
+        return self.training == [inner.training for module in self.step.modules for inner in module.modules()]
 
     def holds(self) -> bool:
         """Whether the code behind the step is still as it was analysed."""
@@ -83,6 +90,10 @@ def tensor_places(modules: Sequence[nn.Module]) -> list[tuple[nn.Module, str | N
 
 def holder(module: nn.Module, table: str | None) -> dict[str, Any]:
     return vars(module) if table is None else vars(module)[table]
+
+
+def held_tensors(modules: Sequence[nn.Module]) -> list[torch.Tensor]:
+    return [holder(module, table)[name] for module, table, name in tensor_places(modules)]
 
 
 def pads_with_zeros(modules: Sequence[nn.Module], grad: bool) -> bool:
@@ -134,6 +145,20 @@ def predict(step: Step, operands: dict[Ref, Any], device: torch.device, conditio
     return NotImplemented if outcome.error else outcome.result
 
 
+def foresee(steps: Sequence[Step], forms: dict[Ref, Any], conditions: Conditions) -> bool:
+    """Add the likely forms of whole steps' results to `forms`. Returns False at one that cannot be foreseen."""
+    for step in steps:
+        operands = {ref: forms[ref] for ref in step.operands}
+        device = next((form.device for form in leaves(operands, Form)), CPU)
+        if step.kind is Kind.CALL:
+            forms[step.ref] = predict(step, operands, device, conditions)
+        else:
+            forms[step.ref] = None if step.kind is Kind.CHECK else operands[step.args[0]]
+        if forms[step.ref] is NotImplemented:
+            return False
+    return True
+
+
 class _Trial:
     def __init__(
         self, step: Step, operands: dict[Ref, Any], cut: Cut, conditions: Conditions, lessons: Lessons
@@ -171,6 +196,14 @@ class _Trial:
         verdict.outputs = self._outputs(traces, home)
         inner_meets = not self.alone and any(op.name == "batch_norm" and needs_all_shards(op) for op in whole.inner_ops)
         verdict.meets = bool(proof.meetings) or (inner_meets and any(op.function is False for op in whole.ops))
+        if len(proof.meetings) == 1 and not inner_meets and isinstance(whole.outputs, Slot):
+            last = whole.ops[-1]
+            ends = len(whole.ops) - 1 in proof.meetings and last.name in losses.ALL
+            verdict.additive = ends and whole.outputs is last.results[0]
+        held = set(map(id, held_tensors(self.step.modules)))
+        verdict.strays = any(
+            s.real is not None and s.real.requires_grad and id(s.real) not in held for s in whole.slots
+        )
         if verdict.meets and self.conditions.serial:
             raise _Unsplittable("needs all shards at once, and saved-tensor hooks or a dispatch mode keep them in turn")
         delicate = any(op.random or op.name == UNIT or op.name in calls.READS for op in whole.ops)

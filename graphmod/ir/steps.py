@@ -98,6 +98,11 @@ class Lowered:
         """Whether the user has said where any of it runs."""
         return any(step.table or step.pin for step in self.steps)
 
+    def last_reads(self) -> dict[Ref, int]:
+        """The place of the last step that reads each value. Outputs and taps are read after all steps."""
+        reads = {ref: place for place, step in enumerate(self.steps) for ref in step.reads}
+        return reads | dict.fromkeys(leaves([self.outputs, self.taps], Ref), len(self.steps))
+
     def lent_inputs(self) -> set[Ref]:
         """The inputs that only the user's own code reads. It may change them, as in plain PyTorch."""
         kept = set(leaves([self.outputs, self.taps], Ref))

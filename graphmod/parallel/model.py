@@ -1,6 +1,5 @@
 """`parallelize`, and the model that it returns."""
 
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -8,15 +7,17 @@ import torch
 from torch import nn
 
 from graphmod import internals
+from graphmod.analysis.verdict import Conditions
 from graphmod.devices import find_devices
 from graphmod.errors import GraphError, PlanError, describe
 from graphmod.parallel import planning
 from graphmod.planner.plan import Plan
 from graphmod.runtime import blame
+from graphmod.runtime.binding import Mode
 from graphmod.runtime.call import Trail
 from graphmod.runtime.executor import Executor, is_followed
+from graphmod.runtime.flows.executor import FlowExecutor
 from graphmod.runtime.owners import move_weights, own_tensors
-from graphmod.runtime.program import Mode
 from graphmod.runtime.run import Run
 from graphmod.runtime.transfers import check_links, move
 from graphmod.tables import map_type
@@ -69,28 +70,34 @@ class ParallelModel(internals.Facade):
         executor, function, trail = self._own_executor(), self.plan.loss, Trail()
         if function is None and target is not None:
             raise GraphError("step was given a target, but the plan has no loss. Pass loss=... to parallelize.")
-        mode = Mode(loss=function, output=return_output or function is None)
-        output, loss = executor.results(executor.execute(*executor.bind(inputs, named), mode, target, trail))
+        mode = Mode(loss=function, output=return_output or function is None, step=True)
+        factor = self._factor(weight, scaler) if torch.is_grad_enabled() else None
+        output, loss = executor.results(executor.execute(*executor.bind(inputs, named), mode, target, trail, factor))
         if function is None:
             loss = output
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             source = "with no loss in the plan, the graph's output" if function is None else "the loss"
             raise GraphError(f"step needs one number to differentiate, but {source} is {describe(loss)}.")
         output = map_type(torch.Tensor, torch.Tensor.detach, output)
-        if torch.is_grad_enabled():
-            scaled = loss * (move(weight, loss.device) if isinstance(weight, torch.Tensor) else weight)
-            with contextlib.ExitStack() as stack:  # Backward follows the dtypes that forward used.
-                for kind in {"cpu", loss.device.type}:
-                    if torch.is_autocast_enabled(kind):
-                        stack.enter_context(torch.autocast(kind, enabled=False))
-                blame.backward([scaled if scaler is None else scaler.scale(scaled)], [None], trail)
+        if factor is not None:
+            blame.backward(
+                [loss * (move(factor, loss.device) if isinstance(factor, torch.Tensor) else factor)], [None], trail
+            )
         return (loss.detach(), output) if return_output else loss.detach()
+
+    def _factor(self, weight: float | torch.Tensor, scaler: Any) -> float | torch.Tensor:
+        if scaler is None or not scaler.is_enabled():
+            return weight
+        device = self._own_executor().home
+        return scaler.scale(torch.ones((), device=device)) * (
+            move(weight, device) if isinstance(weight, torch.Tensor) else weight
+        )
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> torch.Tensor:
         """As `torch.nn.utils.clip_grad_norm_` on one device. Returns the norm, on the first device."""
-        first = self._own_executor().devices[0]
+        first = self._own_executor().home
         owned: dict[torch.device, list[Any]] = {}
         for parameter in self.parameters():
             if parameter.grad is not None:
@@ -113,17 +120,27 @@ class ParallelModel(internals.Facade):
         return super().__getstate__() | {"_executor": None}
 
     def _own_executor(self) -> Executor:
-        executor = vars(self)["_executor"]
-        if executor is None:
-            devices = find_devices(self.plan.devices, "the plan")
-            data = self.plan.strategy == "data" and len(devices) > 1
-            executor = vars(self)["_executor"] = Executor(self.module, devices, data=data)
-        return executor
+        if vars(self)["_executor"] is None:
+            vars(self)["_executor"] = self._new_executor()
+        return vars(self)["_executor"]
+
+    def _new_executor(self) -> Executor:
+        plan, devices = self.plan, find_devices(self.plan.devices, "the plan")
+        if plan.scheduled:
+            return FlowExecutor(self.module, devices, plan)
+        return Executor(self.module, devices, data=plan.strategy == "data" and len(devices) > 1, plan=plan)
 
 
 @internals.never_compiled
 def _uncompiled_call(model: ParallelModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
     return model._own_executor()(inputs, named)
+
+
+def _foresee(executor: Executor, example: Any, keywords: dict[str, Any] | None, loss: Any, target: Any) -> str:
+    bound = planning._example(executor, example, keywords or {})
+    args, kwargs = bound or ((None,) * len(executor.declared or [None]), {})
+    program, values = executor.program(args, kwargs, Mode(loss=None if target is None else loss), target)
+    return program.foreseen(values, Conditions()) if bound else ""
 
 
 def parallelize(
@@ -152,8 +169,7 @@ def parallelize(
     model = ParallelModel(graph, plan)
     executor = model._own_executor()
     keywords, target = plan_options.get("example_kwargs"), plan_options.get("example_target")
-    program, layouts = planning.survey(executor, example, keywords, plan.loss, target, grad=True)
-    vars(model)["_foreseen"] = program.source(layouts)
+    vars(model)["_foreseen"] = _foresee(executor, example, keywords, plan.loss, target)
     check_links(executor.devices)
     move_weights((holders[path], find_devices(device, "the plan")[0]) for path, device in plan.owners)
     return model

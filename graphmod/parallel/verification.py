@@ -19,8 +19,8 @@ from graphmod.ir.steps import Kind
 from graphmod.ir.structure import Ref
 from graphmod.parallel.model import ParallelModel
 from graphmod.parallel.steady import Steady
+from graphmod.runtime.binding import Mode
 from graphmod.runtime.executor import Executed, Executor
-from graphmod.runtime.program import Mode
 from graphmod.runtime.run import Run
 from graphmod.runtime.transfers import move
 from graphmod.tables import leaves, map_type

@@ -67,8 +67,8 @@ def form_segments(seats: Sequence[Seat], needs: Sequence[Collection[int]], *, ea
         if eager and step in wanted and seat.span is None:
             del latest[seat]
     for segment in reversed(segments):
-        for source in (segments[index] for index in segment.needs):
-            source.depth = max(source.depth, segment.depth + (source.seat.workers != segment.seat.workers))
+        for needed in (segments[index] for index in segment.needs):
+            needed.depth = max(needed.depth, segment.depth + (needed.seat.workers != segment.seat.workers))
     return segments
 
 

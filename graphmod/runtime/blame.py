@@ -1,5 +1,6 @@
 """Naming the node at which a backward pass failed, from what it left behind. Nothing is spent while nothing fails."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from graphmod import internals
+from graphmod.devices import accelerators
 from graphmod.runtime.call import Trail
 from graphmod.tables import leaves
 
@@ -56,7 +58,11 @@ def _culprit(error: Exception, roots: Sequence[torch.Tensor], trail: Trail, free
 def backward(roots: Sequence[torch.Tensor], grads: Sequence[Any], trail: Trail, *, retain_graph: bool = False) -> None:
     """`torch.autograd.backward`, with a note on any error."""
     try:
-        torch.autograd.backward(roots, grads, retain_graph=retain_graph)
+        with contextlib.ExitStack() as stack:  # Backward follows the dtypes that forward used.
+            for kind in {"cpu", *[device.type for device in accelerators()[:1]]}:
+                if torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            torch.autograd.backward(roots, grads, retain_graph=retain_graph)
     except Exception as error:
         noted = any("in the backward pass" in note for note in getattr(error, "__notes__", ()))
         if not noted and (culprit := _culprit(error, roots, trail, not retain_graph)):

@@ -32,8 +32,10 @@ class Team:
         self.warned: set[str] = set()  # The tables that have been reported as idle.
         self._replicas: dict[tuple[int, torch.device], Replicas] = {}
 
-    def replicas(self, cut: Cut) -> list[Replicas]:
-        return [self._replicas.setdefault(worker, Replicas()) for worker in enumerate(cut.devices)]
+    def replicas(self, cut: Cut, only: int | None = None) -> dict[int, Replicas]:
+        """Those of each worker of a cut, or of `only` one."""
+        seats = dict(zip(cut.workers, cut.devices, strict=True)).items()
+        return {seat[0]: self._replicas.setdefault(seat, Replicas()) for seat in seats if only in (None, seat[0])}
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Call:
     team: Team
     conditions: Conditions
     trail: Trail | None = None
+    factor: float | torch.Tensor | None = None  # The gradient of the loss, if backward is sure to follow.
     sent: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)  # A tensor goes to each device once.
 
 
@@ -54,7 +57,7 @@ def may_be_lengths(tensor: torch.Tensor) -> bool:
     return tensor.device == CPU and tensor.dim() == 1 and tensor.dtype in (torch.int64, torch.int32)
 
 
-def _fetch(call: Call, device: torch.device | None, keep_lengths: bool, leaf: Any) -> Any:
+def _fetch(call: Call | None, device: torch.device | None, keep_lengths: bool, leaf: Any) -> Any:
     if isinstance(leaf, Shards):
         return leaf.whole(device)
     if isinstance(leaf, PackedSequence):
@@ -66,13 +69,13 @@ def _fetch(call: Call, device: torch.device | None, keep_lengths: bool, leaf: An
         or (keep_lengths and may_be_lengths(leaf))
     ):
         return leaf
-    copies = call.sent.setdefault(leaf, {})
+    copies = call.sent.setdefault(leaf, {}) if call else {}
     if device not in copies:
         copies[device] = move(leaf, device)
     return copies[device]
 
 
-def gather(call: Call, value: Any, device: torch.device | None, keep_lengths: bool = False) -> Any:
+def gather(call: Call | None, value: Any, device: torch.device | None, keep_lengths: bool = False) -> Any:
     """The whole value on `device`. With None, shards go to where their batch came from, and nothing else moves."""
     return map_leaves(functools.partial(_fetch, call, device, keep_lengths), value, keep=PackedSequence)
 

@@ -59,7 +59,7 @@ def _generate(lowered: Lowered) -> Code:
         else:
             function = protection.function(step)
             operands = [builder.values[ref] for ref in step.operands]
-            node = builder.call(recomputed(step, function) if step.recompute else function, name, *operands)
+            node = builder.call(recomputed([step], function) if step.recompute else function, name, *operands)
             builder.attribute_to(step, node)
         builder.values[step.ref] = node
     return builder.finish(lowered.outputs)

@@ -4,7 +4,8 @@ Each shard reduces its own rows to a few numbers, and all shards combine those a
 """
 
 from collections.abc import Callable
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +13,13 @@ from graphmod.analysis import losses
 
 # Gives this shard's tensor and count to all, and returns those of every shard, on this shard's device.
 Share = Callable[[torch.Tensor, int], list[tuple[torch.Tensor, int]]]
+
+
+class Counted(NamedTuple):
+    """The weight of a shard's targets, and what its addend took the whole batch's to be."""
+
+    found: torch.Tensor
+    assumed: int
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
@@ -53,14 +61,37 @@ def loss(share: Share, function: Callable[..., torch.Tensor], given: dict[str, A
     """A standard loss with a reduction."""
     if given["reduction"] == "sum":
         return torch.stack([part for part, _ in share(function(**given), rows)]).sum(0)
-    if function.__name__ not in losses.PER_CLASS or given["target"].is_floating_point():
+    if _is_mean_of_rows(function, given):
         own = function(**given)
         return _weighted_mean(share(own.to(_wide(own.dtype)), rows)).to(own.dtype)
-    # The mean is over the targets that count, of which a shard may have none.
+    each, weights = _by_target(function, given)
+    own = torch.stack([each.sum(dtype=_wide(each.dtype)), weights.sum(dtype=_wide(each.dtype))])
+    total = torch.stack([part for part, _ in share(own, rows)]).sum(0)
+    return (total[0] / total[1].detach()).to(each.dtype)
+
+
+def loss_part(
+    function: Callable[..., torch.Tensor], given: dict[str, Any], fraction: Fraction
+) -> tuple[torch.Tensor, Counted | None]:
+    """The addend of a shard that has a `fraction` of the rows, which lets its backward start before others have run."""
+    if given["reduction"] == "sum":
+        return function(**given), None
+    if _is_mean_of_rows(function, given):
+        return function(**given) * float(fraction), None
+    each, weights = _by_target(function, given)
+    assumed = max(1, int(weights.numel() / fraction))
+    found = weights.sum(dtype=_wide(each.dtype) if weights.is_floating_point() else torch.int64)
+    return (each.sum(dtype=_wide(each.dtype)) / assumed).to(each.dtype), Counted(found.detach(), assumed)
+
+
+def _is_mean_of_rows(function: Callable[..., torch.Tensor], given: dict[str, Any]) -> bool:
+    return function.__name__ not in losses.PER_CLASS or given["target"].is_floating_point()
+
+
+def _by_target(function: Callable[..., torch.Tensor], given: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The loss and weight of each target. The mean is over those that count, of which a shard may have none."""
     each, target = function(**given | {"reduction": "none"}), given["target"].long()
     weights = target != given["ignore_index"]
     if given["weight"] is not None:
         weights = given["weight"][target * weights] * weights
-    own = torch.stack([each.sum(dtype=_wide(each.dtype)), weights.sum(dtype=_wide(each.dtype))])
-    total = torch.stack([part for part, _ in share(own, rows)]).sum(0)
-    return (total[0] / total[1].detach()).to(each.dtype)
+    return each, weights

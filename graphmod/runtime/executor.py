@@ -15,11 +15,12 @@ from graphmod.devices import accelerators
 from graphmod.ir.inputs import bind_inputs, check_inputs
 from graphmod.ir.lowering import Openable
 from graphmod.ir.structure import Ref
+from graphmod.planner.plan import Plan
+from graphmod.runtime.binding import Binding, Execution, Mode, Request, dissolve
 from graphmod.runtime.call import Call, Team, Trail, gather
 from graphmod.runtime.direct import Direct
-from graphmod.runtime.program import Execution, Mode, Program, dissolve
+from graphmod.runtime.program import Program
 from graphmod.runtime.recompute import gated
-from graphmod.runtime.stages import Stage
 from graphmod.tables import Leaf, map_type, outline
 
 
@@ -39,17 +40,24 @@ def current_conditions() -> Conditions:
 class Executor(Leaf):
     """Runs one module: under a plan's `devices`, or with none, from within the module's own `forward`."""
 
-    def __init__(self, module: nn.Module, devices: tuple[torch.device, ...] = (), *, data: bool = False) -> None:
-        self.module, self.devices, self._data = module, devices, data
+    def __init__(
+        self, module: nn.Module, devices: tuple[torch.device, ...] = (), *, data: bool = False, plan: Plan | None = None
+    ) -> None:
+        self.module, self.devices, self._data, self.plan = module, devices, data, plan
         self.declared = module._inputs() if isinstance(module, Openable) else None
-        self.last_stages: list[Stage] = []
+        self.last_stages: list[Any] = []
         self._team = Team()
-        self._programs: Variants[Program] = Variants(32)
+        self._programs: Variants[Binding] = Variants(32)
         self.direct: Direct | None = None
+
+    @property
+    def home(self) -> torch.device:
+        """Where a plan's results land."""
+        return self.devices[0]
 
     def fresh(self) -> "Executor":
         """One that does the same, and shares nothing with this."""
-        return Executor(self.module, self.devices, data=self._data)
+        return Executor(self.module, self.devices, data=self._data, plan=self.plan)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Check a call against the module's declared inputs, and put those in order."""
@@ -78,25 +86,32 @@ class Executor(Leaf):
         arguments = [*zip(names, args, strict=True), *kwargs.items(), *[("target", target)] * (mode.loss is not None)]
         values = [value for _, value in arguments]
         nesting = outline([dissolve(value, lambda _: None) for value in values], lambda _: None)
-        key: Hashable = (len(args), tuple(kwargs), nesting, mode.tapped, id(mode.loss), mode.output, mode.spread)
+        key: Hashable = (len(args), tuple(kwargs), nesting, id(mode.loss), dataclasses.replace(mode, loss=None))
         program = self._programs.find(key, lambda program: program.watch.holds())
         if program is None:
             # A run looks inside a graph whatever hooks it has.
             called = not self.devices or (mode.tapped and self.declared is not None)
-            program = Program(
-                self.module, arguments, len(args), self.declared, mode, self.devices, self._data, called, self._team
-            )
+            program = self._lower(Request(self.module, arguments, len(args), self.declared, mode, called))
             self._programs.add(key, program)
         return program, values
 
+    def _lower(self, request: Request) -> Binding:
+        return Program(request, self.devices, self._data, self._team)
+
     def execute(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode, target: Any = None, trail: Trail | None = None
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        mode: Mode,
+        target: Any = None,
+        trail: Trail | None = None,
+        factor: float | torch.Tensor | None = None,
     ) -> Execution:
-        """Run bound arguments."""
+        """Run bound arguments. With a `factor`, backward is about to follow, from that many times the loss."""
         if internals.in_transform():  # Transforms follow one thread only.
             mode = dataclasses.replace(mode, spread=False)
         program, values = self.program(args, kwargs, mode, target)
-        execution = program.execute(Call(self._team, current_conditions(), trail), values)
+        execution = program.execute(Call(self._team, current_conditions(), trail, factor), values)
         self.last_stages = execution.stages
         return execution
 

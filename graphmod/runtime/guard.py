@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from fractions import Fraction
+from typing import Any, Protocol
 
 import torch
 from torch.nn import functional
@@ -18,7 +19,6 @@ from graphmod.runtime import exact
 from graphmod.runtime.colocation import colocate
 from graphmod.runtime.randomness import MAY_DRAW, Seed
 from graphmod.runtime.threads import Meeting
-from graphmod.runtime.transfers import broadcast
 from graphmod.tables import leaves, map_type
 
 
@@ -30,17 +30,45 @@ class Surprise(BaseException):
         self.step, self.lessons = step, lessons
 
 
+class Company(Protocol):
+    """The other shards of a step."""
+
+    @property
+    def failed(self) -> bool: ...
+
+    def exchange(self, worker: int, value: Any) -> list[Any] | None: ...
+
+    def share(self, worker: int, tensor: torch.Tensor, number: int, cut: Cut) -> list[tuple[torch.Tensor, int]] | None:
+        """Every shard's tensor and number, on this one's device. None if some shard has gone another way."""
+
+
 @dataclass
 class Worker:
-    """One worker's part in one run of a region."""
+    """One worker's pass over one shard, number `index` of the `cut`."""
 
     index: int
     cut: Cut
-    copies: dict[int, torch.Tensor]  # Of the region's weights and buffers, by the id of the original.
-    meeting: Meeting
+    copies: dict[int, torch.Tensor]  # Of weights and buffers, by the id of the original.
+    meeting: Company
     seed: Seed
     trail: list[Any] | None = None
     autocast: bool = False
+    lender: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None  # Of copies that it does not have yet.
+    replay: dict[Step, Callable[..., Any]] | None = None  # In a span, how to repeat each step that has run.
+    loss: Step | None = None  # The step whose shards do not meet, and are added up afterwards.
+    counted: exact.Counted | None = None  # What that step's mean is over.
+
+    def borrow(self, originals: list[torch.Tensor]) -> None:
+        if self.lender and (missing := {id(each): each for each in originals if id(each) not in self.copies}):
+            self.copies.update(zip(missing, self.lender(list(missing.values())), strict=True))
+
+    def alone(self) -> "Worker":
+        """For backward to hold. It must not lead back to the autograd graph, or neither would ever be freed."""
+        return Worker(self.index, self.cut, {}, Meeting(0), self.seed, loss=self.loss)
+
+    @property
+    def number(self) -> int:
+        return self.cut.workers[self.index]
 
     @property
     def device(self) -> torch.device:
@@ -56,6 +84,7 @@ class Minutes:
     """What a shard was told at its meetings, so that it can be recomputed on its own."""
 
     rounds: list[list[tuple[torch.Tensor, int]]] = field(default_factory=list)
+    closed: bool = False
 
 
 class Guard(TorchFunctionMode):
@@ -74,9 +103,15 @@ class Guard(TorchFunctionMode):
     def surprise(self) -> Surprise:
         return Surprise(self._step, self.lessons)
 
-    def finish(self) -> None:
+    def finish(self, may_part: bool) -> None:
+        """Shards `may_part` where they meet in code that was declared row-wise, as no script keeps them in step."""
+        worker, minutes = self._worker, self._minutes
         if next(self._script, None):
             raise self.surprise()
+        if may_part and not minutes.closed and worker.loss is not self._step:
+            minutes.closed = True
+            if (posts := worker.meeting.exchange(worker.index, None)) is None or any(posts):
+                raise self.surprise()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = calls.name_of(func), internals.all_keywords(func, kwargs)
@@ -104,6 +139,10 @@ class Guard(TorchFunctionMode):
         args, kwargs = colocate(func, name, args, kwargs, self._worker.device)
         if meets and func is functional.batch_norm:
             return exact.batch_norm(self._share, losses.bind(func, args, kwargs))
+        if meets and self._worker.loss is self._step:
+            fraction = Fraction(self._worker.rows, self._worker.cut.rows)
+            part, self._worker.counted = exact.loss_part(func, losses.bind(func, args, kwargs), fraction)
+            return part
         if meets:
             return exact.loss(self._share, func, losses.bind(func, args, kwargs), self._worker.rows)
         if random:
@@ -140,9 +179,7 @@ class Guard(TorchFunctionMode):
         self._meetings += 1
         if self._meetings <= len(rounds):
             return rounds[self._meetings - 1]
-        posts = worker.meeting.exchange(worker.index, (broadcast(tensor, worker.cut.devices), number))
-        if posts is None:
+        if (parts := worker.meeting.share(worker.index, tensor, number, worker.cut)) is None:
             raise self.surprise()
-        parts = [(copies[worker.index], count) for copies, count in posts]
         rounds.append([(part.detach().requires_grad_(part.requires_grad), count) for part, count in parts])
         return parts

@@ -15,7 +15,7 @@ import torch
 
 from graphmod.analysis.forms import Cut, Form
 from graphmod.analysis.splitting import Batch, Decision, Splitter
-from graphmod.analysis.verdict import Conditions, predict
+from graphmod.analysis.verdict import Conditions, foresee
 from graphmod.devices import find_device, find_devices
 from graphmod.errors import PlanError
 from graphmod.ir.steps import Kind, Lowered, Step, Table
@@ -78,15 +78,8 @@ class Placer:
             if not any(map(self.may_split, self.lowered.steps[start:])):
                 layout.after, layout.stop = layout.after + self.lowered.steps[start:], len(self.lowered.steps)
                 break
-            for step in layout.after:
-                operands = {ref: forms[ref] for ref in step.operands}
-                device = next((form.device for form in leaves(operands, Form)), torch.device("cpu"))
-                if step.kind is Kind.CALL:
-                    forms[step.ref] = predict(step, operands, device, conditions)
-                else:
-                    forms[step.ref] = None if step.kind is Kind.CHECK else operands[step.args[0]]
-                if forms[step.ref] is NotImplemented:
-                    return layouts
+            if not foresee(layout.after, forms, conditions):
+                break
         return layouts
 
     def _add(self, step: Step, layout: Layout, inside: set[Ref], conditions: Conditions) -> bool:
@@ -121,7 +114,7 @@ class Placer:
             if decision.verdict.reason:
                 layout.refused = decision
                 return False
-            if any(ref in inside and _needs_other_rows(forms[ref], decision.operands[ref]) for ref in step.operands):
+            if any(ref in inside and needs_other_rows(forms[ref], decision.operands[ref]) for ref in step.operands):
                 return False
             layout.cut, forms[step.ref] = batch.cut, decision.verdict.outputs
             inside.add(step.ref)
@@ -146,5 +139,5 @@ class Placer:
         return device
 
 
-def _needs_other_rows(held: Any, wanted: Any) -> bool:
+def needs_other_rows(held: Any, wanted: Any) -> bool:
     return any(a.axis and a.axis != b.axis for a, b in zip(leaves(held, Form), leaves(wanted, Form), strict=True))

@@ -108,16 +108,17 @@ class Protection:
         self.stored = {stored.ref for stored in lowered.stored}
         self.lent = lowered.lent_inputs()
 
-    def needs_copy(self, step: Step) -> bool:
+    def needs_copy(self, step: Step, kept: Collection[Ref] = ()) -> bool:
         """Whether a standard step would overwrite a value that it must not."""
-        safe = not step.recompute and self.private.issuperset(step.operands[:1])
+        safe = not step.recompute and all(ref in self.private and ref not in kept for ref in step.operands[:1])
         return not safe and standard.writes_first_operand(step.target, step.args, step.kwargs)
 
-    def function(self, step: Step) -> Function:
-        """A step's call, as a function of its operands."""
+    def function(self, step: Step, kept: Collection[Ref] = ()) -> Function:
+        """A step's call, as a function of its operands. Those that are `kept` will be needed again."""
         if step.is_standard():
-            return on_copies(Invocation(step), [0] if self.needs_copy(step) else [])
-        safe = self.stored | self.lent | (set() if step.recompute else self.private.intersection(step.operands))
+            return on_copies(Invocation(step), [0] if self.needs_copy(step, kept) else [])
+        private = set() if step.recompute else self.private.intersection(step.operands).difference(kept)
+        safe = self.stored | self.lent | private
         places = list(enumerate(step.operands))
         return Opaque(
             step,

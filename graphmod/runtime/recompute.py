@@ -57,15 +57,16 @@ def checkpointed(step: Step, first: Function, again: Function, operands: Sequenc
     return checkpoint(call, *tensors, use_reentrant=False, preserve_rng_state=keep_rng)
 
 
-def recomputed(step: Step, function: Function) -> Function:
-    """For a step that runs whole. The second run starts from the state that the first saw, and leaves no trace."""
+def recomputed(steps: Sequence[Step], function: Function) -> Function:
+    """For steps that run whole. The second run starts from the state that the first saw, and leaves no trace."""
 
     def call(*operands: Any) -> Any:
         if not torch.is_grad_enabled() or internals.in_transform():
             return function(*operands)
-        roots = [step.target, *step.modules]
+        modules = [module for step in steps for module in step.modules]
+        roots = [*[step.target for step in steps], *modules]
         before = Snapshot(roots)
-        tables = [internals.buffers_of(inner) for module in step.modules for inner in module.modules()]
+        tables = [internals.buffers_of(inner) for module in modules for inner in module.modules()]
         buffers = [(table, name, old.clone()) for table in tables for name, old in table.items() if old is not None]
 
         def again(*values: Any) -> Any:
@@ -78,6 +79,6 @@ def recomputed(step: Step, function: Function) -> Function:
             finally:
                 now.restore()
 
-        return checkpointed(step, lambda *values: gated(function(*values)), again, operands, keep_rng=True)
+        return checkpointed(steps[-1], lambda *values: gated(function(*values)), again, operands, keep_rng=True)
 
     return call

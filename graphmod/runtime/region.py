@@ -5,7 +5,7 @@ so an error or a surprise leaves the model as it was.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,34 +47,46 @@ def _expected(outputs: Any, rows: int) -> Any:
 class ShardCall:
     """One step of a region."""
 
-    def __init__(self, verdict: Verdict, cut: Cut, replicas: Sequence[Replicas], copied: list[int]) -> None:
+    def __init__(self, verdict: Verdict, cut: Cut, replicas: dict[int, Replicas], copied: list[int]) -> None:
         self.verdict, self.state = verdict, State(verdict)
         self._step, self._replicas = verdict.step, replicas
-        self._expected = {rows: _expected(verdict.outputs, rows) for rows in cut.sizes}
+        self._expected = {rows: _expected(verdict.outputs, rows) for rows in set(cut.sizes)}
         self.sync()
-        self._functions = [on_copies(Invocation(self._step, own.of), copied) for own in replicas]
+        self._functions = {
+            worker: on_copies(Invocation(self._step, own.of), copied) for worker, own in replicas.items()
+        }
 
     def sync(self) -> None:
-        for own in self._replicas:
+        for own in self._replicas.values():
             own.sync(self.verdict, self.state.modules)
 
     def __call__(self, worker: Worker, *operands: Any) -> Any:
         if worker.meeting.failed:
             raise Abandoned
+        if worker.replay is not None and self._step in worker.replay:
+            return worker.replay[self._step](*operands)
         originals, minutes = self.state.tensors(), Minutes()
-        if self._step.recompute and torch.is_grad_enabled():
-            result = self._recomputed(worker, originals, minutes, operands)
+        worker.borrow(originals)
+        if worker.replay is not None:
+            worker.replay[self._step] = self._again(worker, originals, minutes)
+            result = self._run(worker, originals, worker.copies, minutes, operands)
+        elif self._step.recompute and torch.is_grad_enabled():
+            first, again = [worker], self._again(worker, originals, minutes)
+
+            def now(*values: Any) -> Any:
+                return self._run(first[0], originals, first.pop().copies, minutes, values)
+
+            result = checkpointed(self._step, now, again, operands, keep_rng=False)
         else:
             result = self._run(worker, originals, worker.copies, minutes, operands)
         mark_trail(worker.trail, self._step, result)
         return result
 
-    def _recomputed(self, worker: Worker, originals: list[torch.Tensor], minutes: Minutes, operands: Any) -> Any:
+    def _again(self, worker: Worker, originals: list[torch.Tensor], minutes: Minutes) -> Callable[..., Any]:
+        """The call that is about to be made, to repeat in backward."""
         copies = {id(tensor): worker.copies[id(tensor)] for tensor in originals}
         before = {id(tensor): copies[id(tensor)].clone() for tensor in self.state.updated()}
-        # What backward holds must not lead back to the autograd graph, or neither would ever be freed.
-        alone = Worker(worker.index, worker.cut, {}, Meeting(0), worker.seed)
-        first, replicas = [worker], self._replicas[worker.index]
+        alone, replicas = worker.alone(), self._replicas[worker.number]
         attributes = replicas.attributes(self.state.modules)
 
         def again(*values: Any) -> Any:
@@ -85,26 +97,23 @@ class ShardCall:
             except Surprise as surprise:
                 raise RuntimeError(f"{surprise}, so it cannot be recomputed") from None
 
-        def now(*values: Any) -> Any:
-            return self._run(first.pop(), originals, copies, minutes, values)
-
-        return checkpointed(self._step, now, again, operands, keep_rng=False)
+        return again
 
     def _run(
         self, worker: Worker, originals: list[torch.Tensor], copies: dict[int, Any], minutes: Minutes, operands: Any
     ) -> Any:
-        function, script = self._functions[worker.index], self.verdict.scripts.get(worker.rows)
+        function, script = self._functions[worker.number], self.verdict.scripts.get(worker.rows)
         guard = Guard(worker, self._step, script or [], copies, minutes)
         if worker.autocast:
             guard.lessons.operands = [each.dtype for each in leaves(operands, torch.Tensor) if each.is_floating_point()]
-        with self.state.bound(self._replicas[worker.index], originals, copies):
+        with self.state.bound(self._replicas[worker.number], originals, copies):
             outer, following.mode = following.mode, guard
             try:
                 with contextlib.nullcontext() if script is None else guard:
                     result = function(*operands)
             finally:
                 following.mode = outer
-        guard.finish()
+        guard.finish(self.verdict.meets and not self._step.is_standard())
         if shapes_key(result) != self._expected[worker.rows]:
             raise guard.surprise()
         return map_type(torch.Tensor, lambda tensor: move(tensor, worker.device), result)  # As from `torch.ones(n)`.

@@ -10,9 +10,9 @@ from graphmod.errors import GraphError, describe
 from graphmod.ir.steps import Kind
 from graphmod.ir.structure import Ref
 from graphmod.runtime import blame
+from graphmod.runtime.binding import Mode
 from graphmod.runtime.call import Trail, gather
 from graphmod.runtime.executor import Executor
-from graphmod.runtime.program import Mode
 from graphmod.runtime.shards import Shards, cut_up, join
 from graphmod.runtime.transfers import move
 from graphmod.tables import children, leaves, map_leaves, map_type, refill
@@ -72,6 +72,7 @@ class Run:
         mode: Mode = _TAPPED,
         target: Any = None,
     ) -> None:
+        self._plan = executor.plan
         self._module, self._trail, self._differentiated = executor.module, Trail(), False
         with torch.inference_mode(False), torch.enable_grad():
             args, kwargs = map_type(torch.Tensor, _own_leaf, executor.bind(args, kwargs))
@@ -198,7 +199,7 @@ class Run:
             return None, []
         layouts = [stage.layout for stage in self._execution.stages]
         used = [
-            (layout.cut, [form.axis for form in leaves(forms, Form)])
+            (decision.cut, [form.axis for form in leaves(forms, Form)])
             for layout in layouts
             for _, decision in layout.region
             if decision

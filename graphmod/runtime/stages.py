@@ -35,7 +35,6 @@ class Stage(Leaf):
     region: Region | None
     inputs: list[Ref]
     outputs: list[Ref]
-    misses: int = 0  # Calls since the step that it runs whole was last as analysed.
 
     def region_holds(self) -> bool:
         return all(decision.verdict.holds() for _, decision in self.layout.region if decision)
@@ -63,11 +62,9 @@ class StageWriter:
     def __init__(self, placer: Placer, team: Team, borrowed: Collection[Ref]) -> None:
         lowered = placer.lowered
         self._placer, self._team, self._borrowed, self._names = placer, team, borrowed, lowered.names
-        kept = leaves([lowered.outputs, lowered.taps], Ref)
         self._protection = Protection(lowered)
         self._whole: dict[Ref, WholeCall] = {}
-        self.last_read = {ref: place for place, step in enumerate(lowered.steps) for ref in step.reads}
-        self.last_read |= dict.fromkeys(kept, len(lowered.steps))
+        self.last_read = lowered.last_reads()
 
     def write(self, layout: Layout) -> Stage:
         steps = [*layout.before, *[step for step, _ in layout.region], *layout.after]

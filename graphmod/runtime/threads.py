@@ -6,12 +6,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from graphmod import internals
+from graphmod.analysis.forms import Cut
 from graphmod.devices import CPU
+from graphmod.runtime.transfers import broadcast
 
 
 class Abandoned(BaseException):
@@ -49,6 +51,12 @@ class CallerState:
             yield
 
 
+class Waiting(Protocol):
+    """Whatever workers wait in, which must learn when one of them has ended."""
+
+    def leave(self, worker: int, *, failed: bool) -> None: ...
+
+
 class Meeting:
     """Where the workers of one region swap values, in rounds."""
 
@@ -72,6 +80,10 @@ class Meeting:
                 self._changed.wait()
             return [posts[turn] for posts in self._posts]
 
+    def share(self, worker: int, tensor: torch.Tensor, number: int, cut: Cut) -> list[tuple[torch.Tensor, int]] | None:
+        posts = self.exchange(worker, (broadcast(tensor, cut.devices), number))
+        return [(copies[worker], count) for copies, count in posts] if posts and all(posts) else None
+
     def leave(self, worker: int, *, failed: bool) -> None:
         with self._changed:
             self._gone.add(worker)
@@ -86,7 +98,7 @@ class Crew:
         self._threads: list[ThreadPoolExecutor] = []
         self._process = os.getpid()
 
-    def run(self, task: Callable[[int], Any], devices: Sequence[torch.device], meeting: Meeting) -> list[Any]:
+    def run(self, task: Callable[[int], Any], devices: Sequence[torch.device], meeting: Waiting) -> list[Any]:
         """Run `task(worker)` for all workers at once. Returns or raises only when every one has stopped."""
         if self._process != os.getpid():  # Threads do not survive a fork.
             self._threads, self._process = [], os.getpid()

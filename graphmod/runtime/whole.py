@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -37,17 +37,23 @@ def tap(value: Any) -> Any:
     return map_leaves(alias, value)
 
 
-def on_loan(step: "WholeCall", call: Call, device: torch.device, places: list[int], *operands: Any) -> Any:
-    """Run a step that may change the caller's arguments, which are at `places` and have yet to be sent."""
+def lending(call: Call, fetch: Function, places: list[int], function: Function, operands: Sequence[Any]) -> Any:
+    """Call a function that may change the caller's arguments, which are at `places` and have yet to be fetched."""
     grad, sent = torch.is_grad_enabled(), list(operands)
     with torch.inference_mode(False), torch.set_grad_enabled(grad):  # Inference tensors count no writes.
         for place in places:
-            sent[place] = gather(call, operands[place], device, step.keeps_lengths)
+            sent[place] = fetch(operands[place])
     loan = Loan(list(operands), sent)
-    result = step(call, device, *sent)
+    result = function(*sent)
     for tensor in loan.settle(tensors=True):
         call.sent.pop(tensor, None)
     return result
+
+
+def on_loan(step: "WholeCall", call: Call, device: torch.device, places: list[int], *operands: Any) -> Any:
+    """How generated code spells `lending`."""
+    fetch = functools.partial(gather, call, device=device, keep_lengths=step.keeps_lengths)
+    return lending(call, fetch, places, functools.partial(step, call, device), operands)
 
 
 def leave_table(call: Call, value: Any, batch: Any) -> Any:
@@ -90,20 +96,23 @@ class WholeCall:
         return next((device for device in near if device != CPU), CPU)
 
     def __call__(self, call: Call, device: torch.device, *operands: Any) -> Any:
-        run = functools.partial(self._run, device)
-        result = (recomputed(self._step, run) if self._step.recompute else run)(*operands)
+        run = functools.partial(self.run, device)
+        result = (recomputed([self._step], run) if self._step.recompute else run)(*operands)
         mark_trail(call.trail, self._step, result)
         return result
 
     def _weights(self) -> list[torch.Tensor]:
         return [tensor for table in self._tables for tensor in table.values() if tensor is not None]
 
-    def _run(self, device: torch.device, *operands: Any) -> Any:
+    def shuns_modes(self) -> bool:
+        """A function mode would switch off compiled code, or an encoder's fast path and the zeros that it gives."""
+        return self._compiled or (self._encodes and pads_with_zeros(self._step.modules, torch.is_grad_enabled()))
+
+    def run(self, device: torch.device, *operands: Any) -> Any:
         weights = self._weights()
         apart = any(weight.device != device for weight in weights)
         aid: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        # A function mode would switch off a compiled module's code, or an encoder's fast path and the zeros it gives.
-        if self._compiled or (self._encodes and pads_with_zeros(self._step.modules, torch.is_grad_enabled())):
+        if self.shuns_modes():
             if apart:
                 aid = self._weights_lent(device)
         elif apart or self._may_stray:

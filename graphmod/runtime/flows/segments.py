@@ -1,0 +1,229 @@
+"""Generating the fx code of a split flow's segments, and the routes between them."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graphmod.analysis.forms import Axis, Count, Cut, Form
+from graphmod.analysis.splitting import Decision
+from graphmod.analysis.verdict import held_tensors
+from graphmod.errors import count
+from graphmod.ir.codegen import Builder, Code
+from graphmod.ir.structure import Ref
+from graphmod.planner.schedule import Seat, Segment, form_segments
+from graphmod.runtime.flows.context import Context
+from graphmod.runtime.flows.layout import FlowLayout
+from graphmod.runtime.flows.post import Port
+from graphmod.runtime.flows.routes import ANYWHERE, Route
+from graphmod.runtime.guard import Worker
+from graphmod.runtime.recompute import checkpointed
+from graphmod.runtime.region import ShardCall, own_rows, with_reduce
+from graphmod.runtime.whole import tap
+from graphmod.tables import leaves, map_type
+from graphmod.text import printable
+
+
+@dataclass
+class _Operand:
+    """What a segment is given: by a route, or borrowed if it is a graph's own tensor."""
+
+    ref: Ref
+    route: Route | None
+    outside: bool
+    onward: list[Route] = field(default_factory=list)  # To later segments of the same workers.
+
+
+@dataclass
+class SplitSegment:
+    outline: Segment
+    cut: Cut
+    code: Code
+    calls: list[ShardCall]
+    operands: list[_Operand]
+    results: dict[Ref, list[Route]]
+    names: dict[Ref, str]
+
+    @property
+    def workers(self) -> tuple[int, ...]:
+        return self.cut.workers[: self.cut.width]
+
+    @property
+    def stored(self) -> list[Ref]:
+        return [operand.ref for operand in self.operands if operand.route is None]
+
+    def run(self, worker: Worker, port: Port, outer: Callable[[Ref], Any]) -> dict[Ref, Any]:
+        """Receive, compute and send one shard. `outer` gives a value from before the flow."""
+        values = [self._receive(operand, worker, port, outer) for operand in self.operands]
+        recompute = self.outline.seat.span is not None and self.calls and torch.is_grad_enabled()
+        made = self._recomputed(worker, values) if recompute else self.code(worker, *values)
+        results = dict(zip(self.results, made, strict=True))
+        for ref, routes in self.results.items():
+            for route in routes:
+                route.send(port, worker.index, results[ref])
+        return results
+
+    def _receive(self, operand: _Operand, worker: Worker, port: Port, outer: Callable[[Ref], Any]) -> Any:
+        try:
+            if operand.route is None:
+                worker.borrow(leaves(own := outer(operand.ref), torch.Tensor))
+                return worker.copies.get(id(own), own)
+            template = outer(operand.ref) if operand.outside else operand.route.wanted
+            value = operand.route.receive(port, worker.index, template)
+        except torch.OutOfMemoryError as error:
+            error.add_note(f"in receiving {self.names[operand.ref]!r}")
+            raise
+        for route in operand.onward:
+            route.send(port, worker.index, value)
+        return value
+
+    def _recomputed(self, worker: Worker, values: list[Any]) -> Any:
+        first, later, code = [worker], worker.alone(), self.code
+        worker.replay = later.replay = {}
+        # What backward holds must not lead back to the worker, whose token comes from this segment.
+        return checkpointed(
+            self.calls[-1].verdict.step,
+            lambda *given: code(first.pop(), *given),
+            lambda *given: code(later, *given),
+            values,
+            keep_rng=False,
+        )
+
+    def __str__(self) -> str:
+        cut, lines = self.cut, []
+        seats = zip(cut.devices[: cut.width], cut.workers, cut.sizes, strict=False)
+        where = ", ".join(f"{device} (worker {worker}, {count(rows, 'row')})" for device, worker, rows in seats)
+        lines.append(f"# On {where}" + f", for each of {cut.microbatches} micro-batches" * (cut.microbatches > 1))
+        if self.outline.seat.span is not None:
+            lines.append("# Runs again in backward")
+        for ref, routes in self.results.items():
+            for workers in dict.fromkeys(route.cut.workers[: route.cut.width] for route in routes):
+                if workers != self.workers:
+                    lines.append(printable(f"# Sends {self.names[ref]} to worker {', '.join(map(str, workers))}"))
+        return "\n".join([*lines, self.code.source.replace("def forward", "def segment", 1)])
+
+
+class Wiring:
+    """The segments of one layout. `entries` take values from before the flow to where they are read."""
+
+    def __init__(self, layout: FlowLayout, context: Context, home: Callable[[Ref], int]) -> None:
+        self._layout, self._context, self._home = layout, context, home
+        self.entries: list[tuple[Ref, Route]] = []
+        self.pairs: set[tuple[int, int]] = set()
+        self.segments: list[SplitSegment] = []
+        steps = [step for step, _ in layout.region]
+        self.inputs = list(dict.fromkeys(ref for step in steps for ref in step.operands if ref not in layout.cuts))
+        self.outputs = [step.ref for step in steps if context.last_read.get(step.ref, -1) >= layout.stop]
+        self._made: dict[Ref, list[Route]] = {}
+        self._received: dict[Hashable, _Operand] = {}
+        self._routes = 0
+        outlines = form_segments(self._seats(), self._needs(), eager=False)
+        homes = {steps[place].ref: index for index, outline in enumerate(outlines) for place in outline.steps}
+        shared = {ref for step in steps for ref in step.operands if homes.get(ref) != homes[step.ref]}
+        for outline in outlines:
+            self.segments.append(self._write(outline, {*self.outputs, *shared}))
+
+    def _seats(self) -> list[Seat]:
+        """A tap goes with the step that it follows."""
+        seats: dict[Ref, Seat] = {}
+        for step, each in self._layout.region:
+            span = self._context.seats[step.ref].span
+            seats[step.ref] = Seat(each.cut.workers[: each.cut.width], span) if each else seats[step.operands[0]]
+        return list(seats.values())
+
+    def _needs(self) -> list[set[int]]:
+        """A step also waits for one that has received the same value, or has used a buffer that gets updated."""
+        region = self._layout.region
+        places = {step.ref: place for place, (step, _) in enumerate(region)}
+        updated = {id(held[name]) for _, each in region if each for held, name in each.verdict.buffers}
+        latest: dict[Hashable, int] = {}
+        needs = []
+        for place, (step, decision) in enumerate(region):
+            needs.append(own := {places[ref] for ref in step.operands if ref in places})
+            for ref in step.operands:
+                if decision and self._travels(ref, decision.cut):
+                    own.add(latest.setdefault(_delivery(ref, decision), place))
+            for key in updated.intersection(map(id, held_tensors(step.modules))) if updated else ():
+                own.add(latest.get(key, place))
+                latest[key] = place
+            own.discard(place)
+        return needs
+
+    def _travels(self, ref: Ref, cut: Cut) -> bool:
+        return ref not in self._context.stored and self._layout.cuts.get(ref) != cut
+
+    def _route(self, held: Any, home: int, wanted: Any, cut: Cut) -> Route:
+        self._routes += 1
+        route = Route((self._layout.stop, self._routes), held, home, wanted, cut)
+        self.pairs |= route.pairs()
+        return route
+
+    def _operand(self, ref: Ref, wanted: Any, cut: Cut) -> _Operand:
+        layout, key = self._layout, (ref, cut, _axes(wanted))
+        outside = ref not in layout.cuts
+        if ref in self._context.stored:
+            return _Operand(ref, None, outside)
+        if first := self._received.get(key):  # It has come to these workers already.
+            held = map_type((Form, Count), lambda form: dataclasses.replace(form, cut=cut), wanted)
+            first.onward.append(route := self._route(held, ANYWHERE, wanted, cut))
+            return _Operand(ref, route, outside)
+        operand = _Operand(ref, route := self._route(layout.forms[ref], self._home(ref), wanted, cut), outside)
+        if outside:
+            self.entries.append((ref, route))
+        else:
+            self._made[ref].append(route)
+        if self._travels(ref, cut):
+            self._received[key] = operand
+        return operand
+
+    def _write(self, outline: Segment, exported: Collection[Ref]) -> SplitSegment:
+        layout, context = self._layout, self._context
+        region = [layout.region[place] for place in outline.steps]
+        cut, inside = layout.cuts[region[0][0].ref], {step.ref for step, _ in region}
+        builder = Builder(context.names)
+        worker = builder.placeholder("worker")
+        operands, nodes = [], dict[Hashable, Any]()
+        for step, decision in region:
+            for ref in step.operands:
+                wanted = decision.operands[ref] if decision else layout.forms[ref]
+                if ref not in inside and (ref, _axes(wanted)) not in nodes:
+                    nodes[ref, _axes(wanted)] = builder.placeholder(context.names[ref])
+                    operands.append(self._operand(ref, wanted, cut))
+
+        calls = []
+        for step, decision in region:
+            given = []
+            for ref in step.operands:
+                held = _axes(layout.forms[ref])
+                axes = _axes(decision.operands[ref]) if decision else held
+                node = builder.values[ref] if ref in inside else nodes[ref, axes]
+                if ref in inside and axes != held:
+                    missing = tuple(None if old else new for old, new in zip(held, axes, strict=True))
+                    node = builder.function(own_rows, worker, node, builder.attribute(missing, "axes"))
+                given.append(node)
+            name = step.origin.name
+            if decision is None:
+                builder.values[step.ref] = builder.function(tap, *given, name=name)
+                continue
+            safe = set() if step.recompute else context.protection.private & inside
+            copied = [place for place, ref in enumerate(step.operands) if ref in decision.verdict.overwrites - safe]
+            calls.append(call := ShardCall(decision.verdict, cut, context.replicas(cut), copied))
+            callee = context.specialise(call, cut)
+            if (decision.verdict.meets and step is not layout.loss) or callee is not call:
+                self.pairs |= {(one, other) for one in outline.seat.workers for other in context.local(outline.seat)}
+                node = builder.function(with_reduce, builder.attribute(callee, name), worker, *given, name=name)
+            else:
+                node = builder.call(callee, name, worker, *given)
+            builder.values[step.ref] = builder.attribute_to(step, node, given)
+        results = {step.ref: self._made.setdefault(step.ref, []) for step, _ in region if step.ref in exported}
+        return SplitSegment(outline, cut, builder.finish(list(results)), calls, operands, results, context.names)
+
+
+def _axes(forms: Any) -> tuple[Axis | None, ...]:
+    return tuple(form.axis for form in leaves(forms, Form))
+
+
+def _delivery(ref: Ref, decision: Decision) -> Hashable:
+    return ref, decision.cut, _axes(decision.operands[ref])

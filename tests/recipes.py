@@ -1,0 +1,226 @@
+"""Random graphs, batches, dtypes and plans, and their check against plain PyTorch."""
+
+import copy
+import os
+import warnings
+
+import torch
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+import graphmod as gm
+from tests.support import Function, assert_close, forward_backward, latest_placements, seated
+
+EXAMPLES = int(os.environ.get("GRAPHMOD_EXAMPLES", "0"))
+
+
+def tally(self, x):
+    self.total.add_(x.detach().sum((0, 1)))
+    return x + self.total.clone() / 8
+
+
+class Tally(Function):
+    def __init__(self, width):
+        super().__init__(tally, unused=nn.Identity())
+        self.register_buffer("total", torch.zeros(width))
+
+
+def attend(self, x):
+    return self.attention(x, x, x)[0]
+
+
+def residual(self, x):
+    out = self.norm(self.linear(x).transpose(1, 2)).transpose(1, 2)
+    out += x
+    return out.relu_()
+
+
+# Every value is [batch, width, width], so any axis can be taken for any other, and for the batch.
+MODULES = {
+    "linear": lambda width: nn.Linear(width, width),
+    "convolution": lambda width: nn.Conv1d(width, width, 3, padding=1),
+    "mlp": lambda width: nn.Sequential(nn.Linear(width, 5), nn.Tanh(), nn.Linear(5, width)),
+    "flattened": lambda width: nn.Sequential(
+        nn.Flatten(), nn.Linear(width**2, width**2), nn.Unflatten(1, (width, width))
+    ),
+    "identity": lambda width: nn.Identity(),
+    "tally": Tally,
+    "hidden centring": lambda width: Function(lambda x: x - x.mean(0)),
+    "mixes in training": lambda width: Function(
+        lambda self, x: x.flip(0 if self.training else 1), unused=nn.Identity()
+    ),
+    "branch on the data": lambda width: Function(lambda x: x * 2 if x.abs().sum() > len(x) * 3.3 else x.roll(1, 2)),
+    "branch on the size": lambda width: Function(lambda x: x / 2 if len(x) > 3 else x.mT),
+    "doubles in place": lambda width: Function(lambda x: x.mul_(2)),
+}
+REAL_MODULES = {
+    "batch norm": lambda width: nn.BatchNorm1d(width, eps=0.1),
+    "layer norm": lambda width: nn.LayerNorm(width, eps=0.1),
+    "relu in place": lambda width: nn.LeakyReLU(0.5, inplace=True),
+    "lstm": lambda width: Function(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(width, width, batch_first=True)),
+    "rnn along the batch": lambda width: Function(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(width, width)),
+    "attention": lambda width: Function(attend, attention=nn.MultiheadAttention(width, 1, batch_first=True)),
+    "attention along the batch": lambda width: Function(attend, attention=nn.MultiheadAttention(width, 1)),
+    "residual": lambda width: Function(residual, linear=nn.Linear(width, width), norm=nn.BatchNorm1d(width, eps=0.1)),
+}
+# These run on nodes to declare the graph, and on tensors for the reference.
+EXPRESSIONS = {
+    "add": lambda a, b: a + b,
+    "multiply": lambda a, b: a * b.conj() / 4,
+    "product": lambda a, b: a @ b / 4,
+    "detach": lambda a, b: a + b.detach(),
+    "join": lambda a, b: torch.cat([a[:, :1], b[:, 1:]], 1),
+    "table": lambda a, b: gm.CSubTable()(gm.NarrowTable(1, 2)([a, b, a * 3])),
+    "time-major": lambda a, b: (
+        (a.transpose(0, 1).flatten(0, 1) * 2).unflatten(0, (a.shape[1], a.shape[0])).transpose(0, 1)
+    ),
+    "merged": lambda a, b: (a.flatten(0, 1) - b.flatten(0, 1).flip(1)).reshape(a.shape),
+    "centre": lambda a, b: a - b.mean(0),
+    "running sum": lambda a, b: a.cumsum(0) / 4,
+    "similarities": lambda a, b: ((a.flatten(1) @ b.flatten(1).T) @ a.flatten(1)).reshape(a.shape) / 64,
+    "over the batch size": lambda a, b: a / (b.shape[0] + 1),
+    "batch-sized ones": lambda a, b: a + b.new_ones(b.shape[0], 1, 1),
+    "loss": lambda a, b: a * F.l1_loss(a.abs(), -b.abs()) / 4,
+}
+LOSSES = {
+    "none": None,
+    "standard": lambda y, t: F.mse_loss(y[0].abs(), t),
+    "classes": lambda y, t: F.cross_entropy(y[0].abs(), (t[:, 0] * 3).long() - 1, ignore_index=-1),
+    "other": lambda y, t: (y[0].abs() - t).square().sum().sqrt(),
+}
+
+
+@st.composite
+def recipes(draw, counts, strategies, shardings=(None,)):
+    """The strategy `"seats"` stands for a plan with random seats."""
+    dtype = draw(st.sampled_from([torch.float64, torch.float64, torch.complex128, torch.float32]))
+    kinds = [*MODULES, *EXPRESSIONS, "shared", *(() if dtype.is_complex else [*REAL_MODULES] * 2)]
+    marks = st.sampled_from([None] * 6 + ["table", "pin", "recompute", "nested"])
+    node = st.tuples(st.sampled_from(kinds), st.integers(0, 2), st.integers(0, 9), marks)
+    count = draw(st.sampled_from(counts))
+    crew = st.sets(st.integers(0, count - 1), min_size=1).map(sorted).map(tuple)
+    alone = st.integers(0, count - 1).map(lambda worker: (worker,))
+    seat = st.fixed_dictionaries(
+        {
+            "workers": draw(st.sampled_from([crew, alone])),
+            "span": st.sampled_from([None, None, 0, 1]),
+            "sharding": st.sampled_from(shardings),
+        }
+    )
+    runs = draw(st.lists(st.tuples(seat, st.integers(1, 3)), min_size=1, max_size=5))
+    return {
+        "seats": [seat for seat, length in runs for _ in range(length)],
+        "microbatches": draw(st.sampled_from([1, 1, 2, 3, 4])),
+        "dtype": dtype,
+        "width": draw(st.integers(2, 4)),
+        "inputs": draw(st.lists(st.booleans(), min_size=1, max_size=3)),  # Whether each declares its shape.
+        "nodes": draw(st.lists(node, min_size=1, max_size=7)),
+        "devices": count,
+        "strategy": draw(st.sampled_from(strategies)),
+        "loss": draw(st.sampled_from(list(LOSSES))),
+        "calls": draw(st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans()), min_size=1, max_size=3)),
+    }
+
+
+def make_modules(recipe):
+    modules = []
+    for kind, *_ in recipe["nodes"]:
+        made = [module for module in modules if module is not None]
+        make = (MODULES | REAL_MODULES).get(kind, MODULES["linear"])
+        with warnings.catch_warnings(action="ignore"):  # Complex modules are called experimental.
+            new = (
+                None
+                if kind in EXPRESSIONS
+                else made[0]
+                if kind == "shared" and made
+                else make(recipe["width"]).to(recipe["dtype"])
+            )
+        modules.append(new)
+    return modules
+
+
+def evaluate(recipe, modules, inputs, call):
+    """The last value, and then every value that nothing reads."""
+    values, read = list(inputs), set()
+    for (kind, back, other, mark), module in zip(recipe["nodes"], modules, strict=True):
+        first, second = max(0, len(values) - 1 - back), other % len(values)
+        read.add(first)
+        values.append(
+            EXPRESSIONS[kind](values[first], values[second]) if module is None else call(module, values[first], mark)
+        )
+    return [values[-1], *[value for place, value in enumerate(values[:-1]) if place not in read]]
+
+
+def declare(recipe, modules, devices):
+    def call(module, node, mark):
+        if mark == "nested":
+            module = gm.Graph(inner := gm.Input(), inner >> module)
+        result = node >> (gm.DataParallelTable(module, devices[::-1][:3]) if mark == "table" else module)
+        return result.on(devices[-1]) if mark == "pin" else result.recompute(mark == "recompute")
+
+    inputs = [
+        gm.Input((recipe["width"],) * 2 if shaped else None, dtype=recipe["dtype"]) for shaped in recipe["inputs"]
+    ]
+    return gm.Graph(inputs, evaluate(recipe, modules, inputs, call))
+
+
+def state(modules):
+    unique = [module for module in dict.fromkeys(modules) if module is not None]
+    return [([weight.grad for weight in module.parameters()], list(module.buffers())) for module in unique]
+
+
+def same_state(model, modules, twins, tolerance):
+    assert_close(state(modules), state(twins), tolerance)
+
+
+def examples(number):
+    return settings(
+        max_examples=EXAMPLES or number,
+        derandomize=not EXAMPLES,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate, Phase.shrink],
+        suppress_health_check=list(HealthCheck),
+    )
+
+
+def check(recipe, devices, compare=same_state):
+    """Returns whether the last call was split."""
+    torch.manual_seed(0)
+    dtype, loss = recipe["dtype"], LOSSES[recipe["loss"]]
+    modules = make_modules(recipe)
+    twins = copy.deepcopy(modules)
+    model = declare(recipe, modules, devices)
+    if recipe["strategy"] == "seats":
+        model = seated(model, devices, recipe["seats"], recipe["microbatches"], loss=loss)
+    elif recipe["strategy"]:
+        model = gm.parallelize(model, devices=devices, strategy=recipe["strategy"], loss=loss)
+    tolerance = 2e-3 if dtype is torch.float32 else 1e-9
+
+    def reference(*inputs):
+        return evaluate(recipe, twins, inputs, lambda module, value, _: module(value.clone()))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*nothing to split")
+        for rows, training, as_run in recipe["calls"]:
+            inputs = [torch.randn(rows, recipe["width"], recipe["width"], dtype=dtype) for _ in recipe["inputs"]]
+            for each in (model, *filter(None, twins)):
+                each.train(training)
+            if loss and recipe["strategy"]:
+                target = torch.rand(inputs[0].shape, dtype=dtype.to_real())
+                ours, theirs = ([each.clone().requires_grad_() for each in inputs] for _ in range(2))
+                (expected := loss(reference(*theirs), target)).backward()
+                assert_close(model.step(*ours, target=target), expected.detach(), tolerance)
+                assert_close([each.grad for each in ours], [each.grad for each in theirs], tolerance)
+            elif as_run:
+                run, theirs = model.run(*inputs), [each.clone().requires_grad_() for each in inputs]
+                grads = [torch.randn_like(each) for each in inputs[:1] * len(run.output)]
+                torch.autograd.backward(expected := reference(*theirs), grads)
+                wanted = tuple(torch.zeros_like(each) if each.grad is None else each.grad for each in theirs)
+                assert_close((run.output, run.backward(grads)), (expected, wanted), tolerance)
+            else:
+                assert_close(forward_backward(model, inputs, {}), forward_backward(reference, inputs, {}), tolerance)
+            compare(model, modules, twins, tolerance)
+    return "split" if any(isinstance(each, int) for each in latest_placements(model).values()) else "not split"
