@@ -70,7 +70,7 @@ def read(text: str | bytes, kind: type[Record]) -> Record:
 def _expect(kind: type, value: Any) -> Any:
     if kind is float and type(value) is int and abs(value) < 2**63:
         return float(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
         raise _Damage(f"is {repr(value)[:60]}, and should be {_NOUNS[kind]}")
     return value
 

@@ -60,7 +60,7 @@ def _shortened(rows: list[tuple[str, ...]], limit: int, noun: str) -> list[tuple
     return [*rows[: limit - limit // 4 - 1], gap, *rows[-(limit // 4) :]]
 
 
-def _table(heading: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+def _table(heading: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
     """Without the columns that are empty."""
     kept = [place for place in range(len(heading)) if any(row[place] for row in rows)]
     return columns([[row[place] for place in kept] for row in (heading, *rows)]) if rows else ""

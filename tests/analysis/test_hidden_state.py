@@ -229,7 +229,7 @@ def test_a_hook_that_keeps_activations_gets_the_whole_batch_once(devices):
 def test_a_hook_that_only_logs_fires_on_each_shard_and_not_in_analysis(devices):
     module, log = between_linears(nn.Tanh()), []
     module[0].register_forward_hook(lambda layer, inputs, _: log.append((str(layer.weight.device), len(inputs[0]))))
-    model = gm.parallelize(module, (torch.randn(2 * len(devices), 3),), devices=devices)
+    model = gm.parallelize(module, (torch.randn(2 * len(devices), 3),), devices=devices, strategy="data")
     assert log == []
     model(torch.randn(2 * len(devices), 3))
     assert sorted(log) == sorted((device, 2) for device in devices)

@@ -145,7 +145,7 @@ def test_a_model_has_its_graphs_parameters_and_keys(devices):
 
 
 def test_the_generated_code_shows_scatter_gather_and_reduce(devices):
-    model = gm.parallelize(mlp(), data()[:1], devices=devices, loss=nn.CrossEntropyLoss())
+    model = gm.parallelize(mlp(), data()[:1], devices=devices, strategy="data", loss=nn.CrossEntropyLoss())
     assert "scatter(input" in model.code and "broadcast_and_reduce(" in model.code
     x = gm.Input(3)
     model = gm.parallelize(gm.Graph(x, (x >> mlp()).flip(0)), devices=devices)
@@ -163,11 +163,10 @@ def mixed_graph():
 def test_planning_changes_nothing_and_says_what_runs_whole_and_why(devices):
     graph, x = mixed_graph(), data()[0]
     before, state = copy.deepcopy(graph.state_dict()), torch.get_rng_state()
-    plan = gm.plan(graph, (x,), devices=devices, loss=nn.CrossEntropyLoss(), example_target=data()[1][:9])
+    options = {"devices": devices, "strategy": "data", "loss": nn.CrossEntropyLoss()}
+    plan = gm.plan(graph, (x,), **options, example_target=data()[1][:9])
     torch.set_rng_state(state)
-    assert plan == gm.plan(
-        graph, (x,), devices=devices, loss=plan.loss, example_target=torch.zeros(9, dtype=torch.long)
-    )
+    assert plan == gm.plan(graph, (x,), **options, example_target=torch.zeros(9, dtype=torch.long))
     assert torch.equal(torch.get_rng_state(), state)
     torch.testing.assert_close(graph.state_dict(), before)
     assert {node.name: node.reason for node in plan.nodes if node.placement != "split"} == {
@@ -217,7 +216,7 @@ def test_a_damaged_plan_is_refused(change, message):
         ({"devices": ["cuda:99"]}, "'cuda:99', which does not exist"),
         ({"devices": []}, "empty list"),
         ({"strategy": "fastest"}, "unknown"),
-        ({"strategy": "pipeline"}, "not available"),
+        ({"microbatches": 0}, "whole number"),
         ({"loss": nn.MSELoss}, "loss\\(output, target\\)"),
         ({"memory": 100}, r"would own .* and has 100 B"),
     ],

@@ -151,7 +151,7 @@ def test_a_node_that_mixes_rows_leaves_its_neighbours_split(mix, hidden, devices
     reference = Function(
         lambda self, x: self.head(mix(self.encoder(x))), **copy.deepcopy({"encoder": graph.encoder, "head": graph.head})
     )
-    model = gm.parallelize(graph, (torch.randn(8, 3),), devices=devices)
+    model = gm.parallelize(graph, (torch.randn(8, 3),), devices=devices, strategy="data")
     assert_same_call(model, reference, torch.randn(8, 3))
     planned = {node.name: node for node in model.plan.nodes}
     assert planned["encoder"].placement == planned["head"].placement == "split"

@@ -1,0 +1,83 @@
+"""The workers to plan for: devices that are here, the ranks of a job, or `Hardware` that is only described."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graphmod.devices import CPU, Devices, find_devices
+from graphmod.errors import PlanError
+from graphmod.planner.hardware import Cluster, Hardware
+from graphmod.ranks.world import World
+
+_GPUS = ("cuda", "xpu")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def typical_hardware(kind: str, devices: int, machines: int = 1) -> Hardware:
+    """Round figures for a kind of device, for use until it is measured."""
+    speeds: dict[str, Any] = {} if kind in _GPUS else {"flops": 1e12, "memory_bandwidth": 2e11}
+    if kind == "cpu":
+        threads = torch.get_num_threads()
+        speeds = {"flops": 6e10 * threads, "memory_bandwidth": 1e10 * threads**0.5, "link_bandwidth": 1.5e9}
+        speeds |= {"link_latency": 2e-4, "network_bandwidth": 1e9, "network_latency": 3e-4}
+    return Hardware(devices=devices, machines=machines, kind=kind, **speeds)
+
+
+def reported_memory(device: torch.device) -> int | None:
+    """What this process can use of a device: all that other processes and the driver have left."""
+    if device != CPU:
+        with contextlib.suppress(RuntimeError):  # Not every backend can tell.
+            free, total = torch.accelerator.get_memory_info(device)
+            return min(total, free + torch.accelerator.memory_reserved(device))
+    return None
+
+
+def _cluster(
+    hardware: Hardware, names: Sequence[str], reported: Sequence[int | None], memory: float | None, *, ranks: bool
+) -> Cluster:
+    limit = memory or hardware.memory
+    capacities = tuple(int(limit) if limit else each for each in reported)
+    if hardware.kind != "cpu":
+        return Cluster(hardware, tuple(names), capacities, ranks)
+    # On the CPU, workers and the threads that send compete for the same cores.
+    lanes = max(1, _cores() // torch.get_num_threads())
+    overlap = float(lanes > hardware.devices // hardware.machines)
+    return Cluster(hardware, tuple(names), capacities, ranks, lanes, overlap)
+
+
+def _check_count(hardware: Hardware | None, number: int, subject: str) -> None:
+    if hardware and hardware.devices != number:
+        raise PlanError(f"`hardware` describes {hardware.devices} devices, and {subject} {number}.")
+
+
+def described_cluster(hardware: Hardware, memory: float | None) -> Cluster:
+    size = hardware.devices // hardware.machines
+    names = ["cpu" if hardware.kind == "cpu" else f"{hardware.kind}:{at % size}" for at in range(hardware.devices)]
+    limit = memory or hardware.memory
+    capacities = (int(limit) if limit else None,) * len(names)
+    return Cluster(hardware, tuple(names), capacities, hardware.ranks or hardware.machines > 1, len(names))
+
+
+def local_cluster(devices: Devices, hardware: Hardware | None, memory: float | None) -> Cluster:
+    workers = find_devices(devices, "the plan")
+    _check_count(hardware, len(workers), "`devices` names")
+    kind = next((device.type for device in workers if device != CPU), "cpu")
+    hardware = hardware or typical_hardware(kind, len(workers))
+    return _cluster(hardware, list(map(str, workers)), list(map(reported_memory, workers)), memory, ranks=False)
+
+
+def ranked_cluster(world: World, hardware: Hardware | None, memory: float | None) -> Cluster:
+    """Every rank must call this."""
+    hosts, reported = zip(*world.all_gather_object((socket.gethostname(), reported_memory(world.device))), strict=True)
+    _check_count(hardware, world.size, "the job has")
+    machines = len(set(hosts)) if world.size % len(set(hosts)) == 0 else world.size
+    hardware = hardware or typical_hardware(world.device.type, world.size, machines)
+    return _cluster(dataclasses.replace(hardware, ranks=True), world.devices, reported, memory, ranks=True)

@@ -1,0 +1,153 @@
+"""Measured costs: the operators that the stand-ins met are run on the real device, on scratch tensors.
+
+So none of the user's code runs on data, no weight is touched, and a model on the meta device can be measured too.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from graphmod import internals
+from graphmod.costs.links import Links, Probes
+from graphmod.costs.meter import Operand, Operation
+from graphmod.costs.optimizers import Appetite, make_optimizer
+from graphmod.costs.prices import Estimates
+from graphmod.costs.stopwatch import time_call
+from graphmod.costs.store import Store, digest
+from graphmod.devices import CPU
+from graphmod.planner.hardware import Cluster
+from graphmod.ranks.world import World
+from graphmod.tables import map_type
+
+_MOST_BYTES = 256 << 20
+_MOST_SECONDS = 0.5  # Of one operator, as estimated. A longer one keeps the device as busy as the probes do.
+_BAR_DELAY = 0.5
+
+
+def _scratch(operand: Operand, device: torch.device) -> torch.Tensor:
+    """Zeros are valid as any index, and numbers between 0 and 1 for nearly any function."""
+    flat = torch.zeros(operand.extent, dtype=operand.dtype, device=device)
+    if operand.dtype.is_floating_point and operand.extent:
+        block = flat[:4099].uniform_(0.05, 0.95)
+        flat[: len(flat) // len(block) * len(block)].view(-1, len(block))[1:] = block
+    return flat.as_strided(operand.shape, operand.strides)
+
+
+def _replay(operation: Operation, device: torch.device) -> float:
+    args, kwargs = map_type(Operand, lambda operand: _scratch(operand, device), operation.arguments)
+    kwargs = kwargs | {"device": device} if internals.takes_device(operation.function) else kwargs
+    return time_call(lambda: operation.function(*args, **kwargs), device)
+
+
+def _product(side: int, device: torch.device) -> float:
+    matrix = torch.ones(side, side, dtype=torch.float32, device=device)
+    return time_call(lambda: matrix @ matrix, device)
+
+
+def _addition(size: int, device: torch.device) -> float:
+    first, second = torch.ones(2, size // 4, dtype=torch.float32, device=device)
+    return time_call(lambda: first.add_(second), device)
+
+
+def _update(optimizer: Any, size: int, device: torch.device) -> float:
+    weight = nn.Parameter(torch.ones(size // 64, 16, dtype=torch.float32, device=device))
+    weight.grad = torch.ones_like(weight)
+    return time_call(make_optimizer(optimizer, [weight]).step, device)
+
+
+class Measurements(Estimates):
+    """All ranks of a `world` measure at once, as they will train. What is too large to try is estimated."""
+
+    name = "measured"
+
+    def __init__(self, cluster: Cluster, world: World | None, optimizer: Any) -> None:
+        super().__init__(cluster.hardware)
+        self._world, self._optimizer = world, optimizer
+        devices = [torch.device(name) for name in cluster.devices]
+        self._device = world.device if world else next((each for each in devices if each != CPU), CPU)
+        self._room = min([_MOST_BYTES, *[each // 4 for each in cluster.capacities if each]])
+        self._leads = not world or world.rank == 0
+        company = f"{cluster.hardware.devices // cluster.hardware.machines} ranks" if world else "one process"
+        self._store = Store(self._device, company)
+        self._seconds = self._store.read() if self._leads else {}
+        if world:
+            self._seconds, self._room = world.broadcast_object((self._seconds, self._room))
+        self._measure_hardware(Links(cluster, world, self._room))
+
+    @staticmethod
+    def sizes(rows: int) -> list[int]:
+        halves = [-(-rows >> shift) for shift in range(1, rows.bit_length() + 1)]
+        return [1, *halves[:3], *halves[3::2]]
+
+    def _measure_hardware(self, links: Links) -> None:
+        side = min(512 if self._device.type == "cpu" else 2048, max(8, int((self._room / 8) ** 0.5)))
+        size = max(64, min(32 << 20, self._room // 2))
+        product, addition = f"product of side {side}", f"addition of {size} B"
+        self._run(links.probes(), "links", together=True)
+        own = {product: functools.partial(_product, side), addition: functools.partial(_addition, size)}
+        self._run({key: functools.partial(probe, self._device) for key, probe in own.items()}, "devices")
+        figures: dict[str, Any] = links.figures(self._seconds)
+        if product in self._seconds and addition in self._seconds:
+            figures |= {
+                "flops": 2 * side**3 / self._seconds[product],
+                "memory_bandwidth": 3 * size / self._seconds[addition],
+            }
+        self.hardware = dataclasses.replace(self.hardware, **figures)
+
+    def prepare(self, operations: Collection[Operation], weights: Collection[torch.Tensor]) -> None:
+        probes: Probes = {
+            digest(each.key): functools.partial(_replay, each, self._device)
+            for each in operations
+            if each.footprint <= self._room and super(Measurements, self).seconds(each) <= _MOST_SECONDS
+            if internals.operator_namespace(each.function) == "aten"  # Others may do anything with scratch tensors.
+        }
+        for size in sorted(set(map(self._trial_size, weights))):
+            probes[self._update_key(size)] = functools.partial(_update, self._optimizer, size, self._device)
+        self._run(probes, "nodes")
+
+    def _trial_size(self, weight: torch.Tensor) -> int:
+        """A power of two near the weight's bytes."""
+        return 1 << (max(64, min(weight.nbytes, self._room // 4)).bit_length() - 1)
+
+    def _update_key(self, size: int) -> str:
+        maker = getattr(self._optimizer, "func", self._optimizer)
+        name = f"{getattr(maker, '__module__', '')}.{getattr(maker, '__qualname__', type(maker).__name__)}"
+        return f"{name}{getattr(self._optimizer, 'keywords', '')} on {size} B"
+
+    def seconds(self, operation: Operation) -> float:
+        return self._seconds.get(digest(operation.key)) or super().seconds(operation)
+
+    def update(self, weight: torch.Tensor, appetite: Appetite) -> float:
+        size = self._trial_size(weight)
+        if (seconds := self._seconds.get(self._update_key(size))) is None:
+            return super().update(weight, appetite)
+        return seconds * max(1, weight.nbytes / size) if size >= 1 << 16 else seconds / 4  # Then mostly the step's own.
+
+    def _run(self, probes: Probes, subject: str, *, together: bool = False) -> None:
+        """Those that have no result yet. One that fails is left to the estimate, unless ranks run it `together`."""
+        missing = {key: probe for key, probe in probes.items() if key not in self._seconds}
+        if not missing:
+            return
+        others = [] if self._device == CPU else [self._device]
+        bar = tqdm(
+            missing.items(), f"graphmod: measuring {subject}", leave=False, delay=_BAR_DELAY, disable=not self._leads
+        )
+        with (
+            bar,
+            torch.random.fork_rng(others, device_type=self._device.type if others else "cuda"),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            for key, probe in bar:
+                with contextlib.nullcontext() if together else contextlib.suppress(Exception):
+                    self._seconds[key] = probe()
+        if self._leads:
+            self._store.write({key: self._seconds[key] for key in missing if key in self._seconds})

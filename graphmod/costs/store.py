@@ -1,0 +1,57 @@
+"""Measurements on disk: one file for each kind of device, version of PyTorch and number of threads."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+import torch
+
+FORMAT, VERSION = "graphmod costs", 1
+_MOST_ENTRIES = 100_000
+
+
+def _folder() -> Path:
+    if chosen := os.environ.get("GRAPHMOD_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "graphmod"
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+class Store:
+    """Seconds, by key. A file that is damaged or cannot be written only means measuring again."""
+
+    def __init__(self, device: torch.device, company: str) -> None:
+        """`company` says what else runs at the same time."""
+        name = getattr(torch.get_device_module(device), "get_device_name", lambda _: device.type)(device)
+        precision = torch.get_float32_matmul_precision()
+        subject = f"{platform.node()}, {name}, {torch.get_num_threads()} threads, {company}, {precision} precision"
+        self._subject = f"{subject}, torch {torch.__version__}"
+
+    @property
+    def path(self) -> Path:
+        return _folder() / f"costs-{digest(self._subject)}.json"
+
+    def read(self) -> dict[str, float]:
+        with contextlib.suppress(OSError, RuntimeError, ValueError, LookupError, TypeError, AttributeError):
+            data = json.loads(self.path.read_text(encoding="utf-8"))
+            if (data["format"], data["version"]) == (FORMAT, VERSION):
+                return {key: value for key, value in data["seconds"].items() if 0 < value < math.inf}
+        return {}
+
+    def write(self, seconds: dict[str, float]) -> None:
+        """Adds to what is there now, which another job may have changed."""
+        entries = dict(list((self.read() | seconds).items())[-_MOST_ENTRIES:])
+        data = {"format": FORMAT, "version": VERSION, "subject": self._subject, "seconds": entries}
+        with contextlib.suppress(OSError, RuntimeError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
+                (draft := Path(scratch) / "costs").write_text(json.dumps(data), encoding="utf-8")
+                draft.replace(self.path)

@@ -1,0 +1,148 @@
+"""Following an example through a lowered graph: which steps can be split, and what each does at each size of shard."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from graphmod.analysis.forms import Count, Cut, Form, signature
+from graphmod.analysis.splitting import Batch, Splitter
+from graphmod.analysis.verdict import Conditions
+from graphmod.costs.likeness import likeness
+from graphmod.costs.tracing import Trace, trace_step
+from graphmod.ir.steps import Kind, Step
+from graphmod.ir.structure import Ref
+from graphmod.runtime.batches import graph_batches, table_batch
+from graphmod.runtime.binding import Binding, Execution, Request
+from graphmod.runtime.call import Call
+from graphmod.runtime.shards import forms_of
+from graphmod.tables import leaves, map_type
+
+
+@dataclass(eq=False)
+class Finding:
+    """What is known of a step, or of several that are alike. With no `traces`, its shapes could not be foreseen."""
+
+    traces: dict[int, Trace] = field(default_factory=dict)  # By the number of rows, which ends with the whole batch.
+    rows: int = 1
+    reason: str | None = None  # Why it needs the whole batch.
+    copied: bool = False
+    meets: bool = False
+    additive: bool = False
+    strays: bool = False
+    outputs: Any = NotImplemented
+    operands: list[Any] = field(default_factory=list)  # Their forms, with the axes along which they are cut.
+
+
+class Survey(Binding):
+    """A call that is looked at and never made. `sizes` gives the numbers of rows to trace, for a batch.
+
+    Surveys of the same graph can share what they have found, in `alike`.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        device: torch.device,
+        workers: int,
+        sizes: Callable[[int], Sequence[int]],
+        alike: dict[Hashable, Finding],
+        *,
+        grad: bool,
+    ) -> None:
+        super().__init__(request, (), data=False, constraints=True)
+        self.device, self._workers, self._sizes, self._conditions = device, workers, sizes, Conditions(grad=grad)
+        self._splitter = Splitter(self.lowered)
+        self._alike = alike
+        self.forms: dict[Ref, Any] = {}
+        self.findings: dict[Ref, Finding] = {}
+        self.batch: Batch | None = None
+
+    def execute(self, call: Call, arguments: Sequence[Any]) -> Execution:
+        raise NotImplementedError
+
+    def foreseen(self, arguments: Sequence[Any], conditions: Conditions) -> str:
+        raise NotImplementedError
+
+    def follow(self, values: Sequence[Any] | None) -> None:
+        """Fill `forms` and `findings`. Where no input declares the batch, it is the axis that splits most layers."""
+        if values is None:
+            self.findings = {step.ref: Finding() for step in self.lowered.steps if step.kind is Kind.CALL}
+            return
+        given = {ref: forms_of(value) for ref, value in self.inputs(values).items()}
+        best = -1
+        for batch in graph_batches(self.arguments, self._declared, given, (self.device,)):  # type: ignore[arg-type]
+            forms, findings = dict(given), {}
+            for step in self.lowered.steps:
+                if finding := self._follow(step, forms, self._probe(batch)):
+                    findings[step.ref] = finding
+            layers = [findings[step.ref] for step in self.lowered.steps if _has_weights(step)]
+            score = sum(bool(each.traces) and not each.reason and not each.copied and each.rows > 1 for each in layers)
+            if score > best:
+                best, self.forms, self.findings, self.batch = score, forms, findings, batch
+            if not any(each.reason for each in layers):
+                break
+
+    def _probe(self, batch: Batch) -> Batch:
+        """Cut in two: the smallest shard that the workers would get, and the rest."""
+        rows = batch.cut.rows
+        small = max(1, rows // max(2, self._workers))
+        sizes = (rows - small, small) if rows > 1 else (rows,)
+        return dataclasses.replace(batch, cut=Cut((self.device,) * len(sizes), sizes, (0, 1)[: len(sizes)]))
+
+    def _follow(self, step: Step, forms: dict[Ref, Any], batch: Batch) -> Finding | None:
+        if step.kind is Kind.CHECK:
+            forms[step.ref] = None
+        elif any(forms[ref] is NotImplemented for ref in step.reads):
+            forms[step.ref] = NotImplemented
+            return Finding(rows=max(1, batch.cut.rows)) if step.kind is Kind.CALL else None
+        elif step.kind is Kind.ENTER:
+            assert step.table
+            args, kwargs = step.args[0]
+            forms[step.ref] = self._probe(table_batch(step.table, [*args, *kwargs.values()], forms, (self.device,)))
+        elif step.kind is not Kind.CALL:
+            forms[step.ref] = forms[step.args[0]]
+        else:
+            finding = self._find(step, forms, forms[step.table.batch] if step.table else batch)
+            forms[step.ref] = finding.outputs
+            return finding
+        return None
+
+    def _find(self, step: Step, forms: dict[Ref, Any], batch: Batch) -> Finding:
+        operands = [forms[ref] for ref in step.operands]
+        # Where an operand is not cut yet, the choice of its axis depends on where in the graph it is.
+        settled = all(form.cut for form in leaves(operands, Form))
+        key = (likeness(step), signature(operands), batch.cut, settled or (step.origin.name, batch))
+        if key not in self._alike:
+            self._alike[key] = self._examine(step, forms, batch)
+        return self._alike[key]
+
+    def _examine(self, step: Step, forms: dict[Ref, Any], batch: Batch) -> Finding:
+        decision, rows = self._splitter.decide(step, forms, batch, self._conditions), max(1, batch.cut.rows)
+        verdict = decision.verdict
+        splits = not verdict.reason and rows > 1 and (decision.splits or bool(leaves(decision.operands, Count)))
+        traces = self._trace(step, decision.operands, self._sizes(rows) if splits else [], rows)
+        finding = Finding(traces, rows, verdict.reason, operands=list(decision.operands.values()))
+        if verdict.reason:
+            finding.outputs = traces[rows].forms if traces else NotImplemented
+        else:
+            finding.copied, finding.meets = rows > 1 and not decision.splits, verdict.meets
+            finding.additive, finding.strays = verdict.additive, verdict.strays
+            finding.outputs = verdict.outputs
+            if traces and not traces[rows].needs_grad:  # A verdict allows for frozen weights being thawed.
+                frozen = map_type(Form, lambda form: dataclasses.replace(form, requires_grad=False), verdict.outputs)
+                finding.outputs = frozen
+        return finding
+
+    def _trace(self, step: Step, operands: dict[Ref, Any], fewer: Sequence[int], rows: int) -> dict[int, Trace]:
+        traces = {
+            size: trace_step(step, operands, size if size < rows else None, self.device, grad=self._conditions.grad)
+            for size in sorted({*fewer, rows})
+        }
+        return {size: trace for size, trace in traces.items() if trace} if traces[rows] else {}
+
+
+def _has_weights(step: Step) -> bool:
+    return step.kind is Kind.CALL and any(True for module in step.modules for _ in module.parameters())

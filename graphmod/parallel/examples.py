@@ -1,0 +1,42 @@
+"""The call that a plan is made for: the user's example, or one made up from declared shapes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from graphmod.analysis.forms import Form
+from graphmod.analysis.shapes import concrete, spec_of_input
+from graphmod.runtime.executor import Executor
+from graphmod.tables import leaves
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+ROWS_PER_WORKER = 4  # In the example that is made up.
+
+
+def bind_example(executor: Executor, example: Any, keywords: dict[str, Any], workers: int) -> Arguments | None:
+    """None if there is no example, and some input declares no shape."""
+    if example is None and not keywords:
+        specs = [spec_of_input(entry.target) for entry in executor.declared or ()]  # type: ignore[arg-type]
+        if not specs or None in specs:
+            return None
+        floats = [weight.dtype for weight in executor.module.parameters() if weight.is_floating_point()]
+        dtypes = [floats[0] if spec.assumed and floats else spec.dtype for spec in specs if spec]
+        shapes = [concrete(spec, ROWS_PER_WORKER * workers) for spec in specs if spec]
+        return tuple(
+            torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in zip(shapes, dtypes, strict=True)
+        ), {}
+    several = isinstance(example, tuple) or (isinstance(example, list) and len(executor.declared or ()) > 1)
+    return executor.bind(tuple(example) if several else () if example is None else (example,), keywords)
+
+
+def likely_targets(output: Any, loss: Any) -> Iterator[torch.Tensor]:
+    """Stand-ins for a target that the user has not shown: classes along either axis, or the like of the output."""
+    for form in leaves(output, Form)[:1]:
+        shape = form.shape
+        classes = [(shape[:1] + shape[2:], torch.int64), (shape[:-1], torch.int64)] * (len(shape) > 1)
+        alike = [(shape, form.dtype), (shape[:1], form.dtype), (shape, torch.int64)]
+        name = getattr(loss, "__name__", type(loss).__name__).lower().replace("_", "")
+        by_class = name.startswith(("crossentropy", "nll", "multimargin"))
+        for each, dtype in dict.fromkeys([*classes, *alike] if by_class else [*alike[:1], *classes, *alike[1:]]):
+            yield torch.empty(each, dtype=dtype, device="meta")

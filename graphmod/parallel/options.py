@@ -1,0 +1,58 @@
+"""The options of `plan`, checked."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+
+from graphmod.devices import Devices
+from graphmod.errors import PlanError
+from graphmod.planner.hardware import Hardware
+
+STRATEGIES = ("auto", "single", "data", "model", "pipeline")
+
+
+def _is_positive(value: Any, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and 1 <= value < math.inf  # type: ignore[operator]
+
+
+@dataclass(frozen=True)
+class Options:
+    devices: Devices
+    strategy: str
+    loss: Callable[..., Any] | None
+    optimizer: Any
+    memory: float | None
+    microbatches: int | None
+    hardware: Hardware | None
+    costs: str | None
+    example_kwargs: dict[str, Any] | None
+    example_target: Any
+
+    def __post_init__(self) -> None:
+        if self.strategy not in STRATEGIES:
+            raise PlanError(
+                f"the strategy {self.strategy!r} is unknown. Use one of {', '.join(map(repr, STRATEGIES))}."
+            )
+        if self.loss is not None and (not callable(self.loss) or isinstance(self.loss, type)):
+            raise PlanError(
+                f"`loss` is called as loss(output, target), such as nn.CrossEntropyLoss(); not {self.loss!r}."
+            )
+        if self.optimizer is not None and (
+            not callable(self.optimizer) or isinstance(self.optimizer, torch.optim.Optimizer)
+        ):
+            given = type(self.optimizer).__name__
+            raise PlanError(f"`optimizer` is a class, such as torch.optim.Adam, or None; not an instance of {given}.")
+        if self.memory is not None and not _is_positive(self.memory, Real):
+            raise PlanError(f"`memory` is a number of bytes for each device, not {self.memory!r}.")
+        if self.microbatches is not None and not _is_positive(self.microbatches, Integral):
+            raise PlanError(f"`microbatches` is a whole number of at least 1, not {self.microbatches!r}.")
+        if self.hardware is not None and not isinstance(self.hardware, Hardware):
+            raise PlanError(f"`hardware` is a graphmod.Hardware, not {type(self.hardware).__name__}.")
+        if self.costs not in (None, "estimate", "measure"):
+            raise PlanError(f"`costs` is 'estimate' or 'measure', not {self.costs!r}.")
+        if self.costs == "measure" and self.hardware:
+            raise PlanError("costs='measure' tries the real devices, and cannot be combined with `hardware`.")

@@ -1,0 +1,163 @@
+"""Writing down a simulated candidate: its nodes, forecasts, timeline and transfers, and why the others lost."""
+
+from collections.abc import Iterator, Sequence
+
+from graphmod.errors import count
+from graphmod.planner.choosing import GAIN
+from graphmod.planner.job import Candidate
+from graphmod.planner.plan import Activity, Alternative, Forecast, NodePlan, Transfer
+from graphmod.planner.report import format_seconds
+from graphmod.planner.route import Route, exchanged_bytes
+from graphmod.planner.schedule import even_sizes
+from graphmod.planner.simulator import Outcome
+from graphmod.text import format_bytes
+
+_MOST_ACTIVITIES = 20_000
+_MOST_NAMES = 8
+
+
+def node_plans(route: Route) -> tuple[NodePlan, ...]:
+    job, candidate = route.job, route.candidate
+    names = {seat: tuple(route.cluster.devices[worker] for worker in seat) for seat in set(route.seats)}
+    shares: dict[tuple[int, int], tuple[int, ...]] = {}
+    nodes = []
+    for index in job.nodes:
+        task, seat, offered = job.tasks[index], route.seats[index], route.offered[index]
+        placement, rows, reason = "whole", tuple[int, ...](), None
+        could_split = len(candidate.seats[index]) > 1 or candidate.microbatches > 1 or len(task.seat or ()) > 1
+        if task.pinned:
+            reason = "is pinned"
+        elif not task.known and could_split:
+            placement, reason, seat = "undecided", "takes an input whose shape only a call will show", ()
+        elif len(seat) > 1:
+            placement = "copied" if task.copied else "split"
+        elif task.reason and could_split:
+            reason = task.reason
+        elif task.entangled:
+            reason = "shares state with another node"
+        elif len(offered) > 1:
+            reason = "has one row to share out"
+        if task.meets and candidate.microbatches > 1 and route.homes[index].microbatches == 1:
+            reason = reason or "needs all rows at once, and so has no micro-batches"
+        if placement == "split":
+            if (key := (task.rows, len(seat))) not in shares:
+                shares[key] = tuple(even_sizes(*key))
+            rows = shares[key]
+        reads = tuple(dict.fromkeys(job.tasks[source].name for source in task.reads))
+        how = (offered, candidate.spans.get(index), candidate.shardings.get(index))
+        nodes.append(NodePlan(task.name, task.layer, placement, names.get(seat, ()), rows, reason, reads, *how))
+    return tuple(nodes)
+
+
+def forecasts(outcome: Outcome) -> tuple[Forecast, ...]:
+    cluster = outcome.route.cluster
+    return tuple(
+        Forecast(
+            worker, device, outcome.timing.busy[worker], round(outcome.usage[worker].peak), cluster.capacities[worker]
+        )
+        for worker, device in enumerate(cluster.devices)
+    )
+
+
+def timeline(outcome: Outcome) -> tuple[Activity, ...]:
+    """A long one shows only the first of the workers that do the same, and then only as many workers as it can."""
+    route, spells = outcome.route, outcome.timing.spells
+    shown = set(range(len(route.role)))
+    if sum(len(spell.workers) for spell in spells) > _MOST_ACTIVITIES:
+        firsts = sorted({role: worker for worker, role in reversed(list(enumerate(route.role)))}.values())
+        shown = set(firsts[: max(1, len(firsts) * _MOST_ACTIVITIES // len(spells))])
+    visible = {seat: sorted(shown.intersection(seat)) for seat in {spell.workers for spell in spells}}
+    activities = []
+    for spell in spells:
+        tasks = spell.tasks if len(spell.tasks) <= _MOST_NAMES else [spell.tasks[0], spell.tasks[-1]]
+        names = tuple(route.job.tasks[index].name for index in tasks)
+        rest = (spell.kind, spell.microbatch, max(0.0, spell.start), spell.stop, names)
+        activities += [Activity(worker, *rest) for worker in visible[spell.workers]]
+    return tuple(sorted(activities, key=lambda each: (each.worker, each.start)))
+
+
+def transfers(route: Route) -> Iterator[Transfer]:
+    job, pool = route.job, route.cluster.pool
+    for stretch in route.stretches:
+        for value, reader, size in stretch.arrivals:
+            sources, targets = route.homes[value].workers if value in route.homes else (), stretch.workers
+            if size and sources != targets:
+                kind = (
+                    "scatter"
+                    if len(targets) > max(1, len(sources))
+                    else "gather"
+                    if len(sources) > len(targets)
+                    else "send"
+                )
+                yield Transfer(kind, job.tasks[value].name, job.tasks[reader].name, sources, targets, round(size))
+    for index in job.nodes:
+        task, seat = job.tasks[index], route.seats[index]
+        if sharding := route.candidate.shardings.get(index):
+            batches = route.homes[index].microbatches
+            size = sum(exchanged_bytes(job, index, len(seat), sharding, batches)) * batches * (len(seat) - 1)
+            yield Transfer("exchange", task.name, task.name, seat, seat, round(size))
+        elif own := [weight for weight in task.weights if job.users[weight][0] == index]:
+            holders, owner = route.holders[own[0]], route.owners[job.weights[own[0]].parcel]
+            others = holders[1:] if route.cluster.ranks else [each for each in holders if pool(each) != pool(owner)]
+            trained = sum(job.weights[each].size for each in own if job.weights[each].trained) * len(others)
+            if others and not route.cluster.ranks:
+                size = sum(job.weights[each].size for each in own) * len(others)
+                yield Transfer("broadcast", task.name, task.name, (owner,), holders, size)
+            if trained:
+                targets = holders if route.cluster.ranks else (owner,)
+                yield Transfer("reduce", task.name, task.name, holders, targets, trained * (1 + route.cluster.ranks))
+
+
+def describe(candidate: Candidate) -> str:
+    parts = [candidate.description]
+    parts += [f"{candidate.microbatches} micro-batches"] * (candidate.microbatches > 1)
+    parts += [f"{count(len(candidate.shardings), 'node')} sharded"] * bool(candidate.shardings)
+    parts += [f"{count(len(candidate.spans), 'node')} recomputed"] * bool(candidate.spans)
+    return ", ".join(parts)
+
+
+def _standing(outcome: Outcome) -> tuple[bool, float]:
+    return not outcome.fits, outcome.time if outcome.fits else outcome.load
+
+
+def _rivals(chosen: Outcome, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """The best of each kind of placement, and the fastest of all if that did not fit."""
+    kinds: dict[tuple[str, str], Outcome] = {}
+    for outcome in sorted(outcomes, key=_standing):
+        if outcome is not chosen:
+            kinds.setdefault((outcome.candidate.strategy, outcome.candidate.description), outcome)
+    fastest = min(outcomes, key=lambda each: each.time)
+    firsts = {each.candidate.strategy: each for each in reversed(kinds.values())}
+    rivals = [*firsts.values(), *[fastest] * (not fastest.fits), *kinds.values()]
+    return sorted(list(dict.fromkeys(rivals))[:8], key=_standing)
+
+
+def alternatives(chosen: Outcome, outcomes: Sequence[Outcome]) -> Iterator[Alternative]:
+    for rival in _rivals(chosen, outcomes):
+        if not rival.fits:
+            capacity = rival.route.cluster.capacities[rival.fullest] or 0
+            reason = f"needs {format_bytes(rival.needed)} of {format_bytes(capacity)}"
+        elif rival.time * GAIN > chosen.time:
+            reason = f"takes {rival.time / chosen.time:.2f} times as long"
+        else:
+            reason = (
+                "gains too little over a simpler plan" if rival.time * 1.1 > chosen.time else "may not suit the batch"
+            )
+        peak = round(max(usage.peak for usage in rival.usage))
+        yield Alternative(rival.candidate.strategy, describe(rival.candidate), rival.time, peak, reason)
+
+
+def why(chosen: Outcome, outcomes: Sequence[Outcome]) -> str:
+    """The end of the sentence "Chosen because"."""
+    job, cluster = chosen.route.job, chosen.route.cluster
+    if len(cluster.devices) == 1 and len(outcomes) == 1:
+        return "there is one device"
+    if any(not each.fits and each.time < chosen.time * GAIN for each in outcomes):
+        return "it is the fastest that fits in memory"
+    others = [each for each in outcomes if each.fits and each.candidate.strategy != "single"]
+    if chosen.candidate.strategy != "single":
+        return f"it is the fastest, {outcomes[0].time / chosen.time:.1f} times as fast as one device"
+    if all(job.tasks[index].reason for index in job.nodes):
+        return "no node can be split, and moving values between devices would gain nothing"
+    best = f": the best plan on several takes {format_seconds(min(e.time for e in others))}" if others else ""
+    return f"the work is too small to pay for transfers between devices{best}"

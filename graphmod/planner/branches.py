@@ -1,0 +1,33 @@
+"""Putting parallel branches on different workers, so that a single batch gets through soonest.
+
+`partition` evens out the workers' loads, which suits a full pipeline. Without micro-batches the longest path counts.
+This is list scheduling for it: the most urgent node first, on the worker that would finish it first.
+"""
+
+import numpy
+
+from graphmod.planner.hardware import Cluster
+from graphmod.planner.job import Job, Workers
+from graphmod.planner.timing import PASS_SECONDS
+
+
+def seat_branches(job: Job, cluster: Cluster) -> tuple[Workers, ...]:
+    latency, pace = cluster.link((0, len(cluster.devices) - 1))
+    sends = [(2 * PASS_SECONDS + latency + pace * task.whole.output) * (1 + task.needs_grad) for task in job.tasks]
+    urgency = [0.0] * len(job.tasks)
+    for index in reversed(job.nodes):
+        urgency[index] = job.tasks[index].time + max((urgency[each] for each in job.readers[index]), default=0)
+    room = numpy.array([capacity or numpy.inf for capacity in cluster.capacities], dtype=float)
+    free, finish = numpy.zeros(len(room)), [0.0] * len(job.tasks)
+    seats: list[Workers] = [()] * len(job.tasks)
+    for index in sorted(job.nodes, key=lambda index: -urgency[index]):
+        task, size, starts = job.tasks[index], job.lasting_bytes[index] + job.kept_bytes[index], free.copy()
+        for source in filter(job.nodes.__contains__, task.reads):
+            local = starts[home := seats[source][0]]
+            numpy.maximum(starts, finish[source] + sends[source], out=starts)
+            starts[home] = max(local, finish[source])
+        roomy = room >= min(size, room.max())
+        worker = task.seat[0] if task.seat else int(numpy.where(roomy, starts, numpy.inf).argmin())
+        seats[index], room[worker] = (worker,), room[worker] - size
+        finish[index] = free[worker] = starts[worker] + task.time
+    return tuple(seats)

@@ -1,0 +1,238 @@
+"""Trying candidates in the simulator: the fast ones first, and then leaner versions of those that do not fit."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from graphmod.errors import count
+from graphmod.planner import regions
+from graphmod.planner.branches import seat_branches
+from graphmod.planner.hardware import Cluster
+from graphmod.planner.job import Candidate, Job, Workers
+from graphmod.planner.search.budget import Budget
+from graphmod.planner.simulator import MARGIN, Outcome, simulate
+from graphmod.planner.spans import span_choices
+from graphmod.planner.stages import Stages, cut_stages, seat_stages
+
+GAIN = 0.97
+"""A candidate has to take less than this share of the time of a simpler one, as predictions are not exact."""
+_WORK = 120_000  # Nodes and passes to simulate in looking for speed, and as many again in looking for room.
+_MOST_PASSES = 40_000
+_MOST_STAGES = 64  # Unless a pipeline was asked for by name, or nothing else fits.
+_FREE_NODES = 400  # Up to here a placement that is not contiguous is the last resort.
+
+
+def _doubling(first: int, last: int) -> list[int]:
+    return [first << shift for shift in range(max(0, last // first).bit_length())]
+
+
+class Search:
+    """`microbatches` is the user's choice, if there is one."""
+
+    def __init__(self, job: Job, cluster: Cluster, strategy: str, microbatches: int | None) -> None:
+        self.job, self.cluster, self.strategy, self.microbatches = job, cluster, strategy, microbatches
+        self.workers: Workers = tuple(range(len(cluster.devices)))
+        self.outcomes: list[Outcome] = []
+        self._seen: dict[object, Outcome] = {}
+        self._cuts: dict[int, Stages | None] = {}
+        self._budget = Budget(_WORK)
+
+    @property
+    def best(self) -> Outcome | None:
+        """Of those that fit. They were tried from the simplest on."""
+        best = None
+        for outcome in self.outcomes:
+            if outcome.fits and (best is None or outcome.time < best.time * GAIN):
+                best = outcome
+        return best
+
+    def run(self) -> Outcome | None:
+        several = len(self.workers) > 1 and len(self.job.nodes) > 0
+        if not several or self.strategy == "single":
+            self._try(self._everywhere("single" if self.strategy == "auto" else self.strategy, self.workers[:1]))
+        elif self.strategy == "data":
+            self._try(self._everywhere("data", self.workers))
+        elif self.strategy == "auto":
+            self._try_everything()
+        else:
+            self._try_stages(self.strategy, len(self.workers))
+        self._budget = Budget(_WORK)
+        if several and self.strategy in ("auto", "model", "pipeline"):
+            self._even_out_memory()
+        for outcome in sorted(self.outcomes, key=lambda each: (max(1, self._lasting_load(each)), each.time)):
+            if not outcome.fits and self._could_win(outcome) and (not self._budget.spent or self._is_leanest(outcome)):
+                self._make_room(outcome)
+        return self.best
+
+    def _try(self, candidate: Candidate) -> Outcome:
+        extras = (*candidate.spans.items(), *candidate.shardings.items())
+        key = (candidate.strategy, candidate.seats, candidate.microbatches, extras)
+        if key not in self._seen:
+            self.outcomes.append(outcome := simulate(self.job, self.cluster, candidate))
+            self._seen[key] = outcome
+            self._budget.spend(len(self.job.tasks) + len(outcome.route.passes) / 4 + len(self.workers))
+        return self._seen[key]
+
+    def _everywhere(self, strategy: str, workers: Workers) -> Candidate:
+        seats = tuple(() if task.given else workers for task in self.job.tasks)
+        description = f"the batch split over {len(workers)}" if len(workers) > 1 else "one device"
+        return Candidate(strategy, description, seats, self.microbatches or 1)
+
+    def _try_everything(self) -> None:
+        self._try(self._everywhere("single", self.workers[:1]))
+        splits = any(not task.reason and not task.seat for task in self.job.tasks if not task.given)
+        if splits:
+            self._try(self._everywhere("data", self.workers))
+        self._try_stages("model", min(len(self.workers), _MOST_STAGES))
+        self._try_stages("pipeline", min(len(self.workers), _MOST_STAGES))
+        if not splits:
+            return
+        self._try_regions(self.workers)
+        fewer = [size for size in _doubling(2, len(self.workers) - 1)[::-1] if size <= self.job.rows]
+        machine = self.cluster.hardware.devices // self.cluster.hardware.machines
+        for size in dict.fromkeys([*fewer[:2], *[machine] * (1 < machine < len(self.workers))]):
+            self._try_regions(self.workers[:size])
+        for stages in [*_doubling(2, min(len(self.workers) - 1, _MOST_STAGES)), *[3] * (len(self.workers) % 3 == 0)]:
+            if stages < len(self.workers) and not self._budget.spent and self._stages_could_pay():
+                self._try_stages("mixed", stages)
+
+    def _stages_could_pay(self) -> bool:
+        """Not if the best so far is as fast as all workers computing all the time."""
+        return not self.best or sum(task.time for task in self.job.tasks) / len(self.workers) < self.best.time * GAIN
+
+    def _try_regions(self, workers: Workers) -> None:
+        job, plain = self.job, self._everywhere("mixed", workers)
+        seats = [task.seat or seat for task, seat in zip(job.tasks, plain.seats, strict=True)]
+        if len(workers) < len(self.workers):
+            self._try(plain)
+        fastest = regions.fastest_shardings(job, self.cluster, seats)
+        for shardings in [fastest, {}] if fastest else [fastest]:
+            chosen = regions.seat_regions(job, self.cluster, workers, shardings)
+            whole = sum(len(chosen[index]) == 1 for index in job.nodes)
+            if whole < len(job.nodes) and (whole or shardings):
+                description = plain.description + f", but for {count(whole, 'node')}" * bool(whole)
+                kept = {index: way for index, way in shardings.items() if len(chosen[index]) > 1}
+                self._try(dataclasses.replace(plain, description=description, seats=chosen, shardings=kept))
+
+    def _try_stages(self, strategy: str, most: int) -> None:
+        if stages := self._cut(most):
+            self._try_seated(strategy, stages)
+        if strategy == "model":
+            seats = seat_branches(self.job, self.cluster)
+            used = len({seats[index] for index in self.job.nodes})
+            if used > 1 and (self.strategy == "auto" or not stages or used > max(stages.values())):
+                self._try(Candidate("model", f"branches on {used}", seats, self._microbatches("model", 1, 1)[0]))
+
+    def _cut(self, most: int) -> Stages | None:
+        if most not in self._cuts:
+            self._cuts[most] = cut_stages(self.job, self.cluster, most)
+        return self._cuts[most]
+
+    def _try_seated(self, strategy: str, stages: Stages, workers: Sequence[int] = ()) -> None:
+        number = 1 + max(stages.values())
+        if number == 1 and self.strategy == "auto":
+            return
+        seats = seat_stages(self.job, stages, workers or self.workers, replicate=strategy == "mixed")
+        widest = max(map(len, seats))
+        description = count(number, "stage") + f" of up to {widest} replicas" * (widest > 1)
+        before = None
+        for microbatches in self._microbatches(strategy, number, widest):
+            outcome = self._try(Candidate(strategy, description, seats, microbatches))
+            if self._is_too_long(outcome) or (before and outcome.time > before.time):
+                break
+            before = outcome
+
+    def _microbatches(self, strategy: str, stages: int, replicas: int) -> list[int]:
+        if self.microbatches or strategy == "model":
+            return [self.microbatches or 1]
+        most = self.job.rows // replicas
+        options = _doubling(max(2, min(stages, most) // 2), min(most, 16 * stages))
+        return options or [2 if strategy == "pipeline" else 1]
+
+    @staticmethod
+    def _is_too_long(outcome: Outcome) -> bool:
+        """To simulate with twice the micro-batches."""
+        return 2 * len(outcome.route.passes) > _MOST_PASSES
+
+    def _even_out_memory(self) -> None:
+        """Cut again with an eye on memory, where stages that were cut for time do not fit."""
+        strategies = ("model", "pipeline") if self.strategy == "auto" else (self.strategy,)
+        staged = [each for each in self.outcomes if each.candidate.strategy in strategies]
+        if not any(not each.fits and self._could_win(each) for each in staged):
+            return
+        for stages, workers in self._lean_cuts():
+            for strategy in strategies:
+                self._try_seated(strategy, stages, workers)
+            if self._budget.left < _WORK / 2:
+                break
+        self._budget = Budget(_WORK)
+        for outcome in [each for each in self.outcomes if each.candidate.strategy in ("data", "mixed")][:2]:
+            if not outcome.fits and outcome.route.scheduled:
+                seats = regions.spread_whole_nodes(self.job, outcome.candidate.seats, self.workers)
+                self._try(dataclasses.replace(outcome.candidate, seats=seats))
+
+    def _lean_cuts(self) -> Iterator[tuple[Stages, Workers]]:
+        job, cluster, most = self.job, self.cluster, len(self.workers)
+        taken = {worker for task in job.tasks if task.pinned and task.seat for worker in task.seat}
+        free = tuple(worker for worker in self.workers if worker not in taken)
+        tied = any(len(users) > 1 for users in job.users)
+        cuts = [(self.workers, {"activations": 1.0, "by_memory": True}), (self.workers, {"activations": 1.0})]
+        cuts += [(self.workers, {"activations": 0.25, "by_memory": True})]
+        cuts += [(free, {"activations": 1.0, "by_memory": True})] * bool(taken and free)
+        cuts += [(self.workers, {"activations": 1.0, "by_memory": True, "ties": True})] * tied
+        for workers, options in cuts:
+            if stages := cut_stages(job, cluster, len(workers), **options):  # type: ignore[arg-type]
+                yield stages, workers
+        room = sum(capacity or float("inf") for capacity in cluster.capacities)
+        if not self.best and len(job.nodes) <= _FREE_NODES and sum(job.lasting_bytes) * MARGIN < room:
+            weights_fit = any(self._lasting_load(each) < 1 for each in self.outcomes)
+            if not weights_fit and (
+                stages := cut_stages(job, cluster, most, activations=0.25, by_memory=True, contiguous=False, ties=tied)
+            ):
+                yield stages, self.workers
+
+    def _could_win(self, outcome: Outcome) -> bool:
+        return not (best := self.best) or outcome.time < best.time * GAIN
+
+    def _is_leanest(self, outcome: Outcome) -> bool:
+        return not self.best and outcome.load == min(each.load for each in self.outcomes)
+
+    def _lasting_load(self, outcome: Outcome) -> float:
+        pairs = zip(outcome.usage, self.cluster.capacities, strict=True)
+        return max(usage.lasting * MARGIN / capacity if capacity else 0 for usage, capacity in pairs)
+
+    def _make_room(self, outcome: Outcome) -> None:
+        """Shard weights; then use more micro-batches, or recompute, or both."""
+        if self.cluster.ranks and outcome.candidate.strategy in ("data", "mixed"):
+            outcome = self._sharded(outcome)
+        if outcome.fits or self._lasting_load(outcome) > 1:
+            return
+        leanest = outcome
+        while not leanest.fits and not self.microbatches and self._may_divide(leanest):
+            candidate = leanest.candidate
+            finer = self._try(dataclasses.replace(candidate, microbatches=2 * candidate.microbatches))
+            if not finer.fits and finer.load > 0.99 * leanest.load:
+                break
+            leanest = finer
+        for start in dict.fromkeys([outcome, leanest]) if self.strategy == "auto" and self.job.training else ():
+            if not start.fits and self._could_win(start):
+                next((each for each in self._recomputing(start) if each.fits), None)
+
+    def _may_divide(self, outcome: Outcome) -> bool:
+        candidate = outcome.candidate
+        allowed = candidate.strategy == "pipeline" or (self.strategy == "auto" and candidate.strategy != "model")
+        rows = self.job.rows // max(map(len, outcome.route.seats))
+        return allowed and candidate.microbatches < rows and not self._is_too_long(outcome)
+
+    def _recomputing(self, outcome: Outcome) -> Iterator[Outcome]:
+        for spans in span_choices(outcome):
+            yield self._try(dataclasses.replace(outcome.candidate, spans=spans))
+
+    def _sharded(self, outcome: Outcome) -> Outcome:
+        tried = [outcome]
+        for share, least in ((0.4, False), (0.8, False), (1, False), (1, True)):
+            more = regions.roomy_shardings(self.job, self.cluster, outcome.route.seats, share, least=least)
+            shardings = outcome.candidate.shardings | more
+            tried.append(self._try(dataclasses.replace(outcome.candidate, shardings=shardings)))
+            if tried[-1].fits:
+                break
+        return min(tried, key=lambda each: each.load)

@@ -1,0 +1,65 @@
+"""From a job to its `Plan`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from graphmod.planner import account
+from graphmod.planner.choosing import Search
+from graphmod.planner.hardware import Cluster
+from graphmod.planner.job import Job
+from graphmod.planner.plan import Plan
+from graphmod.planner.shortage import no_room
+
+
+def _is_blind(job: Job, batch_known: bool) -> bool:
+    """Whether too little is known to tell what would be fastest."""
+    unknown = [task for task in job.tasks if not task.known]
+    return not batch_known or 2 * sum(task.time for task in unknown) > sum(task.time for task in job.tasks)
+
+
+def decide(
+    job: Job,
+    cluster: Cluster,
+    strategy: str,
+    microbatches: int | None,
+    holders: Sequence[tuple[str, int]],
+    costs: str | None,
+    *,
+    batch_known: bool,
+) -> Plan:
+    """`holders` are the paths of modules with tensors, and their parcels. With no `costs`, no shape is known."""
+    search, chosen, reason = Search(job, cluster, strategy, microbatches), None, None
+    splits = any(not task.reason and not task.pinned for task in job.tasks if not task.given)
+    if strategy == "auto" and len(cluster.devices) > 1 and splits and _is_blind(job, batch_known):
+        unknown = "the size of the batch" if not batch_known else "most shapes"
+        plain = Search(job, cluster, "data", microbatches)
+        if chosen := plain.run():
+            search, reason = plain, f"no example shows {unknown}, and splitting it suits the larger ones"
+    if not (chosen := chosen or search.run()):
+        raise no_room(search)
+    if strategy == "auto":
+        reason = reason or account.why(chosen, search.outcomes)
+    route, owned = chosen.route, dict[str, int]()
+    for device, usage in zip(cluster.devices, chosen.usage, strict=True):
+        owned[device] = max(owned.get(device, 0), round(usage.owned))
+    plan = Plan(
+        chosen.candidate.strategy,
+        cluster.devices,
+        account.node_plans(route),
+        tuple((path, cluster.devices[route.owners[parcel]]) for path, parcel in holders),
+        tuple(owned.items()),
+        reason,
+        microbatches=chosen.candidate.microbatches,
+        ranks=cluster.ranks,
+    )
+    if costs is None:
+        return plan
+    return dataclasses.replace(
+        plan,
+        step_time=chosen.time,
+        costs=costs,
+        forecasts=account.forecasts(chosen),
+        timeline=account.timeline(chosen),
+        transfers=tuple(account.transfers(route)),
+        alternatives=tuple(account.alternatives(chosen, search.outcomes)),
+    )

@@ -1,0 +1,89 @@
+"""`Hardware`: devices and links as numbers, so that one can plan for machines that are not at hand."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from graphmod.errors import PlanError
+
+_SPEEDS = ("flops", "memory_bandwidth", "link_bandwidth", "network_bandwidth")
+_DELAYS = ("link_latency", "network_latency")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """Equal devices, on one machine or several. Speeds are what is reached in practice, not the data sheet's.
+
+    Args:
+        devices: How many there are in all.
+        memory: Bytes on each. None for no limit.
+        flops: Floating-point operations a second, in large matrix products.
+        memory_bandwidth: Bytes a second, within a device.
+        link_bandwidth: Bytes a second, between two devices of one machine.
+        link_latency: Seconds for the smallest message between them.
+        machines: The devices are divided evenly over this many, in order.
+        network_bandwidth: Bytes a second, from a device to one in another machine.
+        network_latency: Seconds for the smallest message between them.
+        kind: PyTorch's name for the devices' type.
+        ranks: Whether each device has a process, as under `launch`. That is always so with several machines.
+    """
+
+    devices: int
+    memory: float | None = None
+    flops: float = 2e13
+    memory_bandwidth: float = 6e11
+    link_bandwidth: float = 1.2e10
+    link_latency: float = 1e-5
+    machines: int = 1
+    network_bandwidth: float = 3e9
+    network_latency: float = 3e-5
+    kind: str = "cuda"
+    ranks: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("devices", "machines"):
+            self._require(name, Integral, 1, "a whole number of at least 1")
+        for name in (*_SPEEDS, *["memory"] * (self.memory is not None)):
+            self._require(name, Real, 1, "a finite number of at least 1")
+        for name in _DELAYS:
+            self._require(name, Real, 0, "a finite number of seconds, 0 or more")
+        if self.devices % self.machines:
+            raise PlanError(f"Hardware cannot divide {self.devices} devices evenly over {self.machines} machines.")
+        if not isinstance(self.kind, str) or not self.kind.isidentifier():
+            raise PlanError(f"Hardware's `kind` is a type of device, such as 'cuda' or 'cpu', not {self.kind!r}.")
+
+    def _require(self, name: str, kind: type, least: int, wanted: str) -> None:
+        value = getattr(self, name)
+        if isinstance(value, bool) or not isinstance(value, kind) or not least <= getattr(self, name) < math.inf:
+            raise PlanError(f"Hardware's `{name}` must be {wanted}, but is {value!r}.")
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The workers that a plan is made for. Those of one process that have the same device share its memory."""
+
+    hardware: Hardware
+    devices: tuple[str, ...]
+    capacities: tuple[int | None, ...]
+    ranks: bool
+    lanes: int = 1  # How many workers of one process can compute on the same device at once.
+    overlap: float = 1.0  # The share of a sum of gradients that can go on behind backward.
+
+    def pool(self, worker: int) -> int | str:
+        """Equal for workers that share their memory."""
+        return worker if self.ranks else self.devices[worker]
+
+    def link(self, workers: Sequence[int]) -> tuple[float, float]:
+        """The latency and the seconds a byte of the slowest link among some workers."""
+        hardware, size = self.hardware, self.hardware.devices // self.hardware.machines
+        if min(workers) // size != max(workers) // size:
+            return hardware.network_latency, 1 / hardware.network_bandwidth
+        if not self.ranks and len({self.devices[worker] for worker in workers}) == 1:
+            return 0.0, 0.0
+        return hardware.link_latency, 1 / hardware.link_bandwidth
+
+    def collective(self, workers: Sequence[int], size: float) -> float:
+        """Seconds to gather, or to sum and scatter, a tensor of `size` bytes in all. An all-reduce takes two."""
+        latency, pace = self.link((workers[0], workers[-1]))
+        return latency * math.log2(len(workers)) + size * pace * (1 - 1 / len(workers))

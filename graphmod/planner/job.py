@@ -1,0 +1,171 @@
+"""A training step as numbers: what the planner knows of a graph, and the placements that it weighs."""
+
+import bisect
+import itertools
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+Workers = tuple[int, ...]
+
+
+class Cost(NamedTuple):
+    """Of one node for some number of rows, in seconds and bytes. Peaks count only what the pass itself allocates."""
+
+    forward: float = 0.0
+    backward: float = 0.0
+    forward_host: float = 0.0  # The part of `forward` that holds the interpreter's lock.
+    output: float = 0.0
+    fresh: float = 0.0  # The part of `output` that is no view of an operand.
+    saved: float = 0.0  # Kept for backward, besides operands and output.
+    forward_peak: float = 0.0
+    backward_peak: float = 0.0  # With the gradients of operands and weights.
+
+
+@dataclass(eq=False)
+class Curve:
+    """Costs at a few numbers of rows, in rising order, and straight lines in between."""
+
+    rows: tuple[int, ...]
+    costs: tuple[Cost, ...]
+    _known: dict[int, Cost] = field(default_factory=dict)
+
+    def at(self, rows: int) -> Cost:
+        if rows not in self._known:
+            high = min(bisect.bisect_left(self.rows, rows), len(self.rows) - 1)
+            low = max(high - 1, 0)
+            share = 1 if low == high else (rows - self.rows[low]) / (self.rows[high] - self.rows[low])
+            pairs = zip(self.costs[low], self.costs[high], strict=True)
+            self._known[rows] = Cost(*[first + (second - first) * share for first, second in pairs])
+        return self._known[rows]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer. Modules that must keep their tensors on one device form a `parcel`."""
+
+    size: int
+    parcel: int
+    trained: bool = False
+    state: float = 0.0  # The optimizer's bytes.
+    update: float = 0.0  # The optimizer's seconds.
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A node or an input. It refers to others by their places in `Job.tasks`."""
+
+    name: str
+    layer: str
+    curve: Curve
+    rows: int = 1  # In its batch.
+    reads: tuple[int, ...] = ()
+    weights: tuple[int, ...] = ()
+    given: bool = False  # It is an input.
+    home: int | None = None  # The worker whose device an input is on already.
+    known: bool = True  # Otherwise its shapes, and so its costs, are a guess.
+    reason: str | None = None  # Why it needs the whole batch.
+    copied: bool = False  # It has no rows, and each of its workers computes all of it.
+    meets: bool = False  # It needs all shards at once, and so has no micro-batches.
+    needs_grad: bool = False
+    saves: frozenset[int] = frozenset()  # The values that it keeps for backward: operands, or its own.
+    alias: int | None = None  # The operand whose memory its result shares.
+    seat: Workers | None = None  # Where the user has put it.
+    pinned: bool = False
+    group: int = 0  # Tasks of one group have one seat.
+    entangled: bool = False  # Its group shares Python state, so that seat has one worker.
+    recomputed: bool = False  # At the user's wish. Its curve allows for that.
+    is_loss: bool = False
+    features: tuple[int, int] | None = None  # Inputs and outputs of a layer that can be sharded by rows or columns.
+    gatherable: int = 0  # Over how many workers its weights can be divided along their first dimension.
+    strays: bool = False  # It trains tensors that none of its modules hold.
+
+    @property
+    def whole(self) -> Cost:
+        return self.curve.at(self.rows)
+
+    @property
+    def time(self) -> float:
+        return self.whole.forward + self.whole.backward
+
+
+@dataclass(eq=False)
+class Job:
+    """`tasks` has the inputs first, and then the nodes in program order."""
+
+    tasks: list[Task]
+    weights: list[Weight]
+    parcels: int
+    outputs: tuple[int, ...]  # What is put together for the caller.
+    training: bool
+    streams: bool  # Whether the loss is a sum over rows, so that backward can start before the last micro-batch.
+    scratch: tuple[float, float] = (0.0, 0.0)  # The optimizer's temporaries: times its largest weight, and times all.
+
+    @cached_property
+    def nodes(self) -> range:
+        return range(sum(task.given for task in self.tasks), len(self.tasks))
+
+    @cached_property
+    def rows(self) -> int:
+        return max((task.rows for task in self.tasks), default=1)
+
+    @cached_property
+    def readers(self) -> list[list[int]]:
+        readers: list[list[int]] = [[] for _ in self.tasks]
+        for index in self.nodes:
+            for source in self.tasks[index].reads:
+                readers[source].append(index)
+        return readers
+
+    @cached_property
+    def users(self) -> list[list[int]]:
+        """The tasks that use each weight."""
+        users: list[list[int]] = [[] for _ in self.weights]
+        for index in self.nodes:
+            for weight in self.tasks[index].weights:
+                users[weight].append(index)
+        return users
+
+    @cached_property
+    def gradient_bytes(self) -> list[int]:
+        """For each task, of the weights that it trains."""
+        sizes = [weight.size * weight.trained for weight in self.weights]
+        return [sum(sizes[index] for index in task.weights) for task in self.tasks]
+
+    @cached_property
+    def lasting_bytes(self) -> list[float]:
+        """For each task, its share of its weights with their gradients and optimizer state."""
+        pairs = zip(self.weights, self.users, strict=True)
+        shares = [(weight.size * (1 + weight.trained) + weight.state) / max(1, len(users)) for weight, users in pairs]
+        return [sum(shares[index] for index in task.weights) for task in self.tasks]
+
+    @cached_property
+    def crossing_bytes(self) -> list[float]:
+        """For each task, of the nodes' values that are made up to it and read after it."""
+        changes = [0.0] * len(self.tasks)
+        for index in self.nodes:
+            if self.readers[index]:
+                changes[index] += self.tasks[index].whole.output
+                changes[self.readers[index][-1]] -= self.tasks[index].whole.output
+        return list(itertools.accumulate(changes))
+
+    @cached_property
+    def kept_bytes(self) -> list[float]:
+        """For each task, what it makes of the whole batch that lasts until backward."""
+        saved = {value for task in self.tasks for value in task.saves}
+        for index in reversed(self.nodes):
+            if index in saved and (alias := self.tasks[index].alias) is not None:
+                saved.add(alias)
+        return [task.whole.saved + task.whole.fresh * (index in saved) for index, task in enumerate(self.tasks)]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A placement. `seats` has the workers of each task, and is empty for an input."""
+
+    strategy: str
+    description: str
+    seats: tuple[Workers, ...]
+    microbatches: int = 1
+    spans: dict[int, int] = field(default_factory=dict)
+    shardings: dict[int, str] = field(default_factory=dict)

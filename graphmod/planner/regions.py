@@ -1,0 +1,99 @@
+"""Data-parallel regions: which nodes are worth splitting, and which layers' weights are better sharded."""
+
+import itertools
+from collections.abc import Sequence
+
+from graphmod.planner.hardware import Cluster
+from graphmod.planner.job import Job, Workers
+from graphmod.planner.owners import balance
+from graphmod.planner.route import shard_cost
+from graphmod.planner.timing import FLOW_SECONDS, NODE_SECONDS, SEND_SECONDS
+
+
+def _shardings(job: Job, index: int, workers: int) -> list[str]:
+    """The ways in which a task's weights can be divided."""
+    task = job.tasks[index]
+    alone = task.weights and all(len(job.users[weight]) == 1 for weight in task.weights)
+    if not alone or task.reason or task.copied or task.recomputed or task.entangled or not 1 < workers <= task.rows:
+        return []
+    ways = [way for way, size in zip(("rows", "columns"), task.features or (0, 0), strict=True) if size >= workers]
+    return [*reversed(ways), *["gathered"] * (task.gatherable >= workers)]
+
+
+def _split_seconds(job: Job, cluster: Cluster, index: int, workers: Workers, sharding: str | None) -> float:
+    """What a task adds to a step on these workers, with the sum of its gradients and their update."""
+    cost, count = shard_cost(job, cluster, index, workers, sharding, 1), len(workers)
+    seconds = cost.forward + cost.backward + NODE_SECONDS * (1 if cluster.ranks else count)
+    pace = cluster.link(workers)[1]
+    for each in job.tasks[index].weights:
+        weight, users = job.weights[each], len(job.users[each])
+        seconds += weight.update / users / (1 if cluster.ranks and not sharding else count)
+        if not cluster.ranks:
+            seconds += (weight.size * pace + count * SEND_SECONDS) * (1 + weight.trained) / users
+        elif weight.trained and not sharding:
+            seconds += weight.size * (2 * pace * (1 - 1 / count) + 4 / cluster.hardware.memory_bandwidth) / users
+    return seconds
+
+
+def fastest_shardings(job: Job, cluster: Cluster, seats: Sequence[Workers]) -> dict[int, str]:
+    """The layers for which exchanging activations takes less time than summing gradients."""
+    chosen = {}
+    for index in job.nodes if cluster.ranks else ():
+        ways: list[str | None] = [None, *_shardings(job, index, len(seats[index]))]
+        if len(ways) > 1 and (way := min(ways, key=lambda w: _split_seconds(job, cluster, index, seats[index], w))):
+            chosen[index] = way
+    return chosen
+
+
+def roomy_shardings(
+    job: Job, cluster: Cluster, seats: Sequence[Workers], share: float, *, least: bool
+) -> dict[int, str]:
+    """Shard the largest weights, up to `share` of all their bytes: in the fastest way, or the one of `least` memory."""
+    ways = {index: each for index in job.nodes if (each := _shardings(job, index, len(seats[index])))}
+    left, chosen = share * sum(job.lasting_bytes[index] for index in ways), {}
+
+    def price(index: int, way: str) -> float:
+        if not least:
+            return _split_seconds(job, cluster, index, seats[index], way)
+        cost = shard_cost(job, cluster, index, seats[index], way, 1)
+        return cost.saved + max(cost.forward_peak, cost.backward_peak)
+
+    for index in sorted(ways, key=lambda index: -job.lasting_bytes[index]):
+        if left > 0:
+            chosen[index] = min(ways[index], key=lambda way, index=index: price(index, way))  # type: ignore[misc]
+            left -= job.lasting_bytes[index]
+    return chosen
+
+
+def seat_regions(job: Job, cluster: Cluster, workers: Workers, shardings: dict[int, str]) -> tuple[Workers, ...]:
+    """Split each node or leave it on the first worker, by the cheapest path through the program."""
+    best: list[float] = [0.0, 0.0]  # Seconds up to here, if the latest node is split and if it is whole.
+    came: list[tuple[int, ...]] = []
+    for index in job.nodes:
+        task = job.tasks[index]
+        whole = task.time + sum(job.weights[each].update / len(job.users[each]) for each in task.weights)
+        split = whole if task.reason else _split_seconds(job, cluster, index, workers, shardings.get(index))
+        moved = 2 * (FLOW_SECONDS + cluster.collective(workers, job.crossing_bytes[index - 1]))
+        change = 0 if index == job.nodes.start else float("inf") if task.is_loss else moved
+        came.append(tuple(state if best[state] <= best[1 - state] + change else 1 - state for state in (0, 1)))
+        best = [min(best[state], best[1 - state] + change) + own for state, own in enumerate((split, whole))]
+    seats: list[Workers] = [()] * len(job.tasks)
+    state = int(best[1] < best[0])
+    for index, before in zip(reversed(job.nodes), reversed(came), strict=True):
+        seats[index], state = workers[:1] if state else workers, before[state]
+    return tuple(seats)
+
+
+def spread_whole_nodes(job: Job, seats: Sequence[Workers], workers: Workers) -> tuple[Workers, ...]:
+    """Give the nodes that are not split to different workers, by their memory. One without weights follows along."""
+    whole = [index for index in job.nodes if len(seats[index]) == 1 or job.tasks[index].reason]
+    runs: list[list[int]] = []
+    for before, index in itertools.pairwise([-1, *whole]):
+        if index != before + 1 or not runs or job.tasks[index].weights:
+            runs.append([])
+        runs[-1].append(index)
+    sizes = [sum(job.lasting_bytes[index] + job.kept_bytes[index] for index in run) for run in runs]
+    spread = list(seats)
+    for run, worker in zip(runs, balance(sizes, [workers] * len(runs)), strict=True):
+        spread[run[0] : run[-1] + 1] = [(worker,)] * len(run)
+    return tuple(spread)

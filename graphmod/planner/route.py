@@ -1,0 +1,210 @@
+"""How an executor would run a candidate: its flows, their segments, and the order of all passes.
+
+A flow is a run of nodes that are all split, or all whole. Each waits for the one before it.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphmod.planner.hardware import Cluster
+from graphmod.planner.job import Candidate, Cost, Job, Task, Workers
+from graphmod.planner.owners import choose_owners
+from graphmod.planner.schedule import Seat, form_segments, order_actions
+
+
+class Arrival(NamedTuple):
+    """A value that a stretch has to be sent. `size` is of the whole batch, as all its workers together receive it."""
+
+    value: int
+    reader: int
+    size: float
+
+
+@dataclass(eq=False)
+class Stretch:
+    """A segment, with what each of its tasks costs one worker for one micro-batch."""
+
+    workers: Workers
+    microbatches: int
+    flow: int
+    recomputed: bool
+    tasks: list[int]
+    costs: list[Cost]
+    needs: set["Stretch"] = field(default_factory=set)
+    arrivals: list[Arrival] = field(default_factory=list)
+
+
+class Pass(NamedTuple):
+    backward: bool
+    stretch: Stretch
+    microbatch: int
+
+
+def shard_rows(task: Task, workers: int, microbatches: int) -> int:
+    """Of the largest shard."""
+    return max(1, -(-task.rows // (workers * microbatches)))
+
+
+def exchanged_bytes(job: Job, index: int, workers: int, sharding: str, microbatches: int) -> tuple[float, float]:
+    """The sizes of the two collectives that a sharded layer's forward pass makes for a micro-batch."""
+    task = job.tasks[index]
+    if sharding == "gathered":
+        return sum(job.weights[weight].size for weight in task.weights), 0
+    operand = sum(job.tasks[source].whole.output for source in task.reads) / microbatches
+    result = task.whole.output / microbatches
+    if sharding == "columns":
+        return operand, result / workers
+    return operand / (workers if operand and job.tasks[task.reads[0]].needs_grad else 1), result
+
+
+def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, sharding: str | None, batches: int) -> Cost:
+    """What a task costs one of its workers for one micro-batch."""
+    task, count = job.tasks[index], len(workers)
+    own = task.curve.at(shard_rows(task, count, batches))
+    if sharding is None:
+        if task.meets and count > 1 and not task.is_loss:  # Statistics of all shards take more steps than one kernel.
+            spare = own.output * (1 + job.training)
+            return own._replace(forward_peak=own.forward_peak + own.output, backward_peak=own.backward_peak + spare)
+        return own
+    before, after = exchanged_bytes(job, index, count, sharding, batches)
+    if sharding == "gathered":
+        gather = cluster.collective(workers, before)
+        return own._replace(
+            forward=own.forward + gather,
+            backward=own.backward + gather * bool(own.backward),
+            saved=own.saved + before * job.training,
+            forward_peak=own.forward_peak + 2 * before,
+            backward_peak=own.backward_peak + before * (1 + 1 / count),
+        )
+    together = task.curve.at(shard_rows(task, 1, batches))
+    first, second = (cluster.collective(workers, size) for size in (before, after))
+    returned = first * any(job.tasks[source].needs_grad for source in task.reads)
+    return own._replace(
+        forward=together.forward / count + first + second,
+        backward=(together.backward / count + returned + second) * bool(own.backward),
+        saved=before * job.training,
+        forward_peak=2 * (before + after) + own.output,
+        backward_peak=job.gradient_bytes[index] / count + 2 * (before + after),
+    )
+
+
+class Route:
+    def __init__(self, job: Job, cluster: Cluster, candidate: Candidate) -> None:
+        self.job, self.cluster, self.candidate = job, cluster, candidate
+        plain = candidate.strategy in ("single", "data") and candidate.microbatches == 1 and not candidate.spans
+        self.scheduled = cluster.ranks or not plain
+        self.offered = self._constrained()
+        self.owners = choose_owners(job, cluster, self.offered)
+        if not self.scheduled:
+            self._follow_weights()
+        # The example may have too few rows for all the workers that a later batch can use.
+        self.seats = [seat[: max(1, task.rows)] for task, seat in zip(job.tasks, self.offered, strict=True)]
+        self.stretches: list[Stretch] = []
+        self.homes: dict[int, Stretch] = {}
+        self.passes = self._order()
+        self._find_arrivals()
+        self.holders = [self._holders(index) for index in range(len(job.weights))]
+        # Workers that sit on the same seats do the same, so one of them can stand for all.
+        sat: list[list[int]] = [[] for _ in cluster.devices]
+        seats = list(dict.fromkeys(stretch.workers for stretch in self.stretches))
+        for number, seat in enumerate(seats):
+            for worker in seat:
+                sat[worker].append(number)
+        roles: dict[tuple[int, ...], int] = {}
+        self.role = [roles.setdefault(tuple(each), len(roles)) for each in sat]
+        self.roles = {seat: sorted({self.role[worker] for worker in seat}) for seat in seats}
+
+    def _constrained(self) -> list[Workers]:
+        """The candidate's seats, corrected for pins, tables, groups and the loss, which follows what it reads."""
+        job, seats = self.job, list(self.candidate.seats)
+        groups = {task.group: task.seat for task in reversed(job.tasks) if task.seat}
+        for index in job.nodes:
+            task = job.tasks[index]
+            if task.is_loss and self.scheduled:
+                seats[index] = next((seats[at] for at in sorted(task.reads)[::-1] if at in job.nodes), seats[index])
+            seats[index] = task.seat or groups.setdefault(task.group, seats[index])
+            if self.scheduled and (task.entangled or task.reason):
+                seats[index] = seats[index][:1]
+        return seats
+
+    def _follow_weights(self) -> None:
+        """With no schedule, a node that needs the whole batch runs where its weights are."""
+        for index in self.job.nodes:
+            if (task := self.job.tasks[index]).reason and not task.pinned:
+                owners = [self.owners[self.job.weights[weight].parcel] for weight in task.weights]
+                self.offered[index] = tuple(owners[:1]) or self.offered[index][:1]
+
+    def _manner(self, index: int) -> tuple[bool, int]:
+        """Whether a task is split, and into how many micro-batches."""
+        task, workers = self.job.tasks[index], len(self.seats[index])
+        batches = max(1, min(self.candidate.microbatches, task.rows // workers))
+        if task.reason or (task.meets and not (task.is_loss and self.job.streams)):
+            batches = 1
+        return workers * batches > 1, batches
+
+    def _order(self) -> list[Pass]:
+        job, candidate = self.job, self.candidate
+        forward: list[Pass] = []
+        backward: list[list[Pass]] = []
+        gradients_earlier = False
+        for flow, ((split, batches), group) in enumerate(itertools.groupby(job.nodes, self._manner)):
+            run = list(group)
+            seats = [Seat(self.seats[index], candidate.spans.get(index)) for index in run]
+            needs = [[source - run[0] for source in job.tasks[index].reads if source >= run[0]] for index in run]
+            segments = form_segments(seats, needs, eager=self.scheduled and not split)
+            made = [self._stretch(each.seat, [run[at] for at in each.steps], flow, batches) for each in segments]
+            streamed = job.streams and batches > 1 and run[-1] == job.nodes[-1] and not gradients_earlier
+            actions = order_actions(segments, batches, streamed=streamed)
+            passes = [Pass(each.backward, made[each.segment], each.microbatch) for each in actions]
+            middle = len(passes) if streamed else len(passes) // 2
+            forward += passes[:middle]
+            backward.append(passes[middle:])
+            gradients_earlier = gradients_earlier or any(job.tasks[index].needs_grad for index in run)
+        every = forward + [each for passes in reversed(backward) for each in passes]
+        return [each for each in every if job.training or not each.backward]
+
+    def _stretch(self, seat: Seat, tasks: list[int], flow: int, batches: int) -> Stretch:
+        shardings = self.candidate.shardings
+        costs = [shard_cost(self.job, self.cluster, at, seat.workers, shardings.get(at), batches) for at in tasks]
+        self.stretches.append(stretch := Stretch(seat.workers, batches, flow, seat.span is not None, tasks, costs))
+        self.homes.update(dict.fromkeys(tasks, stretch))
+        return stretch
+
+    def _find_arrivals(self) -> None:
+        sent: set[tuple[int, Workers, int]] = set()
+        for stretch in self.stretches:
+            for index in stretch.tasks:
+                for value in self.job.tasks[index].reads:
+                    if (source := self.homes.get(value)) is stretch:
+                        continue
+                    if source:
+                        stretch.needs.add(source)
+                    key = (value, stretch.workers, stretch.microbatches)
+                    if key not in sent and not self._is_there(value, stretch):
+                        sent.add(key)
+                        task = self.job.tasks[value]
+                        copies = len(stretch.workers) * stretch.microbatches if task.copied else 1
+                        stretch.arrivals.append(Arrival(value, index, task.whole.output * copies))
+
+    def _is_there(self, value: int, stretch: Stretch) -> bool:
+        task, pool = self.job.tasks[value], self.cluster.pool
+        if task.given:
+            there = task.home is not None and all(pool(each) == pool(task.home) for each in stretch.workers)
+            return self.cluster.ranks or there
+        source = self.homes[value]
+        if source.microbatches > stretch.microbatches or len(source.workers) != len(stretch.workers):
+            return False
+        return source.workers == stretch.workers or list(map(pool, source.workers)) == list(map(pool, stretch.workers))
+
+    def _holders(self, weight: int) -> Workers:
+        """The workers that compute with a weight."""
+        seats = list({self.seats[index] for index in self.job.users[weight]})
+        if not seats:
+            return (self.owners[self.job.weights[weight].parcel],)
+        return seats[0] if len(seats) == 1 else tuple(sorted({worker for seat in seats for worker in seat}))
+
+    def slices(self, weight: int) -> int:
+        """Into how many parts a weight is divided."""
+        users = self.job.users[weight]
+        return len(self.holders[weight]) if users and users[0] in self.candidate.shardings else 1

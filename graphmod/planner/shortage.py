@@ -1,0 +1,66 @@
+"""The error for a job that does not fit: the numbers, and what would help."""
+
+from collections.abc import Iterator
+
+from graphmod.errors import PlanError, count
+from graphmod.planner.account import describe
+from graphmod.planner.choosing import Search
+from graphmod.planner.simulator import Outcome
+from graphmod.text import format_bytes
+
+
+def no_room(search: Search) -> PlanError:
+    nearest = min(search.outcomes, key=lambda each: each.load)
+    cluster, worker = search.cluster, nearest.fullest
+    usage, device = nearest.usage[worker], cluster.devices[worker]
+    place = f"rank {worker} ({device})" if cluster.ranks else device
+    subject = "no plan" if search.strategy == "auto" else f"no {search.strategy!r} plan"
+    lines = [
+        f"{subject} that fits was found for {count(len(cluster.devices), 'device')}.",
+        f"  nearest: {nearest.candidate.strategy!r}, with {describe(nearest.candidate)}",
+        f"  {place} would own {format_bytes(usage.owned)} of weights, gradients and optimizer state, needs"
+        f" {format_bytes(nearest.needed)} at its peak, and has {format_bytes(cluster.capacities[worker] or 0)}.",
+        *_largest(nearest),
+        "  What would help:",
+        *[f"  - {remedy}" for remedy in _remedies(search, nearest)],
+    ]
+    return PlanError("\n".join(lines))
+
+
+def _largest(nearest: Outcome) -> Iterator[str]:
+    job, seats = nearest.route.job, nearest.route.seats
+    if here := [index for index in job.nodes if nearest.fullest in seats[index]]:
+        heavy = max(here, key=job.lasting_bytes.__getitem__)
+        wide = max(here, key=lambda index: job.tasks[index].whole.output + job.tasks[index].whole.saved)
+        task = job.tasks[wide]
+        if job.lasting_bytes[heavy]:
+            size = format_bytes(job.lasting_bytes[heavy])
+            yield f"  largest weights: node {job.tasks[heavy].name!r} ({job.tasks[heavy].layer}), {size} with state"
+        size = format_bytes(task.whole.output + task.whole.saved)
+        whole = f"; it needs the whole batch, because it {task.reason}" if task.reason else ""
+        yield f"  largest activation: node {task.name!r} ({task.layer}), {size} for {count(task.rows, 'row')}{whole}"
+
+
+def _remedies(search: Search, nearest: Outcome) -> Iterator[str]:
+    job, cluster = search.job, search.cluster
+    usage, capacity = nearest.usage[nearest.fullest], cluster.capacities[nearest.fullest] or 0
+    if search.strategy != "auto" or search.microbatches:
+        freer = Search(job, cluster, "auto", None).run()
+        if freer:
+            change = "strategy='auto'" if search.strategy != "auto" else "leaving `microbatches` to the planner"
+            yield f"{change}, which fits in {format_bytes(freer.needed)} with {describe(freer.candidate)}"
+    yield f"{format_bytes(nearest.needed)} of memory a device (memory={int(nearest.needed) + 1})"
+    if usage.lasting < 0.9 * capacity and job.rows > 1:
+        yield f"a smaller batch than {job.rows}, adding up the gradients of several steps"
+        if job.training and not job.streams:
+            yield "a standard loss as `loss=`, so that `step` can finish each micro-batch before the next"
+    if (heaviest := max(job.lasting_bytes, default=0)) < capacity:
+        yield "more devices"
+    elif not cluster.ranks:
+        yield f"graphmod.launch, where a layer of {format_bytes(heaviest)} can be sharded; or smaller layers"
+    else:
+        yield "more ranks, or smaller layers"
+    if state := sum(weight.state for weight in job.weights):
+        yield f"an optimizer with less state, which is {format_bytes(state)} in all; or optimizer=None, for inference"
+    if any(task.seat and nearest.fullest in task.seat for task in job.tasks):
+        yield f"fewer pins and data-parallel tables on {cluster.devices[nearest.fullest]}"

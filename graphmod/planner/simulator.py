@@ -1,0 +1,53 @@
+"""The simulator: a candidate's step time and peak memory, from numbers alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from graphmod.planner.hardware import Cluster
+from graphmod.planner.job import Candidate, Job
+from graphmod.planner.memory import Usage, memory_use
+from graphmod.planner.route import Route
+from graphmod.planner.timing import Timing, time_step
+
+MARGIN = 1.08
+"""When tensors are freed depends on the timing of threads, so a plan fits only if this many times its peak would."""
+
+
+@dataclass(eq=False)
+class Outcome:
+    route: Route
+    timing: Timing
+    usage: list[Usage]
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.route.candidate
+
+    @property
+    def time(self) -> float:
+        return self.timing.total
+
+    @cached_property
+    def fullest(self) -> int:
+        """The worker that comes nearest to its limit, or with no limits, that holds most."""
+        capacities = self.route.cluster.capacities
+        return max(range(len(self.usage)), key=lambda at: self.usage[at].peak / (capacities[at] or 1e30))
+
+    @property
+    def needed(self) -> float:
+        return self.usage[self.fullest].peak * MARGIN
+
+    @property
+    def load(self) -> float:
+        """The share of the fullest device's memory that is needed."""
+        capacity = self.route.cluster.capacities[self.fullest]
+        return self.needed / capacity if capacity else 0.0
+
+    @property
+    def fits(self) -> bool:
+        return self.load <= 1
+
+
+def simulate(job: Job, cluster: Cluster, candidate: Candidate) -> Outcome:
+    route = Route(job, cluster, candidate)
+    return Outcome(route, time_step(route), memory_use(route))

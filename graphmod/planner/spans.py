@@ -1,0 +1,65 @@
+"""Choosing the runs of nodes that keep no activations, and run again in backward."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from graphmod.planner.job import Job, Workers
+from graphmod.planner.simulator import MARGIN, Outcome
+
+
+def span_choices(outcome: Outcome) -> Iterator[dict[int, int]]:
+    """Spans for the seats that are short of memory, from little recomputation to much."""
+    route, capacities = outcome.route, outcome.route.cluster.capacities
+    job, limits = route.job, zip(outcome.usage, capacities, strict=True)
+    short = {worker for worker, (usage, capacity) in enumerate(limits) if capacity and usage.peak * MARGIN > capacity}
+    tight = {seat for seat in route.roles if not short.isdisjoint(seat)}
+
+    def place(index: int) -> tuple[Workers, int] | None:
+        task = job.tasks[index]
+        barred = task.is_loss or task.recomputed or task.entangled or task.strays or not task.known
+        if barred or index in route.candidate.shardings or route.seats[index] not in tight:
+            return None
+        return route.seats[index], route.homes[index].flow
+
+    runs: defaultdict[Workers, list[list[int]]] = defaultdict(list)
+    for key, run in itertools.groupby(job.nodes, place):
+        if key:
+            runs[key[0]].append(list(run))
+    seen = [route.candidate.spans]
+    for length, share in ((1, 0.35), (1, 0.7), (1, 1), (math.inf, 1), (2, 1), (0.5, 1)):
+        pieces = [piece for each in runs.values() for piece in _pieces(job, each, length, share)]
+        spans = {index: number for number, piece in enumerate(pieces) for index in piece}
+        if spans not in seen:
+            seen.append(spans)
+            yield spans
+
+
+def _pieces(job: Job, runs: list[list[int]], length: float, share: float) -> Iterator[list[int]]:
+    """Spans over the first `share` of what one seat keeps.
+
+    With n equal layers, memory is least if a span has the square root of n. These are `length` times as long.
+    """
+    kept, crossing = job.kept_bytes, job.crossing_bytes
+    ends = sorted(crossing[index] for run in runs for index in run)
+    total = sum(kept[index] for run in runs for index in run)
+    size, left = length * math.sqrt(max(1, total * ends[len(ends) // 4])), share * total
+    for run in runs:
+        start = 0
+        while start < len(run) and left > 0:
+            stop, held, cuts = start, 0.0, list[tuple[float, float, int, float]]()
+            while stop < len(run) and (held <= 1.4 * size or not cuts):
+                held, stop = held + kept[run[stop]], stop + 1
+                if stop == len(run) or (held >= 0.7 * size and not _is_bad_start(job, run[stop])):
+                    cuts.append((crossing[run[stop - 1]], abs(held - min(size, total)), -stop, held))
+            _, _, last, held = min(cuts)
+            if held > kept[run[-last - 1]] or job.tasks[run[-last - 1]].whole.saved:
+                yield run[start:-last]
+            start, left = -last, left - held
+
+
+def _is_bad_start(job: Job, index: int) -> bool:
+    """A span that began here would keep a value that nothing else needs."""
+    task = job.tasks[index]
+    return task.alias is not None or (index in task.saves and len(task.saves) == 1)

@@ -1,0 +1,129 @@
+"""Cutting a job into stages with `partition`, and giving the stages their workers."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import networkx
+
+from graphmod.errors import PlanError
+from graphmod.planner.hardware import Cluster
+from graphmod.planner.job import Job, Workers
+from graphmod.planner.search import partition
+
+Stages = dict[int, int]  # The stage of each node.
+_UNITS = 160  # A larger graph is cut between runs of nodes, at least `_UNITS_A_STAGE` for each stage.
+_UNITS_A_STAGE = 12
+
+
+def _runs(job: Job, loads: Sequence[float], count: int) -> list[list[int]]:
+    """About `count` runs of nodes of equal load, each ending where few bytes cross."""
+    if len(job.nodes) <= count:
+        return [[index] for index in job.nodes]
+    share, runs, start = sum(loads[index] for index in job.nodes) / count, [], job.nodes.start
+    while start < job.nodes.stop:
+        stop, load, ends = start, 0.0, list[tuple[float, float, int]]()
+        while stop < job.nodes.stop and (load + loads[stop] <= 1.3 * share or not ends):
+            load, stop = load + loads[stop], stop + 1
+            if load >= 0.7 * share or stop == job.nodes.stop or load + loads[stop] > 1.3 * share:
+                ends.append((job.crossing_bytes[stop - 1], abs(load - share), stop))
+        runs.append(list(range(start, start := min(ends)[2])))
+    return runs
+
+
+def _groups(job: Job, runs: list[list[int]], *, ties: bool) -> dict[int, int]:
+    """For each node, the first that must share its stage. With `ties`, so must those that share a weight."""
+    members = defaultdict(list)
+    for index in job.nodes:
+        members[job.tasks[index].group].append(index)
+    sources = [[max(task.reads), index] for index in job.nodes if (task := job.tasks[index]).is_loss and task.reads]
+    joined = networkx.utils.UnionFind(job.nodes)
+    for group in (*runs, *members.values(), *sources, *(job.users if ties else ())):
+        if len(group) > 1 and group[0] in job.nodes:
+            joined.union(*group)
+    firsts: dict[int, int] = {}
+    return {index: firsts.setdefault(joined[index], index) for index in job.nodes}
+
+
+def cut_stages(
+    job: Job,
+    cluster: Cluster,
+    count: int,
+    *,
+    activations: float | None = None,
+    by_memory: bool = False,
+    contiguous: bool = True,
+    ties: bool = False,
+) -> Stages | None:
+    """At most `count` stages of even time, or of even memory; or None if none were found that fit.
+
+    A node's memory is its weights with their gradients and state, and `activations` times what it keeps for backward.
+    With None for that, memory is no limit.
+    """
+    memory = [a + b * (activations or 0) for a, b in zip(job.lasting_bytes, job.kept_bytes, strict=True)]
+    times = [0.0 if task.seat else task.time for task in job.tasks]
+    loads = memory if by_memory else times
+    sums = sum(times) or 1, sum(memory) or 1
+    both = [time / sums[0] + size / sums[1] + 1e-9 for time, size in zip(times, memory, strict=True)]
+    groups = _groups(job, _runs(job, both, max(_UNITS, _UNITS_A_STAGE * count)), ties=ties)
+    latency, pace = cluster.link((0, len(cluster.devices) - 1))
+    costs: networkx.DiGraph = networkx.DiGraph()
+    for index in job.nodes:
+        task = job.tasks[index]
+        send = 0 if by_memory else (latency + pace * task.whole.output) * (1 + task.needs_grad)
+        costs.add_node(index, time=loads[index], send=send, memory=memory[index], group=groups[index])
+        costs.add_edges_from((source, index) for source in task.reads if source in job.nodes)
+    limits = [each for each in cluster.capacities if each is not None]
+    limit = min(limits) if limits and activations is not None and not by_memory else None
+    try:
+        found = partition(costs, count, memory=limit, contiguous=contiguous)
+    except PlanError:
+        return None
+    return _filled({index: found[index] for index in job.nodes}, groups, both, count, job)
+
+
+def _filled(stages: Stages, groups: dict[int, int], loads: Sequence[float], count: int, job: Job) -> Stages:
+    """Halve the heaviest stages until there are `count`. The simulator decides whether that pays."""
+    parts: list[dict[int, list[int]]] = [defaultdict(list) for _ in range(1 + max(stages.values(), default=-1))]
+    for index, stage in stages.items():
+        parts[stage][groups[index]].append(index)
+    units = [list(part.values()) for part in parts]
+
+    def load(some: list[list[int]]) -> float:
+        return sum(loads[index] for unit in some for index in unit)
+
+    while len(units) < count and (divisible := [at for at, part in enumerate(units) if len(part) > 1]):
+        at = max(divisible, key=lambda at: load(units[at]))
+        part, half, total, cuts = units[at], load(units[at]) / 2, 0.0, []
+        for place, unit in enumerate(part[:-1], 1):
+            total += load([unit])
+            cuts.append((round(abs(total - half) / half, 1), job.crossing_bytes[unit[-1]], place))
+        units[at : at + 1] = part[: min(cuts)[2]], part[min(cuts)[2] :]
+    return {index: stage for stage, part in enumerate(units) for unit in part for index in unit}
+
+
+def seat_stages(job: Job, stages: Stages, workers: Sequence[int], *, replicate: bool) -> tuple[Workers, ...]:
+    """One worker for each stage. With `replicate`, the others join the stages that then have most to do."""
+    loads = [0.0] * (1 + max(stages.values(), default=0))
+    for index, stage in stages.items():
+        loads[stage] += job.tasks[index].time * (not job.tasks[index].reason)
+    sizes, heap = [1] * len(loads), [(-load, stage) for stage, load in enumerate(loads)]
+    heapq.heapify(heap)
+    for _ in range((len(workers) - len(loads)) * replicate):
+        stage = heapq.heappop(heap)[1]
+        sizes[stage] += 1
+        heapq.heappush(heap, (-loads[stage] / sizes[stage], stage))
+    chosen = {} if replicate else _beside_pins(job, stages, workers)
+    free = iter([worker for worker in workers if worker not in chosen.values()])
+    seats = [(chosen[at],) if at in chosen else tuple(next(free) for _ in range(size)) for at, size in enumerate(sizes)]
+    return tuple(seats[stages[index]] if index in stages else () for index in range(len(job.tasks)))
+
+
+def _beside_pins(job: Job, stages: Stages, workers: Sequence[int]) -> dict[int, int]:
+    """Workers for the stages that hold pinned nodes, so that few values have to go out to a pin and back."""
+    votes = Counter((stage, task.seat[0]) for index, stage in stages.items() if (task := job.tasks[index]).seat)
+    chosen: dict[int, int] = {}
+    for (stage, worker), _ in votes.most_common():
+        if stage not in chosen and worker in workers and worker not in chosen.values():
+            chosen[stage] = worker
+    return chosen
