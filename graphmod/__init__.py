@@ -7,6 +7,7 @@ from graphmod.graph.data_parallel import DataParallelTable
 from graphmod.graph.declare import declare
 from graphmod.graph.graph import Graph
 from graphmod.graph.node import Input, Node, apply, name_nodes
+from graphmod.importing import from_module
 from graphmod.layers import (
     MM,
     MV,
@@ -37,10 +38,10 @@ from graphmod.layers import (
 from graphmod.parallel.model import ParallelModel, parallelize
 from graphmod.parallel.planning import plan
 from graphmod.parallel.verification import verify
-from graphmod.planner import Plan
+from graphmod.planner import Hardware, Plan
 from graphmod.ranks.launch import launch
 from graphmod.runtime.run import Run
-from graphmod.storage import load, save
+from graphmod.storage import gather_state_dict, load, load_checkpoint, save, save_checkpoint
 
 __all__ = [
     "MM",
@@ -60,6 +61,7 @@ __all__ = [
     "FlattenTable",
     "Graph",
     "GraphError",
+    "Hardware",
     "Input",
     "JoinTable",
     "MapTable",
@@ -80,14 +82,18 @@ __all__ = [
     "apply",
     "declare",
     "draw",
+    "from_module",
+    "gather_state_dict",
     "launch",
     "load",
+    "load_checkpoint",
     "name_nodes",
     "parallelize",
     "per_shard_statistics",
     "plan",
     "rowwise",
     "save",
+    "save_checkpoint",
     "summary",
     "verify",
 ]

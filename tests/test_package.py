@@ -14,28 +14,14 @@ ROOT = Path(__file__).parent.parent
 # Each may import only those before it.
 PACKAGES = "ir planner analysis runtime ranks costs graph layers importing parallel storage diagrams cli"
 ORDER = ["", *PACKAGES.split()]
-    "",
-    *[
-        "ir",
-        "planner",
-        "analysis",
-        "runtime",
-        "ranks",
-        "costs",
-        "graph",
-        "layers",
-        "importing",
-        "parallel",
-        "storage",
-        "diagrams",
-        "cli",
-    ],
-]
 NAMES = """
     Input Node apply declare name_nodes Graph DataParallelTable GraphError PlanError plan Plan parallelize ParallelModel
     launch Run verify rowwise per_shard_statistics draw summary save load NarrowTable SelectTable JoinTable SplitTable
     FlattenTable ConcatTable ParallelTable MapTable CAddTable CSubTable CMulTable CDivTable CMaxTable CMinTable
     MixtureTable DotProduct CosineDistance PairwiseDistance MM MV Narrow Select Concat DepthConcat Parallel
+    from_module
+    gather_state_dict save_checkpoint load_checkpoint
+    Hardware
 """
 
 

@@ -136,7 +136,7 @@ def _compare(op: Op) -> None:
 _ALONG: dict[str, tuple[int, Any]] = {
     **dict.fromkeys(words("softmax log_softmax softmin cumsum cumprod cummax cummin logcumsumexp"), (1, None)),
     **dict.fromkeys(words("sort argsort glu"), (1, -1)),
-    **dict.fromkeys(words("fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft diff"), (2, -1)),
+    **dict.fromkeys(words("fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft"), (2, -1)),
     **dict.fromkeys(words("fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2"), (2, (-2, -1))),
     **dict.fromkeys(words("fft_fftn fft_ifftn fft_rfftn fft_irfftn roll"), (2, None)),
     **dict.fromkeys(words("fft_fftshift fft_ifftshift"), (1, None)),
@@ -148,6 +148,13 @@ _ALONG: dict[str, tuple[int, Any]] = {
 @_rule(_ALONG)
 def _along(op: Op) -> None:
     _avoids(op, _only_first(op)[0], _dim_argument(op, *_ALONG[op.name]))
+
+
+@_rule("diff")
+def _diff(op: Op) -> None:
+    """What is put before or after the operand must have its rows."""
+    _join(op)
+    _avoids(op, op.operands[0], _dim_argument(op, 2, -1))
 
 
 @_rule("flip")
@@ -324,6 +331,14 @@ def _spans(item: Any) -> int:
     if isinstance(item, Slot):
         return item.ndim if item.dtype in (torch.bool, torch.uint8) else 1
     return 0 if item is None or item is ... or isinstance(item, bool) else 1
+
+
+def keeps_row_numbers(op: Op) -> bool:
+    """Whether a call on `arange(batch)` only changes its dtype or device, or gives it dimensions of size 1."""
+    if op.name == "getitem":
+        items = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
+        return all(item is None or item is ... or (isinstance(item, slice) and item == slice(None)) for item in items)
+    return op.name in ("to", "long", "type_as", "unsqueeze", "view", "reshape")
 
 
 @_rule("getitem setitem")

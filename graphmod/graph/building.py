@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -81,12 +81,17 @@ def _names(nodes: list[Node]) -> list[str]:
     return names
 
 
-def flatten(inputs: Any, outputs: Any, reserved: Collection[str]) -> tuple[Structure, dict[str, Any]]:
-    """The structure of a graph, and the modules and tensors that it is to hold, under keys that are not `reserved`."""
+def flatten(
+    inputs: Any, outputs: Any, reserved: Collection[str], also: Sequence[Node] = ()
+) -> tuple[Structure, dict[str, Any]]:
+    """The structure of a graph, and the modules and tensors that it is to hold, under keys that are not `reserved`.
+
+    An imported graph gives `also`: nodes to keep though no output needs them, such as checks and unused inputs.
+    """
     if not (ends := leaves(outputs)) or not all(isinstance(end, Node) for end in ends):
         wrong = next((end for end in ends if not isinstance(end, Node)), outputs)
         raise GraphError(f"a graph's outputs are a node or a table of nodes, and {wrong!r} is not a node.")
-    nodes = ancestors(outputs)
+    nodes = ancestors([outputs, *also])
     listed = _checked_inputs(inputs, nodes)
     _check_nothing_is_lost(nodes)
     names, refs = _names(nodes), {id(node): Ref(index) for index, node in enumerate(nodes)}

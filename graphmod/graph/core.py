@@ -10,10 +10,11 @@ from graphmod import internals
 from graphmod.graph.interpreter import harmless_types, interpret
 from graphmod.graph.layer import Layer
 from graphmod.ir.inputs import bind_inputs
-from graphmod.ir.lowering import Lowering
-from graphmod.ir.structure import Entry, Structure
+from graphmod.ir.lowering import Lowering, opens
+from graphmod.ir.structure import Entry, Held, Ref, Structure
 from graphmod.runtime.executor import Executed, is_followed
 from graphmod.runtime.run import Run
+from graphmod.tables import leaves
 
 
 class GraphCore(Layer, Executed, internals.KeepsTies):
@@ -30,7 +31,24 @@ class GraphCore(Layer, Executed, internals.KeepsTies):
                 assert isinstance(value, torch.Tensor)
                 table = internals.parameters_of if isinstance(value, nn.Parameter) else internals.buffers_of
                 table(self)[key] = value
-        self._harmless = harmless_types(self, structure)
+        self._note_harmless()
+
+    def _note_harmless(self) -> None:
+        self._harmless = harmless_types(self, self._structure)
+
+    def _is_described_by_nodes(self) -> bool:
+        """Whether a copy that is made from its nodes would lose nothing."""
+        if not opens(self) or any(internals.hooks_of(self)) or "forward" in vars(self):
+            return False
+        calls = [(entry.target, entry.args, entry.kwargs) for entry in self._structure.entries]
+        own = {key for table in (*internals.tensor_tables(self), internals.children_of(self)) for key in table}
+        return own == {held.key for held in leaves(calls, Held)}
+
+    def _unread(self) -> set[str]:
+        """The names of the nodes that nothing reads. Only an imported graph has any, and its edits keep them."""
+        entries = self._structure.entries
+        read = leaves([self._structure.outputs, *[(entry.args, entry.kwargs) for entry in entries]], Ref)
+        return {entries[index].name for index in set(range(len(entries))) - {ref.index for ref in read}}
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if not is_followed() and not named and (executor := self._executor):

@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,7 +18,6 @@ from graphmod.graph.building import Visit, ancestors, as_node, held_by, redeclar
 from graphmod.graph.core import GraphCore
 from graphmod.graph.node import Input, Node, apply
 from graphmod.ir.inputs import bind_inputs
-from graphmod.ir.lowering import opens
 from graphmod.ir.structure import Declared, Entry, Held, Method
 from graphmod.tables import leaves, map_leaves
 
@@ -114,15 +113,7 @@ def find_node(graph: GraphCore, node: Any) -> Node:
 
 def _is_bare(module: Any) -> bool:
     """Whether a module is a graph that its nodes describe in full."""
-    if not isinstance(module, GraphCore) or not opens(module) or any(internals.hooks_of(module)):
-        return False
-    keys = {
-        held.key
-        for entry in module._structure.entries
-        for held in leaves((entry.target, entry.args, entry.kwargs), Held)
-    }
-    own = {key for table in (*internals.tensor_tables(module), internals.children_of(module)) for key in table}
-    return own == keys and "forward" not in vars(module)
+    return isinstance(module, GraphCore) and module._is_described_by_nodes()
 
 
 def _require_bare(graph: GraphCore) -> None:
@@ -201,8 +192,8 @@ class _Opened:
         return redeclare(graph, graph._structure, visit)
 
 
-def cut(graph: GraphCore, inputs: Any, outputs: Any) -> tuple[list[Node], Any]:
-    """The inputs and outputs of a sub-graph."""
+def cut(graph: GraphCore, inputs: Any, outputs: Any) -> tuple[list[Node], Any, list[Node]]:
+    """The inputs and outputs of a sub-graph, and the checks on its values."""
     starts = [_path(graph, node) for node in leaves(inputs)] if inputs is not None else []
     ends = None if outputs is None else map_leaves(lambda node: _path(graph, node), outputs)
     paths = starts + leaves(ends, str)
@@ -213,10 +204,16 @@ def cut(graph: GraphCore, inputs: Any, outputs: Any) -> tuple[list[Node], Any]:
         _require_bare(owner)
     opened = _Opened(graph, paths, starts)
     results = opened.outputs if ends is None else map_leaves(opened.nodes.__getitem__, ends)
-    if inputs is not None:
-        return [opened.nodes[path] for path in starts], results
     needed = set(map(id, ancestors(results)))
-    return [node for node in opened.inputs if id(node) in needed], results
+
+    def is_inside(check: Node) -> bool:
+        before = ancestors(check)
+        return all(id(each) in needed for each in before if isinstance(each._target, Declared | nn.Module))
+
+    checks = list(filter(is_inside, leaves([opened.nodes[name] for name in graph._unread()], Node)))
+    if inputs is not None:
+        return [opened.nodes[path] for path in starts], results, checks
+    return [node for node in opened.inputs if id(node) in needed], results, checks
 
 
 def _checked(module: Any) -> Any:
@@ -286,18 +283,25 @@ def _changed_container(container: nn.Module, name: str, change: Change) -> nn.Mo
     return changed
 
 
-def edit(graph: AnyGraph, node: Any, change: Change, build: Callable[[Any, Any, Any], Any]) -> AnyGraph:
+def _changed_graph(graph: Any, name: str, change: Change) -> Any:
+    _require_bare(graph)
+    nodes: dict[str, Any] = {}
+
+    def visit(entry: Entry, *call: Any) -> Any:
+        nodes[entry.name] = change.node(entry, *call) if entry.name == name else as_node(entry, *call, strict=True)
+        return nodes[entry.name]
+
+    inputs, outputs = redeclare(graph, graph._structure, visit)
+    starts = [ancestors(each)[0] for each in inputs]  # A node may now follow an input.
+    return graph._like(starts, outputs, [nodes[unread] for unread in graph._unread()])
+
+
+def edit(graph: AnyGraph, node: Any, change: Change) -> AnyGraph:
     """Make the change where the node is, and then replace each module on the way to it by its changed copy."""
     result: Any = None
     for owner, name in reversed(_route(graph, node)):
         if isinstance(owner, GraphCore):
-            _require_bare(owner)
-
-            def visit(entry: Entry, *call: Any, name: str = name, change: Change = change) -> Any:
-                return change.node(entry, *call) if entry.name == name else as_node(entry, *call, strict=True)
-
-            inputs, outputs = redeclare(owner, owner._structure, visit)
-            result = build(owner, [ancestors(each)[0] for each in inputs], outputs)  # A node may now follow an input.
+            result = _changed_graph(owner, name, change)
         else:
             result = _changed_container(owner, name, change)
         change = Replace(result)

@@ -47,21 +47,22 @@ class Graph(GraphCore):
 
     def replace(self, node: str | Node, module: Callable[..., Any]) -> "Graph":
         """With `module`, or a function, called in the node's place, under its name and on its arguments."""
-        return editing.edit(self, node, editing.Replace(module), Graph._like)
+        return editing.edit(self, node, editing.Replace(module))
 
     def insert(self, after: str | Node, module: Callable[..., Any], name: str | None = None) -> "Graph":
         """With a new node that takes the value of `after`, and that everything which read that value now reads."""
-        return editing.edit(self, after, editing.Insert(module, name), Graph._like)
+        return editing.edit(self, after, editing.Insert(module, name))
 
     def remove(self, node: str | Node) -> "Graph":
         """Without a node of one operand. What read it now reads that operand."""
-        return editing.edit(self, node, editing.Remove(), Graph._like)
+        return editing.edit(self, node, editing.Remove())
 
     def extra_repr(self) -> str:
         named = "" if self.name is None else f"name={self.name!r}, "
         return f"{named}inputs={[entry.name for entry in self._inputs()]}, nodes={len(self._structure.entries)}"
 
-    def _like(self, inputs: Any, outputs: Any) -> "Graph":
+    def _like(self, inputs: Any, outputs: Any, also: Sequence[Node]) -> "Graph":
+        """A changed copy. `also` are its nodes that nothing reads, of which a declared graph has none."""
         graph = Graph(inputs, outputs, self.name)
         graph.training = self.training
         return graph

@@ -46,6 +46,7 @@ def columns_zeroed_by_all_rows(x):
 
 
 ROW_WISE = {
+    "differences with a start": lambda x: torch.diff(x, prepend=x[:, :1] * 2, dim=1),
     "arithmetic": lambda x: (2 - x) * x.exp() / (1 + x.abs()) ** 2,
     "activations": lambda x: F.gelu(x) + F.softplus(x) + F.logsigmoid(x) + F.threshold(x, 0.1, 2.0),
     "shared operand": lambda x: x * W + W[0],
@@ -128,6 +129,7 @@ MIXING = {
     "layer norm over rows": lambda x: F.layer_norm(x, x.shape),
     "fourier over rows": lambda x: torch.fft.fft(x, dim=0),
     "fourier over everything": lambda x: torch.fft.fftn(x),
+    "differences between rows": lambda x: torch.diff(x, prepend=x[:1], dim=0),
     "normalising columns": lambda x: F.normalize(x, dim=0),
     "division by the batch size": lambda x: x / x.shape[0],
     "division by len": lambda x: x * len(x) ** -0.5,

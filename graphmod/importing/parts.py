@@ -1,0 +1,104 @@
+"""Deciding, from the outermost call inwards, which modules are opened."""
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from graphmod import internals
+from graphmod.analysis.declarations import PER_SHARD, ROWWISE
+from graphmod.importing.expressions import CannotOpen, Expression, choose
+from graphmod.importing.paths import Body, Explorer
+from graphmod.importing.source import Source
+from graphmod.importing.symbols import spelled_out
+from graphmod.importing.tracing import Call
+from graphmod.ir.lowering import Openable
+from graphmod.ir.standard import is_intercepted
+from graphmod.tables import leaves
+
+_STACKS = (nn.Sequential, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)
+
+
+@dataclass(eq=False)
+class Part:
+    """One call of a module. It is open if it has a `body`, and then has a part for each call in that."""
+
+    module: nn.Module
+    body: Body | None = None
+    parts: list["Part"] = field(default_factory=list)
+    reason: str | None = None  # Why it is closed, unless it is a layer or lies too deep.
+    settings: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)
+    reads_ranks: bool = False
+
+    def close(self, reason: str) -> None:
+        self.body, self.parts, self.reason, self.settings, self.reads_ranks = None, [], reason, {}, False
+
+    def walk(self) -> Iterator["Part"]:
+        yield self
+        for part in self.parts:
+            yield from part.walk()
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Whether there is nothing to gain by opening it."""
+    kind = nn.utils.parametrize.type_before_parametrizations(module)
+    own = [name for name, _ in module.named_children() if name != "parametrizations"]
+    return not own or (kind.__module__.startswith("torch.nn.") and kind not in _STACKS)
+
+
+def _sides(value: Any) -> list[Any]:
+    if isinstance(value, Expression) and value.target is choose:
+        return _sides(value.args[1]) + _sides(value.args[2])
+    return [value]
+
+
+def _changes_kind(value: Expression) -> bool:
+    """Whether it is now a tensor and now None, say, or is a flag. A `forward` can tell those apart unseen."""
+    kinds = {
+        side.tensor if isinstance(side, Expression) else type(side) not in (int, float) and "constant"
+        for side in _sides(value)
+    }
+    return len(kinds) > 1 or "constant" in kinds
+
+
+def _obstacle(module: nn.Module, call: Call) -> str | None:
+    if is_intercepted(module):
+        return "has a hook, or a `forward` set on the instance"
+    if internals.is_compiled(module) or internals.has_compiled_call(module):
+        return "is compiled or scripted"
+    if vars(module).get(ROWWISE) or vars(module).get(PER_SHARD):
+        return "was marked by rowwise or per_shard_statistics"
+    if getattr(module, "use_nested_tensor", False):
+        given = inspect.signature(module.forward).bind(*call.sample[0], **call.sample[1]).arguments
+        if given.get("src_key_padding_mask") is not None:
+            return "zeroes padded positions in inference, which `enable_nested_tensor=False` switches off"
+    for given, sample in zip(leaves(spelled_out(call.given)), leaves(spelled_out(call.sample)), strict=False):
+        if isinstance(given, Expression) and (
+            _changes_kind(given) or not (given.tensor or type(sample) in (int, float))
+        ):
+            return "is given a flag, dtype, device or optional value that varies from call to call"
+    return None
+
+
+def open_call(source: Source, call: Call, depth: float, *, outermost: bool = False) -> Part:
+    part = Part(module := call.module)
+    if depth < 1 or isinstance(module, Openable) or _is_layer(module):
+        return part
+    explorer = Explorer(source, module, call.sample, outermost=outermost)
+    try:
+        if reason := _obstacle(module, call):
+            raise CannotOpen(reason)
+        body = explorer.body()
+        if outermost and any(path.writes_arguments for path in explorer.paths):
+            raise CannotOpen("changes its caller's tensor in place")
+    except CannotOpen as refusal:
+        part.close(str(refusal))
+        return part
+    part.body, part.reads_ranks = body, any(path.reads_ranks for path in explorer.paths)
+    part.settings = {key: value for path in explorer.paths for key, value in path.settings.items()}
+    for inner in body.calls:
+        part.parts.append(open_call(source, inner, depth - 1))
+        inner.sample = ((), {})
+    return part

@@ -1,0 +1,409 @@
+"""Following one way through one module's `forward`, on real tensors. Its sub-modules are called, not looked into."""
+
+import contextlib
+import dis
+import enum
+import operator
+import os
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from graphmod import internals, tables
+from graphmod.analysis import calls
+from graphmod.analysis.snapshot import Snapshot
+from graphmod.importing import glue
+from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, choose, picks_of
+from graphmod.importing.interception import current
+from graphmod.importing.source import Source, without_cache
+from graphmod.importing.symbols import Integer, Other, Sizes, Symbol, map_values, spelled_out
+from graphmod.ir.structure import Held, Method, Site
+from graphmod.runtime.randomness import MAY_DRAW
+from graphmod.tables import LITERALS, children, leaves, map_type, rebuild
+
+_PLUMBING = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__), contextlib.__file__)
+_CONSTANTS = (*LITERALS, range, enum.Enum, type, torch.memory_format, torch.layout, types.BuiltinFunctionType)
+_RANKS = calls.words("dim ndim ndimension")
+_SIZES = calls.words("numel nelement __len__")
+_UNCHANGING = calls.words("is_nested is_sparse is_quantized is_meta layout __hash__")
+_AUTOGRAD = calls.words("register_hook retain_grad requires_grad_ backward grad grad_fn __set__")
+_OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+_REFLEXIVE = {operator.eq: True, operator.le: True, operator.ge: True, operator.sub: 0}
+_REFLEXIVE |= {operator.ne: False, operator.lt: False, operator.gt: False}
+
+
+@dataclass
+class Call:
+    """A call of a sub-module. `sample` holds the real arguments, and `given` their expressions."""
+
+    module: nn.Module
+    given: tuple[tuple[Any, ...], dict[str, Any]]
+    sample: tuple[tuple[Any, ...], dict[str, Any]]
+    site: Site | None
+
+
+@dataclass
+class Decision:
+    condition: Expression
+    outcome: bool
+    from_sizes: bool
+    forced: bool  # The condition really had the other value.
+
+
+@dataclass
+class Path:
+    """One way through a `forward`."""
+
+    decisions: list[Decision] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    effects: list[Expression] = field(default_factory=list)  # Checks and draws, needed even if nothing reads them.
+    output: Any = None
+    error: Exception | None = None
+    raised_at: Site | None = None  # The error is the code's own `raise` or `assert`.
+    settings: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)  # The plain attributes that it read.
+    reads_ranks: bool = False
+    writes_arguments: bool = False
+
+
+def _user_site() -> Site | None:
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not Tracer.run.__code__:
+        file = frame.f_code.co_filename
+        if not file.startswith(_PLUMBING) or frame.f_code.co_name == "forward":
+            return Site(file, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def _raised_at(error: Exception) -> Site | None:
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    explicit = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return Site(code.co_filename, last.tb_lineno) if explicit else None
+
+
+def _portable(func: Any) -> Any:
+    """The target under which a graph makes the call that a `TorchFunctionMode` has seen."""
+    name = getattr(func, "__name__", "")
+    return _OPERATORS.get(name, Method(name)) if getattr(torch.Tensor, name, None) is func else func
+
+
+def is_variable(leaf: Any) -> bool:
+    """Whether an argument may have another value in another call, as opposed to being one of a kind."""
+    return isinstance(leaf, torch.Tensor) or type(leaf) in (int, float)
+
+
+class Tracer(TorchFunctionMode):
+    """At its n-th branch the `forward` goes as `script[n]` says, whatever the condition is, and later as it would."""
+
+    def __init__(self, source: Source, module: nn.Module, pool: Pool, script: Sequence[bool]) -> None:
+        super().__init__()
+        self.path = Path()
+        self._source, self._module, self._pool, self._script = source, module, pool, script
+        self._tensors: dict[int, tuple[torch.Tensor, Expression, int]] = {}  # By id, with the version that is meant.
+        self._held: list[torch.Tensor] = []
+        self._repeats = Counter[Hashable]()
+        self._clock = 0
+        self._outcomes: dict[Expression, bool] = {}
+        self._stateful: set[nn.Module] = set()
+        self._snapshot = Snapshot([module])
+        self._contexts = internals.autocast_depth(), internals.saved_tensor_hooks()
+        self._unfixable: str | None = None  # It counts only if the value was not for an error's message.
+        self._failure: Exception | None = None  # The latest error of an operation or a sub-module.
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, outermost: bool) -> Path:
+        path, count = self.path, iter(range(sys.maxsize))
+
+        def argument(leaf: Any) -> Any:
+            if not is_variable(leaf):
+                return leaf
+            value = leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+            return self._track(value, self._express(Argument(next(count)), value=value), from_sizes=not outermost)
+
+        args, kwargs = tables.map_leaves(argument, spelled_out((args, kwargs)))
+        tensors, nesting = leaves((args, kwargs), torch.Tensor), tables.outline((args, list(kwargs.values())), id)
+        versions = list(map(internals.version, tensors))
+        self._source.watch_generators(self._snapshot)
+        try:
+            with torch.enable_grad(), self, self._listening(self):
+                output = self._module(*args, **kwargs)
+            path.output = self._expressions(output, "returns")
+        except Exception as error:
+            path.error, path.raised_at = error, None if error is self._failure else _raised_at(error)
+        finally:
+            wrote = self._snapshot.restore()
+        if path.error:
+            return path
+        if self._unfixable:
+            raise CannotOpen(self._unfixable)
+        if wrote or tables.outline((args, list(kwargs.values())), id) != nesting:
+            raise CannotOpen(f"changes {wrote or 'a list or dict among its arguments'}")
+        for tensor in self._held:
+            self._expression_of(tensor)
+        if shared := [name for module, name in path.settings if module in self._stateful]:
+            raise CannotOpen(f"reads {shared[0]!r} of a sub-module that changes its own attributes")
+        path.writes_arguments = list(map(internals.version, tensors)) != versions
+        return path
+
+    @contextlib.contextmanager
+    def _listening(self, listener: "Tracer | None") -> Iterator[None]:
+        """Libraries leave out their short cuts that depend on data while they believe that they are being exported."""
+        outer, current.listener = current.listener, listener
+        try:
+            with internals.claiming_export(listener is not None):
+                yield
+        finally:
+            current.listener = outer
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Within this, nothing is recorded."""
+        with self._listening(None), internals.no_function_modes():
+            yield
+
+    def _refuse(self, reason: str) -> NoReturn:
+        site = _user_site()
+        raise CannotOpen(f"{reason} ({site})" if site else reason)
+
+    # From values to expressions, and back.
+
+    def _express(
+        self, target: Any, *args: Any, kwargs: dict[str, Any] | None = None, value: Any = None, draws: bool = False
+    ) -> Expression:
+        kwargs, tensor = kwargs or {}, bool(leaves(value, torch.Tensor))
+        self._clock += 1
+        new = Expression(target, args, kwargs, tensor, draws, (len(self.path.calls), 0, self._clock), _user_site())
+        if not tensor or isinstance(target, Held):
+            return self._pool.get(new)
+        self._repeats[key := Pool.key(target, args, kwargs)] += 1
+        return self._pool.get(new, self._repeats[key])
+
+    def _track(self, value: Any, expression: Expression, *, from_sizes: bool = False) -> Any:
+        """What the `forward` is given for a value."""
+        if isinstance(value, torch.Tensor):
+            if type(value) not in (torch.Tensor, nn.Parameter):
+                self._refuse(f"works on a {type(value).__name__}")
+            if id(value) in self._tensors and self._tensors[id(value)][2] == internals.version(value):
+                value = value.detach()  # Dropout returns its operand in one mode, and not in the other.
+            self._tensors[id(value)] = (value, expression, internals.version(value))
+            return value
+        if isinstance(value, torch.Size):
+            return Sizes(self._entries(value, expression, from_sizes))
+        if children(value) is not None:
+            return rebuild(value, self._entries(value, expression, from_sizes))
+        if isinstance(value, (*LITERALS, *internals.TYPE_INFO)):
+            kind = Integer if type(value) is int else Other
+            return None if value is None else kind(self, expression, value, from_sizes)
+        self._refuse(f"is given a {type(value).__name__}, which a graph cannot look into")
+
+    def _entries(self, table: Any, whole: Expression, from_sizes: bool) -> list[Any]:
+        return [
+            self._track(item, self._express(pick, whole, *key, value=item), from_sizes=from_sizes)
+            for item, (pick, *key) in zip(children(table) or table, picks_of(table), strict=True)
+        ]
+
+    def _expression_of(self, tensor: torch.Tensor) -> Expression:
+        if id(tensor) not in self._tensors:
+            if (key := self._source.keys.get(id(tensor))) is None:
+                self._refuse("uses a tensor that is not its argument, its weight or made by a PyTorch call in it")
+            self._tensors[id(tensor)] = (tensor, self._express(Held(key), value=tensor), internals.version(tensor))
+            self._held.append(tensor)
+        _, expression, version = self._tensors[id(tensor)]
+        if version != internals.version(tensor):
+            self._refuse("uses a tensor after it was changed in place through a view, or by a sub-module")
+        return expression
+
+    def _decided(self, leaf: Any) -> Any:
+        """After `a > 1 and b`, the comparison may be the value. It is then known."""
+        flag = isinstance(leaf, Symbol) and type(leaf._value) is bool
+        return self._outcomes.get(leaf._expression, leaf) if flag else leaf
+
+    def _expressions(self, value: Any, verb: str) -> Any:
+        def visit(leaf: Any) -> Any:
+            if isinstance(leaf := self._decided(leaf), Symbol):
+                return leaf._expression
+            if isinstance(leaf, torch.Tensor):
+                return self._expression_of(leaf)
+            if verb == "passes" and isinstance(leaf, nn.Module) and id(leaf) in self._source.keys:
+                return Held(self._source.keys[id(leaf)])
+            plain = isinstance(leaf, types.FunctionType) and not leaf.__closure__
+            if not (plain or isinstance(leaf, _CONSTANTS) or type(leaf).__module__ == "numpy"):
+                self._refuse(f"{verb} a {type(leaf).__name__}, which a graph cannot look into")
+            return leaf
+
+        return map_values(visit, value)
+
+    def _plain(self, value: Any) -> Any:
+        return map_values(lambda leaf: leaf._value if isinstance(leaf := self._decided(leaf), Symbol) else leaf, value)
+
+    def _really(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if (internals.autocast_depth(), internals.saved_tensor_hooks()) != self._contexts:
+            self._refuse("uses autocast or torch.utils.checkpoint")
+        if torch.is_inference_mode_enabled() or internals.in_transform() or internals.in_function_forward():
+            self._refuse("uses inference mode, torch.func or an alias of an autograd.Function's apply")
+        try:
+            with torch.no_grad():
+                return function(*args, **kwargs)
+        except Exception as error:
+            self._failure = error
+            raise
+
+    def _gradient_as_asked(self, result: Any) -> Any:
+        if torch.is_grad_enabled():
+            return result
+        detach = Method("detach")
+        return map_type(
+            torch.Tensor,
+            lambda each: self._track(each, self._express(detach, self._expression_of(each), value=each)),
+            result,
+        )
+
+    # What the `forward` does with Python values.
+
+    def compute(self, function: Callable[..., Any], *args: Any) -> Any:
+        if any(isinstance(arg, torch.Tensor) for arg in args):
+            return self.call_function(function, args, {})
+        with self._aside():
+            given = self._expressions(args, "computes with")
+            if len(args) == 2 and given[0] is given[1] and isinstance(args[0], int) and function in _REFLEXIVE:
+                return _REFLEXIVE[function]
+            if function is operator.add and type(args[1]) is int and args[1] == 0 and type(args[0]) is Integer:
+                return args[0]
+            from_sizes = all(arg._from_sizes for arg in args if isinstance(arg, Symbol))
+            return self._track(function(*self._plain(args)), self._express(function, *given), from_sizes=from_sizes)
+
+    def decide(self, symbol: Symbol) -> bool:
+        return self._branch(symbol._expression, bool(symbol._value), symbol._from_sizes)
+
+    def _branch(self, condition: Expression, actual: bool, from_sizes: bool) -> bool:
+        if condition not in self._outcomes:
+            number = len(self.path.decisions)
+            self._outcomes[condition] = outcome = self._script[number] if number < len(self._script) else actual
+            self.path.decisions.append(Decision(condition, outcome, from_sizes, outcome != actual))
+        return self._outcomes[condition]
+
+    def fix(self, symbol: Symbol) -> Any:
+        """The plain value, with a check that it is the same in every call. Trials at other sizes test that."""
+        if current.listener is not self:
+            return symbol._value
+        with self._aside():
+            if not symbol._from_sizes:
+                self._unfixable = f"needs a number, dtype or device as a plain Python value ({_user_site()})"
+            message = f"needs a size as a plain Python number ({_user_site()}), and that was {symbol._value!r}"
+            same = self._express(operator.eq, symbol._expression, symbol._value)
+            self._effect(self._express(choose, same, None, self._express(glue.unforeseen, message)))
+            return symbol._value
+
+    def _effect(self, expression: Expression) -> None:
+        if expression not in self.path.effects:
+            self.path.effects.append(expression)
+
+    def read_attribute(self, module: nn.Module, name: str, value: Any) -> Any:
+        if name in internals.BOOKKEEPING or name not in vars(module) or isinstance(value, torch.Tensor):
+            return value
+        with self._aside():
+            if name == "training" and id(module) in self._source.keys:
+                return self._branch(self._express(self._source.mode_of(module)), value, False)
+            self.path.settings[module, name] = value
+        return value
+
+    # What it does with tensors.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if current.listener is not self:
+            return func(*args, **kwargs or {})
+        name, kwargs = calls.name_of(func), internals.all_keywords(func, kwargs)
+        with self._aside():
+            if name in _RANKS | _UNCHANGING or name.startswith("profiler::") or name == internals.SET_GRAD_MODE:
+                self.path.reads_ranks |= name in _RANKS
+                return func(*args, **kwargs)
+            if name in ("shape", "size"):
+                return self._sizes(args[0], *args[1:], **kwargs)
+            if name in _AUTOGRAD:
+                self._refuse("assigns to a tensor's attribute" if name == "__set__" else f"uses autograd's {name}")
+            if name in calls.BULK_READS | calls.POINTER_READS:
+                self._refuse("packs sequences" if name == internals.PACK else f"reads a tensor with {name}")
+            if name == "data":  # The same, but writes through it would not be counted.
+                result = self._record(Method("detach"), name, args, {})
+            elif getattr(func, "__name__", "") == "__get__":
+                result = self._record(getattr, name, (args[0], name), {})
+            else:
+                result = self._record(_portable(func), name, tuple(args), kwargs)
+            if name == "__bool__":
+                return self._truth(args[0], result)
+        return self.fix(result) if name.startswith("__") and isinstance(result, Symbol) else result
+
+    def _sizes(self, tensor: torch.Tensor, dim: Any = None) -> Any:
+        whole = self._expression_of(tensor)
+
+        def size(dim: Any) -> Integer:
+            expression = self._express(Method("size"), whole, self._expressions(dim, "computes with"))
+            return Integer(self, expression, tensor.size(self._plain(dim)), True)
+
+        self.path.reads_ranks = True
+        if dim is None:
+            return Sizes(map(size, range(tensor.dim())))
+        return size(dim)
+
+    def _truth(self, tensor: torch.Tensor, result: Symbol) -> bool:
+        test = self._expression_of(tensor)
+        if test.target == Method("lt") and test.args[0].target is torch.rand and test.args[1] in (0, 0.0):
+            return False  # Layer drop that is switched off.
+        return self.decide(result)
+
+    def call_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self._aside():
+            return self._record(function, "", args, kwargs)
+
+    def _record(self, target: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given, keywords = self._expressions((args, kwargs), "computes with")
+        tensors = leaves((args, kwargs), torch.Tensor)
+        versions = list(map(internals.version, tensors))
+        result = self._really(target, *self._plain((args, kwargs)))
+        draws = bool(MAY_DRAW.search(name))
+        if written := [each for each, old in zip(tensors, versions, strict=True) if internals.version(each) != old]:
+            if any(internals.storage_id(each) == internals.storage_id(written[0]) for each in self._held):
+                self._refuse("changes a parameter or buffer in place")
+            if not args or written[0] is not args[0] or (result is not None and result is not args[0]):
+                self._refuse(f"writes into an operand of {name or 'a function'}")
+            if not torch.is_grad_enabled():
+                self._refuse("changes a tensor in place under no_grad")
+            expression = self._express(glue.on_copy, target, *given, kwargs=keywords, value=args[0], draws=draws)
+            self._track(args[0], expression)
+            return result
+        expression = self._express(target, *given, kwargs=keywords, value=result, draws=draws)
+        if result is None or name.startswith("rand"):
+            self._effect(expression)
+        return self._gradient_as_asked(self._track(result, expression, from_sizes=name in _SIZES))
+
+    def call_module(self, module: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if module is self._module or id(module) not in self._source.keys:
+            return plain(module, *args, **kwargs)
+        with self._aside():
+            if wrote := self._snapshot.restore():
+                self._refuse(f"changes {wrote}")
+            kwargs = without_cache(module, args, kwargs)
+            given, (args, kwargs) = self._expressions((args, kwargs), "passes"), self._plain((args, kwargs))
+            sample = map_type(torch.Tensor, lambda each: each.detach().clone(), (args, kwargs))
+            nesting = tables.outline((args, kwargs), id)
+            result = self._really(module, args, kwargs)
+            if tables.outline((args, kwargs), id) != nesting:
+                self._refuse(f"has {type(module).__name__} change a list or dict")
+            if self._snapshot.restore():
+                self._stateful.update(module.modules())
+            self.path.calls.append(Call(module, given, sample, _user_site()))
+            self._clock = 0
+            whole = self._express(Result(len(self.path.calls) - 1), value=result)
+            if any(leaf is None for leaf in leaves(result)):
+                what = f"the result of {type(module).__name__}"
+                self._effect(self._express(glue.expect, whole, glue.sketch(result, False), False, what))
+            return self._gradient_as_asked(self._track(result, whole))
