@@ -20,14 +20,22 @@ def showing_own(module: nn.Module, holdings: Sequence[Holding]) -> contextlib.Ab
     return replaced((slots, own[id(slots.tensor)]) for slots in find_slots(module) if id(slots.tensor) in own)
 
 
+def holdings_by_key(module: nn.Module, holdings: Sequence[Holding]) -> dict[str, Holding]:
+    """The holding behind each key of the state dict. A hook may have given it a key that is none of its names."""
+    named = {holding.names[0]: holding for holding in holdings}
+    behind = {id(slots.tensor): named.get(slots.names[0]) for slots in find_slots(module)}
+    state = module.state_dict(keep_vars=True)
+    return {key: holding for key, value in state.items() if (holding := behind.get(id(value)))}
+
+
 def own_state_dict(module: nn.Module, holdings: Sequence[Holding], world: World, *args: Any, **kwargs: Any) -> Any:
     """What this rank holds, with slices as they are."""
     with showing_own(module, holdings):
         state = module.state_dict(*args, **kwargs)
     prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
-    for holding in holdings:
-        for name in holding.names if world.rank not in holding.ranks else ():
-            state.pop(prefix + name, None)
+    for key, holding in holdings_by_key(module, holdings).items():
+        if world.rank not in holding.ranks:
+            state.pop(prefix + key, None)
     return state
 
 
@@ -43,15 +51,12 @@ def load_state_dict(
     if assign:
         raise ValueError("across ranks, load_state_dict copies values into the placed weights. Leave out assign=True.")
     shares: Any = copy.copy(state) if isinstance(state, dict) else dict(state)
+    for key, holding in holdings_by_key(module, holdings).items():
+        share, value = share_of(holding.seen.shape, holding.ranks, holding.dim, world.rank), state.get(key)
+        whole = isinstance(value, torch.Tensor) and value.shape == holding.seen.shape
+        if share and whole:
+            shares[key] = share.of(state[key])
+        elif not share and (whole or value is None):
+            shares[key] = holding.own
     with showing_own(module, holdings):
-        saved = module.state_dict().keys()
-        for holding in holdings:
-            share = share_of(holding.seen.shape, holding.ranks, holding.dim, world.rank)
-            for name in holding.names if holding.seen is not holding.own else ():
-                value = state.get(name)
-                whole = isinstance(value, torch.Tensor) and value.shape == holding.seen.shape
-                if share and whole:
-                    shares[name] = share.of(state[name])
-                elif not share and name in saved and (whole or value is None):
-                    shares[name] = holding.own
         return module.load_state_dict(shares, strict)

@@ -1,5 +1,6 @@
-"""Graph files: structure and weights in one safetensors file, which names no code that loading would run."""
+"""Graph files and checkpoints. Neither names any code that loading would run."""
 
+from graphmod.storage.checkpoints import gather_state_dict, load_checkpoint, save_checkpoint
 from graphmod.storage.files import load, save
 
-__all__ = ["load", "save"]
+__all__ = ["gather_state_dict", "load", "load_checkpoint", "save", "save_checkpoint"]

@@ -1,4 +1,4 @@
-"""The private names of PyTorch that only graph files need."""
+"""The private names of PyTorch that only graph files and checkpoints need."""
 
 import itertools
 import re
@@ -18,6 +18,25 @@ _STATE_HOOKS = (
     "_load_state_dict_post_hooks",
 )
 _RNN_WEIGHT = re.compile(r"(weight|bias)_(ih|hh|hr)_l\d+(_reverse)?")
+
+# What `torch.distributed.checkpoint` pickles into its index.
+CHECKPOINT_RECORDS = {
+    ("torch", "Size"),
+    ("torch.serialization", "_get_layout"),
+    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    *itertools.product(
+        ["torch.distributed.checkpoint.metadata"],
+        (
+            "ChunkStorageMetadata",
+            "Metadata",
+            "MetadataIndex",
+            "StorageMeta",
+            "TensorProperties",
+            "TensorStorageMetadata",
+            "_MEM_FORMAT_ENCODING",
+        ),
+    ),
+}
 
 # The names on the left are the format's, and stay as they are when PyTorch's change.
 CLASSES: dict[str, type] = {
