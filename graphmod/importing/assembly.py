@@ -187,7 +187,7 @@ def assemble(
         given = [_unpacked(value, node) for value, node in zip(values, inputs, strict=True)]
         ranks = any(part.reads_ranks for part in root.walk())
         for name, value, node in zip(names, values, inputs, strict=True):
-            if ranks or not isinstance(value, torch.Tensor):
+            if ranks or len(values) > 1 or not isinstance(value, torch.Tensor):
                 check = (node, glue.sketch(value, ranks), ranks, f"input {name!r}")
                 inliner.roots.append(Expression(glue.expect, check, scope=name))
     call = (tuple(given[: len(args)]), kwargs | dict(zip(kwargs, given[len(args) :], strict=False)))

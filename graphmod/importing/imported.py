@@ -173,7 +173,7 @@ class ImportedGraph(Graph):
         members = internals.children_of(owner)
         if isinstance(present := members.get(name), _Folder) and _holds_all(value, present):
             del members[name]
-        if any(name in table for table in (members, *internals.tensor_tables(owner))):
+        if any(name in table for table in (members, vars(owner), *internals.tensor_tables(owner))):
             return self._hold(f"{path}_", value, earlier)
         if isinstance(value, nn.Module):
             members[name] = value

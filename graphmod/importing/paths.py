@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from graphmod.importing import glue
-from graphmod.importing.expressions import CannotOpen, Expression, Pool, choose, identity_of
+from graphmod.importing.expressions import CannotOpen, Expression, Pool, choose, identity_of, walk
 from graphmod.importing.resizing import Arguments, other_sizes
 from graphmod.importing.source import Source
 from graphmod.importing.tracing import Call, Decision, Path, Tracer
@@ -48,6 +48,7 @@ class Explorer:
         except RecursionError:
             raise CannotOpen("has a branch before too long a chain of operations") from None
         assert isinstance(body, Body)
+        _check_draws(body)
         return body
 
     def _trace(self, script: list[bool]) -> Path:
@@ -153,6 +154,18 @@ class Explorer:
             time = max(if_true.time, if_false.time, test.time)
             self._joined[key] = dataclasses.replace(if_true, args=args, kwargs=kwargs, time=time)
         return self._joined[key]
+
+
+def _check_draws(body: Body) -> None:
+    """What only one side of a branch computes is computed by each choice that needs it, which a draw cannot be."""
+    roots = leaves([body.output, body.effects, *[call.given for call in body.calls]], Expression)
+    sure, seen = set(walk(roots, lambda each: each.needs)), set[Expression]()
+    for choice in [each for each in sure if each.target is choose]:
+        inside = walk(choice.operands, lambda each: [] if each in sure else each.operands)
+        for draw in [each for each in inside if each.draws and each not in sure]:
+            if draw in seen:
+                raise CannotOpen(f"draws random numbers in a branch, and uses them in several places ({draw.site})")
+            seen.add(draw)
 
 
 def _forces_size(path: Path) -> bool:

@@ -20,7 +20,7 @@ from graphmod import internals, tables
 from graphmod.analysis import calls
 from graphmod.analysis.snapshot import Snapshot
 from graphmod.importing import glue
-from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, choose, picks_of
+from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, choose, picks_of, walk
 from graphmod.importing.interception import current
 from graphmod.importing.source import Source, without_cache
 from graphmod.importing.symbols import Integer, Other, Sizes, Symbol, map_values, spelled_out
@@ -151,6 +151,8 @@ class Tracer(TorchFunctionMode):
             self._expression_of(tensor)
         if shared := [name for module, name in path.settings if module in self._stateful]:
             raise CannotOpen(f"reads {shared[0]!r} of a sub-module that changes its own attributes")
+        used = set(walk(leaves([path.output, *[call.given for call in path.calls]], Expression)))
+        path.effects = [effect for effect in path.effects if effect not in used]
         path.writes_arguments = list(map(internals.version, tensors)) != versions
         return path
 

@@ -1,0 +1,195 @@
+"""`from_module`'s arguments, what it leaves alone, and the life of the graph afterwards."""
+
+import builtins
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import graphmod as gm
+from tests.importing.support import assert_same_seeded_call, imported
+from tests.support import assert_close, assert_same_state
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.rate = nn.Linear(4, 4), nn.BatchNorm1d(4), 0.3
+        self.gain = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return x + F.dropout(self.norm(self.linear(x)), self.rate, self.training) * self.gain
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head, self.spare = nn.ModuleList([Block(), Block()]), nn.Linear(4, 2), nn.Linear(1, 1)
+
+    def forward(self, x, offset=None, *, scale=1.0, squash=False):
+        x = x if offset is None else x + offset["shift"]
+        for block in self.blocks:
+            x = block(x)
+        return (self.head(x).tanh() if squash else self.head(x)) * scale
+
+
+def rows(number=5):
+    return torch.randn(number, 4)
+
+
+@pytest.mark.parametrize(
+    ("depth", "modules"),
+    [
+        (0, ["net"]),
+        (1, ["blocks.0", "blocks.1", "head"]),
+        (None, ["blocks.0.linear", "blocks.0.norm", "blocks.1.linear", "blocks.1.norm", "head"]),
+    ],
+)
+def test_depth_counts_levels_of_calls(depth, modules):
+    graph, reference = imported(Net(), (rows(),), depth=depth)
+    assert [name for name in graph.find_nodes(nn.Module) if not name.endswith("training")] == modules
+    assert_same_seeded_call(graph, reference, rows(3))
+
+
+def test_keywords_tables_and_numbers_are_inputs():
+    options = {"offset": {"shift": rows()}, "scale": 2.0, "squash": True}
+    graph, reference = imported(Net(), (rows(),), example_kwargs=options)
+    assert_same_seeded_call(graph, reference, x=rows(3), offset={"shift": rows(3)}, scale=-1, squash=True)
+    with pytest.raises(
+        gm.GraphError, match=r"input 'squash' is not of the kind .*\n  expected: True\n  received: False"
+    ):
+        graph(rows(), **options | {"squash": False})
+    with pytest.raises(gm.GraphError, match="input 'offset' is not of the kind"):
+        graph(rows(), **options | {"offset": None})
+
+
+def test_none_in_place_of_a_tensor_is_refused():
+    class Optional(Net):
+        def forward(self, x, mask):
+            return self.head(x if mask is None else x * 2)
+
+    graph, _ = imported(Optional(), (rows(), rows()))
+    with pytest.raises(gm.GraphError, match="input 'mask' is not of the kind"):
+        graph(rows(), None)
+
+
+def test_one_tensor_for_two_inputs_gives_two_inputs():
+    class Two(Net):
+        def forward(self, x, y):
+            return self.head(x) * y[:, :2]
+
+    graph, reference = imported(Two(), (x := rows(), x))
+    assert_same_seeded_call(graph, reference, rows(), rows())
+
+
+def test_importing_leaves_no_trace(devices):
+    model, x = Net().to(devices[0]), rows().to(devices[0])
+    model.blocks[1].eval()
+    model(x).sum().backward()
+    before, state, addresses = copy.deepcopy(model), torch.get_rng_state(), [w.data_ptr() for w in model.parameters()]
+    for ours, theirs in zip(model.parameters(), before.parameters(), strict=True):
+        theirs.grad = None if ours.grad is None else ours.grad.clone()
+    patched = dict(vars(nn.Module)), builtins.len, torch.finfo, dict(vars(torch.autograd.Function))
+    graph = gm.from_module(model, x)
+    assert patched == (dict(vars(nn.Module)), builtins.len, torch.finfo, dict(vars(torch.autograd.Function)))
+    assert torch.equal(state, torch.get_rng_state()) and addresses == [w.data_ptr() for w in model.parameters()]
+    assert [each.training for each in model.modules()] == [each.training for each in before.modules()]
+    assert_same_state(model, before, 0)
+    assert not graph.opaque and not torch.compiler.is_compiling()
+    assert_same_seeded_call(graph.eval(), before.eval(), x)
+
+
+def test_modes_follow_the_graph_the_model_and_its_parts():
+    class FrozenNorms(Net):
+        def train(self, mode=True):
+            super().train(mode)
+            self.blocks[0].norm.eval()
+            return self
+
+    graph, reference = imported(model := FrozenNorms(), rows())
+    for change in (lambda m: m.eval(), lambda m: m.train(), lambda m: m.blocks[1].eval()):
+        for ours in (graph, model):
+            change(ours), change(reference)
+            assert_same_seeded_call(graph, reference, rows())
+
+
+def test_a_layer_that_is_swapped_in_is_followed():
+    graph, reference = imported(model := Net(), rows())
+    graph(rows()), reference.load_state_dict(model.state_dict())
+    model.head = nn.Linear(4, 7)
+    reference.head = copy.deepcopy(model.head)
+    assert_same_seeded_call(graph, reference, rows())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: setattr(m.blocks[0], "rate", 0.5), "'blocks.0.rate' has changed"),
+        (lambda m: m.blocks.append(Block()), "'blocks' has gained or lost a module"),
+        (lambda m: m.blocks.__setitem__(1, Block()), "'blocks.1' has changed"),
+        (lambda m: m.blocks[1].register_forward_hook(print), "'blocks.1' has been given a hook"),
+    ],
+)
+def test_a_change_that_the_nodes_cannot_follow_is_an_error(change, message):
+    graph, _ = imported(model := Net(), rows())
+    graph(rows())
+    change(model)
+    with pytest.raises(gm.GraphError, match=message):
+        graph(rows())
+
+
+def test_edits_keep_the_paths_and_the_modes():
+    graph, reference = imported(Net(), rows())
+    head = nn.Linear(4, 3)
+    edited, reference.head = graph.replace("head", head), copy.deepcopy(head)
+    del reference.spare
+    assert edited.blocks.get_parameter("0.gain") is graph.blocks[0].gain and graph(rows()).shape == (5, 2)
+    reference.load_state_dict(edited.state_dict())
+    for mode in (False, True):
+        assert_same_seeded_call(edited.train(mode), reference.train(mode), rows())
+    longer = edited.insert("blocks.0.norm", nn.PReLU(), name="blocks.0.act").remove("blocks.1.norm")
+    assert {key for key in set(longer.state_dict()) ^ set(edited.state_dict()) if ".norm." not in key} == {
+        "blocks.0.act.weight"
+    }
+    trunk = graph.subgraph(outputs="blocks.0.add").eval()
+    assert set(trunk.state_dict()) == {f"blocks.0.{key}" for key in graph.blocks[0].state_dict()}
+    assert_close(trunk(x := rows()), graph.blocks[0].eval()(x))
+
+
+def test_it_is_a_node_of_other_graphs(workers):
+    graph, reference = imported(Net().eval(), rows())
+    outer = gm.Graph(x := gm.Input(4), graph(x).relu())
+    model = gm.parallelize(outer, (rows(),), devices=workers(2), strategy="data")
+    assert_close(model(x := rows()), reference(x).relu())
+    assert gm.verify(model, x).ok
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda graph: pickle.loads(pickle.dumps(graph))])
+def test_a_copy_is_on_its_own(duplicate):
+    graph, reference = imported(Net(), rows())
+    twin = duplicate(graph)
+    nn.init.zeros_(graph.eval().blocks[0].gain)
+    assert_same_seeded_call(twin, reference, rows())
+
+
+def test_lazy_layers_get_their_weights():
+    graph = gm.from_module(nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()), rows())
+    assert graph(rows()).shape == (5, 3) and graph.training and graph.state_dict()["1.num_batches_tracked"] == 1
+
+
+def test_mistakes_are_named():
+    for arguments, options, message in [
+        ((torch.relu, rows()), {}, "takes an nn.Module"),
+        ((Net(),), {}, "needs an example"),
+        ((Net(), rows()), {"depth": -1}, "depth is a number"),
+        ((Net().to("meta"), rows()), {}, "meta device"),
+    ]:
+        with pytest.raises(gm.GraphError, match=message):
+            gm.from_module(*arguments, **options)
+    with pytest.raises(RuntimeError, match="in calling Net on the example"):
+        gm.from_module(Net(), torch.randn(5, 3))
