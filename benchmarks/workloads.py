@@ -64,3 +64,33 @@ def conv_net() -> nn.Sequential:
         layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU()]
     layers.insert(6, nn.MaxPool2d(2))
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(128, 10))
+
+
+def dense_head() -> nn.Sequential:
+    """A small trunk under 34M dense weights, whose gradients take longer to sum than to compute. Data as `conv_net`."""
+    layers: list[nn.Module] = []
+    for inputs, outputs, pooled in ((3, 32, True), (32, 64, False), (64, 64, True)):
+        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), *[nn.MaxPool2d(2)] * pooled]
+    return nn.Sequential(*layers, nn.Flatten(), *stack(4096, 2), nn.Linear(4096, 10))
+
+
+class TwoTowers(nn.Module):
+    """Two inputs, 1,024 wide, each through four layers of its own, and 10 classes from their product."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.left, self.right, self.head = stack(1024, 4), stack(1024, 4), nn.Linear(1024, 10)
+
+    def forward(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return self.head(self.left(a) * self.right(b))
+
+
+def two_towers_graph(model: TwoTowers) -> gm.Graph:
+    a, b = gm.Input(1024), gm.Input(1024)
+    return gm.Graph([a, b], (a >> model.left) * (b >> model.right) >> model.head)
+
+
+def transformer() -> nn.Sequential:
+    """Four encoder layers, 256 wide, that predict one of 1,000 tokens at each position."""
+    blocks = [nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True) for _ in range(4)]
+    return nn.Sequential(nn.Embedding(1000, 256), *blocks, nn.Linear(256, 1000))
