@@ -319,3 +319,8 @@ def fused_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
     if on_cpu:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
     return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    """Whether FSDP2 manages the module. Its hooks gather weights into lasting state, which no trial could put back."""
+    return hasattr(type(module), "_get_fsdp_state")

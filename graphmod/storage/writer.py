@@ -11,6 +11,7 @@ from torch import nn
 from graphmod import internals
 from graphmod.errors import GraphError
 from graphmod.graph.graph import Graph
+from graphmod.importing.imported import ImportedGraph
 from graphmod.ir.labels import Origin
 from graphmod.ir.structure import Entry, Held
 from graphmod.storage import catalogue, limits, modules, nodes, rules, torch_private
@@ -51,6 +52,10 @@ def check_module(module: nn.Module) -> None:
         raise Refusal("it is a lazy module that has not seen an input.\n  Call the graph once before saving it.")
     if internals.is_compiled(module) or isinstance(module, internals.Facade):
         raise Refusal("it is a compiled, scripted or parallelized module.\n  Put the plain module in the graph.")
+    if isinstance(module, ImportedGraph):
+        raise Refusal(
+            "it comes from from_module.\n  Save its state_dict, and import the model again after loading that."
+        )
     if torch_private.has_hook(module):
         raise Refusal(
             "it has a hook, which is code.\n  Remove the hook, and register it again after loading. For weight_norm"

@@ -177,6 +177,11 @@ def test_a_copy_is_on_its_own(duplicate):
     assert_same_seeded_call(twin, reference, rows())
 
 
+def test_save_points_to_the_state_dict(tmp_path):
+    with pytest.raises(gm.GraphError, match="Save its state_dict"):
+        gm.save(imported(Net(), rows())[0], tmp_path / "net.gm")
+
+
 def test_lazy_layers_get_their_weights():
     graph = gm.from_module(nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()), rows())
     assert graph(rows()).shape == (5, 3) and graph.training and graph.state_dict()["1.num_batches_tracked"] == 1
