@@ -35,7 +35,8 @@ from graphmod.layers import (
     SelectTable,
     SplitTable,
 )
-from graphmod.parallel.model import ParallelModel, parallelize
+from graphmod.parallel.model import ParallelModel
+from graphmod.parallel.parallelizing import parallelize
 from graphmod.parallel.planning import plan
 from graphmod.parallel.verification import verify
 from graphmod.planner import Hardware, Plan

@@ -181,7 +181,7 @@ def examples(number):
         derandomize=not EXAMPLES,
         deadline=None,
         database=None,
-        phases=[Phase.generate, Phase.shrink],
+        phases=[Phase.generate] if os.environ.get("NOSHRINK") else [Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )
 
@@ -196,7 +196,7 @@ def check(recipe, devices, compare=same_state):
     if recipe["strategy"] == "seats":
         model = seated(model, devices, recipe["seats"], recipe["microbatches"], loss=loss)
     elif recipe["strategy"]:
-        model = gm.parallelize(model, devices=devices, strategy=recipe["strategy"], loss=loss)
+        model = gm.parallelize(model, devices=devices, strategy=recipe["strategy"], loss=loss, costs="estimate")
     tolerance = 2e-3 if dtype is torch.float32 else 1e-9
 
     def reference(*inputs):

@@ -75,7 +75,7 @@ def seated(module, devices, seats, microbatches=1, example=None, **options):
 
     It is a list that is gone through again and again, or a dict by name in which `...` stands for all others.
     """
-    plan = gm.plan(module, example, devices=devices, strategy="data", **options)
+    plan = gm.plan(module, example, devices=devices, strategy="data", costs="estimate", **options)
     nodes = []
     for place, node in enumerate(plan.nodes):
         seat = seats.get(node.name, seats.get(...)) if isinstance(seats, dict) else seats[place % len(seats)]

@@ -11,7 +11,7 @@ import torch
 
 from graphmod.analysis import calls
 from graphmod.analysis.forms import Axis
-from graphmod.analysis.rules import NotRowWise, mixes, needs_all_shards, rule_for
+from graphmod.analysis.rules import NotRowWise, keeps_row_numbers, mixes, needs_all_shards, rule_for
 from graphmod.analysis.trace import UNIT, Op, Slot, Trace
 from graphmod.tables import leaves, outline
 
@@ -112,7 +112,7 @@ class Proof:
 
     def _follow_rows(self, position: int, op: Op, batched: list[Slot], dims: list[int | None]) -> None:
         if any(slot.numbers_rows for slot in batched):
-            if op.name in ("to", "long", "type_as"):
+            if keeps_row_numbers(op):
                 op.results[0].numbers_rows = True
             elif op.name not in ("getitem", "setitem") or op.args[0].numbers_rows:
                 raise NotRowWise("numbers the rows")

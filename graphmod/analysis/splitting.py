@@ -150,8 +150,11 @@ class Splitter:
             for ref, form in tensors
         ]
         best = tuple(each[0] for each in options)
-        # With nothing to cut, each worker may compute its own copy, if that is cheap and needs no gather.
-        copies = not weighted and all(ref not in follows or form.cut == batch.cut for ref, form in tensors)
+        # With nothing to cut, each worker may compute its own copy, if that needs no gather, as with a position table.
+        at_hand = [
+            form.cut == batch.cut or ref in self._stored or not (weighted or ref in follows) for ref, form in tensors
+        ]
+        copies = all(at_hand) and bool(tensors or not weighted)
         if any(best) or copies or leaves(operands, Count):
             yield best
         # Where sizes coincide, what is unclear starts whole. The other start is with all of it cut.

@@ -15,8 +15,7 @@ from graphmod.costs.tracing import Trace, trace_step
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.runtime.batches import graph_batches, table_batch
-from graphmod.runtime.binding import Binding, Execution, Request
-from graphmod.runtime.call import Call
+from graphmod.runtime.binding import Binding, Request
 from graphmod.runtime.shards import forms_of
 from graphmod.tables import leaves, map_type
 
@@ -52,19 +51,13 @@ class Survey(Binding):
         *,
         grad: bool,
     ) -> None:
-        super().__init__(request, (), data=False, constraints=True)
+        super().__init__(request, constraints=True)
         self.device, self._workers, self._sizes, self._conditions = device, workers, sizes, Conditions(grad=grad)
         self._splitter = Splitter(self.lowered)
         self._alike = alike
         self.forms: dict[Ref, Any] = {}
         self.findings: dict[Ref, Finding] = {}
         self.batch: Batch | None = None
-
-    def execute(self, call: Call, arguments: Sequence[Any]) -> Execution:
-        raise NotImplementedError
-
-    def foreseen(self, arguments: Sequence[Any], conditions: Conditions) -> str:
-        raise NotImplementedError
 
     def follow(self, values: Sequence[Any] | None) -> None:
         """Fill `forms` and `findings`. Where no input declares the batch, it is the axis that splits most layers."""

@@ -1,25 +1,22 @@
-"""`parallelize`, and the model that it returns."""
+"""The model that `parallelize` returns."""
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.verdict import Conditions
 from graphmod.devices import find_devices
-from graphmod.errors import GraphError, PlanError, describe
-from graphmod.parallel import planning
+from graphmod.errors import GraphError, describe
 from graphmod.planner.plan import Plan
+from graphmod.ranks.loader import Loader
 from graphmod.runtime import blame
 from graphmod.runtime.binding import Mode
 from graphmod.runtime.call import Trail
 from graphmod.runtime.executor import Executor, is_followed
 from graphmod.runtime.flows.executor import FlowExecutor
-from graphmod.runtime.owners import move_weights, own_tensors
 from graphmod.runtime.run import Run
-from graphmod.runtime.transfers import check_links, move
+from graphmod.runtime.transfers import move
 from graphmod.tables import map_type
 
 
@@ -43,9 +40,8 @@ class ParallelModel(internals.Facade):
         return "\n\n".join(map(str, self._own_executor().last_stages)) or vars(self)["_foreseen"]
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # Threads cannot be compiled, so the compiler is to leave this out.
-            return _uncompiled_call(self, inputs, named)
-        return self.module(*inputs, **named) if is_followed() else self._own_executor()(inputs, named)
+        plain = not torch.compiler.is_dynamo_compiling() and is_followed()
+        return self.module(*inputs, **named) if plain else self._call_executor(inputs, named)
 
     def run(self, /, *inputs: Any, **named: Any) -> Run:
         """A forward pass that keeps every node's value, and whose `backward` returns the gradInputs."""
@@ -80,9 +76,9 @@ class ParallelModel(internals.Facade):
             raise GraphError(f"step needs one number to differentiate, but {source} is {describe(loss)}.")
         output = map_type(torch.Tensor, torch.Tensor.detach, output)
         if factor is not None:
-            blame.backward(
-                [loss * (move(factor, loss.device) if isinstance(factor, torch.Tensor) else factor)], [None], trail
-            )
+            scaled = loss * (move(factor, loss.device) if isinstance(factor, torch.Tensor) else factor)
+            with executor.attending_backward():
+                blame.backward([scaled], [None], trail)
         return (loss.detach(), output) if return_output else loss.detach()
 
     def _factor(self, weight: float | torch.Tensor, scaler: Any) -> float | torch.Tensor:
@@ -92,6 +88,13 @@ class ParallelModel(internals.Facade):
         return scaler.scale(torch.ones((), device=device)) * (
             move(weight, device) if isinstance(weight, torch.Tensor) else weight
         )
+
+    def loader(self, dataset: Any, batch_size: int = 1, **options: Any) -> Loader:
+        """Batches of `batch_size` samples in all. Across ranks, each reads only the rows that it needs.
+
+        `options` are those of `torch.utils.data.DataLoader`, such as `shuffle`.
+        """
+        return Loader(dataset, batch_size, None, None, **options)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
@@ -103,12 +106,7 @@ class ParallelModel(internals.Facade):
             if parameter.grad is not None:
                 owned.setdefault(parameter.device, []).append(parameter)
         with torch.no_grad():
-            norms = [
-                move(torch.linalg.vector_norm(each.grad, norm_type), first)
-                for group in owned.values()
-                for each in group
-            ]
-            total = nn.utils.get_total_norm(norms, norm_type, error_if_nonfinite).to(first)
+            total = nn.utils.get_total_norm(self._norms(norm_type), norm_type, error_if_nonfinite).to(first)
             for device, group in owned.items():
                 nn.utils.clip_grads_with_norm_(group, max_norm, move(total, device))
         return total
@@ -118,6 +116,18 @@ class ParallelModel(internals.Facade):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_executor": None}
+
+    def _call_executor(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Threads cannot be compiled, so the compiler is to leave this out.
+            return _uncompiled_call(self, inputs, named)
+        return self._own_executor()(inputs, named)
+
+    def _norms(self, norm_type: float) -> list[torch.Tensor]:
+        return self._norms_of(list(self.parameters()), norm_type)
+
+    def _norms_of(self, weights: list[nn.Parameter], norm_type: float) -> list[torch.Tensor]:
+        grads = [each.grad for each in weights if each.grad is not None and each.grad.numel()]
+        return [move(torch.linalg.vector_norm(grad, norm_type), self._own_executor().home) for grad in grads]
 
     def _own_executor(self) -> Executor:
         if vars(self)["_executor"] is None:
@@ -134,42 +144,3 @@ class ParallelModel(internals.Facade):
 @internals.never_compiled
 def _uncompiled_call(model: ParallelModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
     return model._own_executor()(inputs, named)
-
-
-def _foresee(executor: Executor, example: Any, keywords: dict[str, Any] | None, loss: Any, target: Any) -> str:
-    bound = planning._example(executor, example, keywords or {})
-    args, kwargs = bound or ((None,) * len(executor.declared or [None]), {})
-    program, values = executor.program(args, kwargs, Mode(loss=None if target is None else loss), target)
-    return program.foreseen(values, Conditions()) if bound else ""
-
-
-def parallelize(
-    graph: nn.Module, example: Any = None, *, plan: Plan | None = None, **plan_options: Any
-) -> ParallelModel:
-    """Place a graph's own parameters, as `.to()` would, and return a model that runs it under a plan.
-
-    Takes a ready `plan`, or the options of `graphmod.plan`. A ready plan can still be given its `loss`. Any module may
-    stand for the graph. Make the optimizer afterwards.
-    """
-    if isinstance(graph, ParallelModel):
-        graph = graph.module
-    if plan is None:
-        plan = planning.plan(graph, example, **plan_options)
-    elif not isinstance(plan, Plan):
-        raise PlanError(f"`plan` is what graphmod.plan returns, not {type(plan).__name__}.")
-    elif extra := sorted(plan_options.keys() - {"loss", "example_kwargs", "example_target"}):
-        raise PlanError(f"a ready plan cannot be combined with {', '.join(extra)}: give those to graphmod.plan.")
-    elif "loss" in plan_options:
-        plan = dataclasses.replace(plan, loss=plan_options["loss"])
-
-    holders = {path: module for path, module in graph.named_modules() if own_tensors(module)}
-    if odd := sorted(holders.keys() ^ dict(plan.owners).keys()):
-        where = "the graph, but not in the plan" if odd[0] in holders else "the plan, but not in the graph"
-        raise PlanError(f"the plan was made for another graph: {odd[0]!r} is in {where}.")
-    model = ParallelModel(graph, plan)
-    executor = model._own_executor()
-    keywords, target = plan_options.get("example_kwargs"), plan_options.get("example_target")
-    vars(model)["_foreseen"] = _foresee(executor, example, keywords, plan.loss, target)
-    check_links(executor.devices)
-    move_weights((holders[path], find_devices(device, "the plan")[0]) for path, device in plan.owners)
-    return model

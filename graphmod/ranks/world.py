@@ -30,11 +30,11 @@ class World:
     def group(self, ranks: Sequence[int], purpose: str) -> Any:
         """The group of these ranks for one purpose. The first call must be made by all ranks, in the same order.
 
-        Traffic whose order may differ between ranks needs purposes of its own. `"control"` is on the host.
+        Traffic whose order may differ between ranks needs purposes of its own. One for `"control"` is on the host.
         """
         key = (tuple(sorted(ranks)), purpose)
         if key not in self._groups:
-            on_host = purpose == "control" and not self.rehearsal
+            on_host = purpose.startswith("control") and not self.rehearsal
             self._groups[key] = dist.new_group(list(key[0]), backend="gloo" if on_host else None)
         return self._groups[key]
 

@@ -53,6 +53,8 @@ class Execution:
     call: Call
     values: dict[Ref, Any]
     stages: list[Any] = field(default_factory=list)
+    homes: dict[Ref, int] = field(default_factory=dict)  # Across ranks, which one has each value that ran whole.
+    results: list[Any] = field(default_factory=list)  # Across ranks, the output and the loss.
 
     @property
     def code(self) -> str:
@@ -105,10 +107,10 @@ def _has_weights(step: Step) -> bool:
     return any(True for module in step.modules for _ in module.parameters())
 
 
-class Binding(abc.ABC):
+class Binding:
     """Without `constraints`, pins and data-parallel tables are left out of the steps."""
 
-    def __init__(self, request: Request, devices: tuple[torch.device, ...], *, data: bool, constraints: bool) -> None:
+    def __init__(self, request: Request, *, constraints: bool) -> None:
         arguments, positional, mode = request.arguments, request.positional, request.mode
         lowering = Lowering(tapped=mode.tapped, constraints=constraints)
         self.arguments = [dissolve(value, lambda _, name=name: lowering.input(name)) for name, value in arguments]  # type: ignore[misc]
@@ -123,6 +125,22 @@ class Binding(abc.ABC):
         self._declared = [entry.target for entry in request.declared or ()]
         self._declared += [Declared()] * (len(arguments) - len(self._declared))
         self.borrowed = {step.ref for step in self.lowered.steps[first_borrowed:]}  # The steps of the loss.
+
+    def inputs(self, values: Sequence[Any]) -> dict[Ref, Any]:
+        flat: list[Any] = []
+        for value in values:
+            dissolve(value, flat.append)
+        flat += [values[place] for place in self._kept_whole]
+        return dict(zip(self.lowered.inputs, flat, strict=True)) | {
+            each.ref: each.read() for each in self.lowered.stored
+        }
+
+
+class Runnable(Binding, abc.ABC):
+    """With `data`, any step may be split over `devices`."""
+
+    def __init__(self, request: Request, devices: tuple[torch.device, ...], *, data: bool, constraints: bool) -> None:
+        super().__init__(request, constraints=constraints)
         self.needed_until = {ref: place for place, step in enumerate(self.lowered.steps) for ref in step.reads}
         self.placer = Placer(self.lowered, devices, data=data)
         self._likeliest: dict[Hashable, int] = {}
@@ -133,15 +151,6 @@ class Binding(abc.ABC):
     @abc.abstractmethod
     def foreseen(self, arguments: Sequence[Any], conditions: Conditions) -> str:
         """The code that a call would likely run, as far as whole steps' results can be foreseen. Runs nothing."""
-
-    def inputs(self, values: Sequence[Any]) -> dict[Ref, Any]:
-        flat: list[Any] = []
-        for value in values:
-            dissolve(value, flat.append)
-        flat += [values[place] for place in self._kept_whole]
-        return dict(zip(self.lowered.inputs, flat, strict=True)) | {
-            each.ref: each.read() for each in self.lowered.stored
-        }
 
     def find_batch(self, forms: dict[Ref, Any], conditions: Conditions) -> Batch:
         """Where no input declares the batch, take the first axis that lets the most layers be split."""

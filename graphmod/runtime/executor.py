@@ -1,5 +1,6 @@
 """The one way into the runtime: it lowers a module as calls need it, and keeps what it generates."""
 
+import contextlib
 import dataclasses
 from collections.abc import Hashable
 from typing import Any
@@ -16,7 +17,7 @@ from graphmod.ir.inputs import bind_inputs, check_inputs
 from graphmod.ir.lowering import Openable
 from graphmod.ir.structure import Ref
 from graphmod.planner.plan import Plan
-from graphmod.runtime.binding import Binding, Execution, Mode, Request, dissolve
+from graphmod.runtime.binding import Execution, Mode, Request, Runnable, dissolve
 from graphmod.runtime.call import Call, Team, Trail, gather
 from graphmod.runtime.direct import Direct
 from graphmod.runtime.program import Program
@@ -47,7 +48,7 @@ class Executor(Leaf):
         self.declared = module._inputs() if isinstance(module, Openable) else None
         self.last_stages: list[Any] = []
         self._team = Team()
-        self._programs: Variants[Binding] = Variants(32)
+        self._programs: Variants[Runnable] = Variants(32)
         self.direct: Direct | None = None
 
     @property
@@ -95,7 +96,7 @@ class Executor(Leaf):
             self._programs.add(key, program)
         return program, values
 
-    def _lower(self, request: Request) -> Binding:
+    def _lower(self, request: Request) -> Runnable:
         return Program(request, self.devices, self._data, self._team)
 
     def execute(
@@ -114,6 +115,10 @@ class Executor(Leaf):
         execution = program.execute(Call(self._team, current_conditions(), trail, factor), values)
         self.last_stages = execution.stages
         return execution
+
+    def attending_backward(self) -> contextlib.AbstractContextManager[None]:
+        """Around a backward pass that graphmod starts."""
+        return contextlib.nullcontext()
 
     def results(self, execution: Execution) -> list[Any]:
         """The output and the loss: on a plan's first device, or else where the last node left them."""

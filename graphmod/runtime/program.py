@@ -13,7 +13,7 @@ from graphmod.analysis.verdict import Conditions
 from graphmod.caches import Variants
 from graphmod.ir.steps import Kind
 from graphmod.ir.structure import Ref
-from graphmod.runtime.binding import Binding, Execution, Request
+from graphmod.runtime.binding import Execution, Request, Runnable
 from graphmod.runtime.call import Call, Team
 from graphmod.runtime.guard import Surprise
 from graphmod.runtime.owners import move_weights
@@ -23,7 +23,7 @@ from graphmod.runtime.stages import Stage, StageWriter
 from graphmod.runtime.transfers import check_links
 
 
-class Program(Binding):
+class Program(Runnable):
     """Runs stage by stage. With `data` any step may be split over `devices`, and otherwise only those in tables."""
 
     def __init__(self, request: Request, devices: tuple[torch.device, ...], data: bool, team: Team) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
+from graphmod import internals
 from graphmod.devices import CPU
 
 _borrowed = threading.RLock()
@@ -21,17 +22,28 @@ MAY_DRAW = re.compile(
 )
 
 
+def draw(generator: torch.Generator | None = None) -> int:
+    with internals.no_function_modes():
+        return int(torch.randint(1 << 62, (), device=CPU, generator=generator))
+
+
+def next_draw() -> int:
+    """What `draw` would give."""
+    return draw(torch.default_generator.clone_state())
+
+
 class Seed:
     """One number from the CPU's generator, for one run of a region. It is drawn only if some shard needs it."""
 
-    def __init__(self) -> None:
-        self._value: int | None = None
+    def __init__(self, value: int | None = None) -> None:
+        self._value, self.uses = value, 0
 
     @contextlib.contextmanager
     def at(self, device: torch.device, *place: int) -> Iterator[None]:
         with _borrowed, contextlib.ExitStack() as stack:
             if self._value is None:
-                self._value = int(torch.randint(1 << 62, (), device=CPU))
+                self._value = draw()
+            self.uses += 1
             seed = hash((self._value, *place)) % (1 << 62)
             generators = [torch.default_generator]
             if device != CPU:

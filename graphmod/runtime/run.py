@@ -72,7 +72,7 @@ class Run:
         mode: Mode = _TAPPED,
         target: Any = None,
     ) -> None:
-        self._plan = executor.plan
+        self._plan, self._attending = executor.plan, executor.attending_backward
         self._module, self._trail, self._differentiated = executor.module, Trail(), False
         with torch.inference_mode(False), torch.enable_grad():
             args, kwargs = map_type(torch.Tensor, _own_leaf, executor.bind(args, kwargs))
@@ -106,7 +106,8 @@ class Run:
                 tensor.grad = None
         if pairs:
             outputs, grads = zip(*pairs, strict=True)
-            blame.backward(outputs, grads, self._trail, retain_graph=retain_graph)
+            with self._attending():
+                blame.backward(outputs, grads, self._trail, retain_graph=retain_graph)
         self._differentiated = True
         return tuple(map_leaves(_grad_of, value) for value in self._inputs)
 
@@ -146,7 +147,7 @@ class Run:
                 continue
             cut, axes = self._cut_of(ref)
             supply = iter(axes)
-            for leaf in leaves(self._execution.values[ref]):
+            for leaf in leaves(self._value_of(ref)):
                 axis = next(supply, None) if isinstance(leaf, torch.Tensor | Shards) else None
                 if isinstance(leaf, Shards):
                     columns.append([_grad_of(piece) for piece in leaf.pieces])
@@ -179,7 +180,10 @@ class Run:
         return taps[names[0]]
 
     def _held(self, node: Any) -> Any:
-        return map_type(Ref, self._execution.values.__getitem__, self._tap(node))
+        return map_type(Ref, self._value_of, self._tap(node))
+
+    def _value_of(self, ref: Ref) -> Any:
+        return self._execution.values[ref]
 
     def _cut_of(self, ref: Ref) -> tuple[Cut | None, list[Axis | None]]:
         """How an input, or a value that passed through a table untouched, is shared out.

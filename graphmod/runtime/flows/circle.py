@@ -21,6 +21,11 @@ class Circle:
     def failed(self) -> bool:
         return self.port.post.failed
 
+    def aside(self) -> "Circle":
+        """The same shards, for swaps in backward. It has no token, which would lead back to the autograd graph."""
+        self._rounds += 1
+        return Circle(Port(self.port.post), (self._key, self._rounds), self.workers, self.place)
+
     def swap(self, parts: Sequence[Any], likes: Sequence[Any] | None = None) -> list[Any]:
         """Give each shard its part, and return the part from each. Gradients go back the same way.
 

@@ -1,13 +1,12 @@
 """What all the flows of one program have in common."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from graphmod.analysis.entanglement import entangled
 from graphmod.analysis.forms import Cut
 from graphmod.ir.steps import Lowered, Step
-from graphmod.planner.schedule import Seat
 from graphmod.runtime.call import Team
 from graphmod.runtime.flows.seating import Seating
 from graphmod.runtime.protection import Protection
@@ -38,10 +37,6 @@ class Context:
     @functools.cached_property
     def entangled(self) -> list[list[Step]]:
         return entangled(self.lowered.steps)
-
-    def local(self, seat: Seat) -> Collection[int]:
-        """Those of a seat's workers that are in this process."""
-        return seat.workers if self._rank is None else {self._rank}.intersection(seat.workers)
 
     def replicas(self, cut: Cut) -> dict[int, Replicas]:
         return self._team.replicas(cut, self._rank)

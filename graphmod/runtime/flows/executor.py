@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from graphmod.planner.plan import Plan
-from graphmod.runtime.binding import Binding, Request
+from graphmod.runtime.binding import Request, Runnable
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.flows.program import FlowProgram
 
@@ -20,7 +20,7 @@ class FlowExecutor(Executor):
     def fresh(self) -> Any:
         return FlowExecutor(self.module, self.devices, self.plan)
 
-    def _lower(self, request: Request) -> Binding:
+    def _lower(self, request: Request) -> Runnable:
         if not request.mode.spread:  # Each step then runs where its weights are.
             return super()._lower(request)
         return FlowProgram(request, self.plan, self.devices, self._team)

@@ -104,7 +104,7 @@ class LocalVenue(Venue):
             assert copy is not None
             buffer.data.copy_(move(copy.detach(), buffer.device))
 
-    def summed(self, ref: Ref, loss: torch.Tensor, scale: float | None) -> torch.Tensor:
+    def summed(self, ref: Ref, loss: torch.Tensor, differentiable: bool, scale: float | None) -> torch.Tensor:
         if scale is None:
             return loss
         assert self._handover and self.port.token is not None
@@ -123,7 +123,7 @@ class LocalVenue(Venue):
             flow.threads = flow.branches and not any(map(needs_generators, flow.steps))
         self._side_by_side = flow if flow.threads and not self.call.conditions.serial else None
         if self._side_by_side:
-            self.perform(Job(flow.workers, flow.pairs, lambda: None, work))
+            self.perform(Job(flow.workers, lambda: None, work))
         else:
             work(None)
         return {ref: held[flow.makers[ref]][ref] for ref in flow.outputs}

@@ -14,7 +14,7 @@ from graphmod.analysis.verdict import Conditions, foresee
 from graphmod.caches import Variants
 from graphmod.ir.structure import Ref
 from graphmod.planner.plan import Plan
-from graphmod.runtime.binding import Binding, Execution, Request
+from graphmod.runtime.binding import Execution, Request, Runnable
 from graphmod.runtime.call import Call, Team
 from graphmod.runtime.flows.context import Context
 from graphmod.runtime.flows.layout import FlowLayout, FlowPlacer, Limits
@@ -41,7 +41,7 @@ class Flow(Leaf):
         return str(self.body)
 
 
-def _digest(layout: FlowLayout) -> int:
+def _digest(layout: FlowLayout, streams: bool = False) -> int:
     cuts = [
         (step.ref.index, each.cut.workers, each.cut.sizes, each.verdict.meets, len(each.verdict.buffers))
         for step, each in layout.region
@@ -49,10 +49,10 @@ def _digest(layout: FlowLayout) -> int:
     ]
     forms = leaves([[each.operands, each.verdict.outputs] for _, each in layout.region if each], Form)
     shapes = [(form.shape, form.dtype, form.axis) for form in forms]
-    return zlib.crc32(repr((len(layout.before), layout.stop, cuts, shapes, bool(layout.loss))).encode())
+    return zlib.crc32(repr((len(layout.before), layout.stop, cuts, shapes, bool(layout.loss), streams)).encode())
 
 
-class FlowProgram(Binding):
+class FlowProgram(Runnable):
     """The plan's seats say where steps run, so pins and data-parallel tables have nothing to add."""
 
     def __init__(self, request: Request, plan: Plan, devices: tuple[torch.device, ...], team: Team) -> None:
@@ -85,7 +85,7 @@ class FlowProgram(Binding):
         execution, start, surprises = Execution(self, venue.call, values), 0, Counter[Ref]()
         while start < len(steps):
             live = [ref for ref in values if ref == GRAPH_BATCH or self.needed_until.get(ref, -1) >= start]
-            forms = {ref: venue.forms(values[ref]) for ref in live}
+            forms = {ref: venue.forms(ref, values[ref]) for ref in live}
             flow = self._flow(start, forms, conditions, venue.home)
             if not venue.agrees(flow.digest):  # State that only one rank has can lead it to another verdict.
                 flow = self._flow(start, forms, conditions, venue.home, split=False)
@@ -152,9 +152,8 @@ class FlowProgram(Binding):
         if layout.region:
             wiring = Wiring(layout, self.context, lambda ref: home(source(ref)))
             given = {*self.lowered.inputs, *self.context.stored}
-            return Flow(
-                layout, SplitFlow(layout, wiring, given, layout.stop == len(self.lowered.steps)), _digest(layout)
-            )
+            body = SplitFlow(layout, wiring, given, layout.stop == len(self.lowered.steps))
+            return Flow(layout, body, _digest(layout, body.may_stream))
         inputs = {ref: layout.forms.get(ref) for ref in self.lowered.inputs}
         changeable = {ref for ref, forms in inputs.items() if not isinstance(forms, (Form, *LITERALS))}
         return Flow(layout, WholeFlow(layout, self.context, self.devices, changeable), _digest(layout))

@@ -47,9 +47,6 @@ class _TensorRoute:
         for link in itertools.chain(*self._to):
             self._from.setdefault(link.source, []).append(link)
 
-    def pairs(self) -> set[tuple[int, int]]:
-        return {(self.senders[link.source], self._cut.workers[link.target]) for links in self._to for link in links}
-
     def send(self, port: Port, source: int, piece: torch.Tensor) -> None:
         links, parts = self._from.get(source, []), dict[tuple[int, int], torch.Tensor]()
         if self.senders[source] == ANYWHERE:
@@ -118,10 +115,6 @@ class Route:
             if isinstance(old, Form)
         }
         self._wanted = leaves(wanted)
-
-    def pairs(self) -> set[tuple[int, int]]:
-        """Who sends to whom."""
-        return set().union(*[route.pairs() for route in self._tensors.values()])
 
     def send(self, port: Port, source: int, value: Any) -> None:
         """Send from one shard, which has just made `value`."""

@@ -111,7 +111,6 @@ class Wiring:
     def __init__(self, layout: FlowLayout, context: Context, home: Callable[[Ref], int]) -> None:
         self._layout, self._context, self._home = layout, context, home
         self.entries: list[tuple[Ref, Route]] = []
-        self.pairs: set[tuple[int, int]] = set()
         self.segments: list[SplitSegment] = []
         steps = [step for step, _ in layout.region]
         self.inputs = list(dict.fromkeys(ref for step in steps for ref in step.operands if ref not in layout.cuts))
@@ -156,9 +155,7 @@ class Wiring:
 
     def _route(self, held: Any, home: int, wanted: Any, cut: Cut) -> Route:
         self._routes += 1
-        route = Route((self._layout.stop, self._routes), held, home, wanted, cut)
-        self.pairs |= route.pairs()
-        return route
+        return Route((self._layout.stop, self._routes), held, home, wanted, cut)
 
     def _operand(self, ref: Ref, wanted: Any, cut: Cut) -> _Operand:
         layout, key = self._layout, (ref, cut, _axes(wanted))
@@ -212,7 +209,6 @@ class Wiring:
             calls.append(call := ShardCall(decision.verdict, cut, context.replicas(cut), copied))
             callee = context.specialise(call, cut)
             if (decision.verdict.meets and step is not layout.loss) or callee is not call:
-                self.pairs |= {(one, other) for one in outline.seat.workers for other in context.local(outline.seat)}
                 node = builder.function(with_reduce, builder.attribute(callee, name), worker, *given, name=name)
             else:
                 node = builder.call(callee, name, worker, *given)

@@ -13,7 +13,7 @@ from graphmod.ir.structure import Ref
 from graphmod.planner.schedule import Action, order_actions
 from graphmod.runtime import blame
 from graphmod.runtime.call import Trail
-from graphmod.runtime.exact import Counted
+from graphmod.runtime.flows.addends import Addend, add_up
 from graphmod.runtime.flows.circle import Circle
 from graphmod.runtime.flows.layout import FlowLayout
 from graphmod.runtime.flows.post import Port, new_token
@@ -35,7 +35,7 @@ class _Pass:
     streamed: bool
     updated: dict[int, tuple[torch.Tensor, SplitSegment]]  # Buffers by their ids, each with a segment that updates it.
     pieces: dict[tuple[Ref, int], Any] = field(default_factory=dict)
-    addends: dict[int, tuple[torch.Tensor, Counted | None]] = field(default_factory=dict)
+    addends: dict[int, Addend] = field(default_factory=dict)
     buffers: dict[tuple[int, int], dict[int, torch.Tensor]] = field(default_factory=dict)  # By worker and micro-batch.
 
 
@@ -48,7 +48,7 @@ class SplitFlow:
         self._workers = sorted({worker for segment in self._segments for worker in segment.workers})
         self._states = [(segment, call.state) for segment in self._segments for call in segment.calls]
         earlier = leaves([layout.forms[ref] for ref in self.inputs if ref not in given], Form)
-        self._may_stream = (
+        self.may_stream = (
             last
             and layout.loss is not None
             and layout.microbatches > 1
@@ -62,7 +62,7 @@ class SplitFlow:
         return "\n\n".join(map(str, self._segments))
 
     def run(self, venue: Venue, values: dict[Ref, Any]) -> dict[Ref, Any]:
-        streamed = self._may_stream and venue.call.factor is not None
+        streamed = self.may_stream and venue.call.factor is not None
         weights: dict[int, list[torch.Tensor]] = {worker: [] for worker in self._workers if venue.post.is_local(worker)}
         for segment in self._segments:
             if here := [worker for worker in segment.workers if worker in weights]:
@@ -82,14 +82,16 @@ class SplitFlow:
             venue.port.token = port.token
 
         def report() -> dict[int, Any]:
-            return {shard: (part.detach(), counted) for shard, (part, counted) in state.addends.items()}
+            return {shard: addend.plain() for shard, addend in state.addends.items()}
 
         work = functools.partial(self._work, state)
-        addends = venue.perform(Job(self._workers, self._wiring.pairs, prepare, work, report))
+        addends = venue.perform(Job(self._workers, prepare, work, report))
         self._commit(state)
         results = {ref: self._collect(state, ref) for ref in self.outputs}
         if loss := self.layout.loss:
-            results[loss.ref] = _add_up(state, loss.ref, addends if streamed else addends | state.addends)
+            total, scale = add_up(addends, {} if streamed else state.addends, venue.device)
+            differentiable = any(each.differentiable for each in addends.values())
+            results[loss.ref] = venue.summed(loss.ref, total, differentiable, scale if streamed else None)
         return results
 
     def _work(self, state: _Pass, only: int | None) -> None:
@@ -134,7 +136,7 @@ class SplitFlow:
         state.pieces.update({(ref, shard): results[ref] for ref in self.outputs if ref in results})
         part = results.get(self.layout.loss.ref) if self.layout.loss else None
         if part is not None:
-            state.addends[shard] = (part, worker.counted)
+            state.addends[shard] = Addend(part, worker.counted)
         if not state.streamed:
             return None
         assert trail is not None
@@ -187,15 +189,3 @@ def _backward(token: Any, part: torch.Tensor | None, factor: Any, trail: Trail) 
     # It waits for other workers, which it must not do on a thread that autograd shares between them.
     with torch.autograd.set_multithreading_enabled(False):
         blame.backward(roots, grads, trail)
-
-
-def _add_up(state: _Pass, ref: Ref, addends: dict[int, tuple[torch.Tensor, Counted | None]]) -> torch.Tensor:
-    device, parts = state.venue.device, sorted(addends.items())
-    total = torch.stack([move(part, device) for _, (part, _) in parts])
-    loss, scale = total.sum(0, dtype=torch.promote_types(total.dtype, torch.float32)), 1.0
-    if counts := [counted for _, (_, counted) in parts if counted]:
-        found = torch.stack([move(each.found, device) for each in counts]).sum()
-        loss = loss * counts[0].assumed / found
-        if state.streamed and (weight := found.item()):
-            scale = counts[0].assumed / weight
-    return state.venue.summed(ref, loss.to(total.dtype), scale if state.streamed else None)

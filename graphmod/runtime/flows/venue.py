@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,6 @@ class Job:
     """A flow, ready to run: `prepare()`, then `work(worker)` for all at once, and then `report()` for all to know."""
 
     workers: Sequence[int]
-    pairs: Collection[tuple[int, int]]  # Who may send to whom.
     prepare: Callable[[], None]
     work: Callable[[int | None], None]  # With None, it does every worker's part in turn.
     report: Callable[[], dict[Any, Any]] = field(default=dict)
@@ -43,7 +42,7 @@ class Venue(abc.ABC):
         """The worker that has a value which is not split."""
         return ANYWHERE
 
-    def forms(self, value: Any) -> Any:
+    def forms(self, ref: Ref, value: Any) -> Any:
         return forms_of(value)
 
     def template(self, value: Any) -> Any:
@@ -80,7 +79,7 @@ class Venue(abc.ABC):
         """Give each buffer the value of a worker's copy, which is None where that worker is not."""
 
     @abc.abstractmethod
-    def summed(self, ref: Ref, loss: torch.Tensor, scale: float | None) -> torch.Tensor:
+    def summed(self, ref: Ref, loss: torch.Tensor, differentiable: bool, scale: float | None) -> torch.Tensor:
         """Take the sum of the loss's addends. With a `scale`, backward has run, and its results are to be scaled."""
 
     @abc.abstractmethod

@@ -98,10 +98,14 @@ class WholeFlow:
     def __init__(
         self, layout: FlowLayout, context: Context, devices: tuple[torch.device, ...], changeable: Collection[Ref]
     ) -> None:
-        self.layout, self.changeable, self._context = layout, changeable, context
+        self.layout, self._changeable, self._context = layout, changeable, context
         steps = self.steps = layout.after
         self.makers = {step.ref: context.seats[step.ref].workers[0] for step in steps}
         self.inputs = list(dict.fromkeys(ref for step in steps for ref in step.operands if ref not in self.makers))
+        self.stored, self.lent = context.stored, context.protection.lent
+        self.readers: dict[Ref, list[int]] = {ref: [] for ref in self.inputs}  # The workers that read each.
+        for ref, worker in dict.fromkeys((ref, self.makers[step.ref]) for step in steps for ref in step.operands):
+            self.readers.get(ref, []).append(worker)
         self.outputs = [ref for ref in self.makers if context.last_read.get(ref, -1) >= layout.stop]
         seats: dict[Ref, Seat] = {}
         for step in steps:
@@ -125,7 +129,6 @@ class WholeFlow:
         )
         self.threads: bool | None = None  # Whether the workers of one process run it side by side, once that is known.
         self.workers = sorted(set(self.makers.values()))
-        self.pairs: set[tuple[int, int]] = set()
         self._last_use: dict[tuple[Ref, int], WholeSegment] = {}
         linked: set[tuple[Hashable, int]] = set()
         for index in order:
@@ -138,7 +141,6 @@ class WholeFlow:
                     linked.add((key, segment.worker))
                     made[source].sends.append((key, segment.worker))
                     segment.receives.append((key, made[source].worker))
-                    self.pairs.add((made[source].worker, segment.worker))
 
     def __str__(self) -> str:
         parts = []
@@ -177,7 +179,7 @@ class WholeFlow:
             state: list[Hashable] = [id(buffer) for module in step.modules for buffer in module.buffers()]
             if not step.is_standard():
                 inner = [each for module in step.modules for each in module.modules()]
-                state += [*inner, *set(step.operands).intersection(self.changeable)]
+                state += [*inner, *set(step.operands).intersection(self._changeable)]
                 state += [("group", groups[step])] if step in groups else []
             needs.append({latest[key] for key in state if key in latest})
             latest.update(dict.fromkeys(state, place))

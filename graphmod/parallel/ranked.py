@@ -1,0 +1,111 @@
+"""The model that `parallelize` returns in a job with one process for each device."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from graphmod.analysis.forms import Cut
+from graphmod.errors import GraphError
+from graphmod.parallel.model import ParallelModel
+from graphmod.planner.plan import Plan
+from graphmod.ranks import states
+from graphmod.ranks.executor import RankExecutor
+from graphmod.ranks.holdings import Holding
+from graphmod.ranks.loader import Loader
+from graphmod.ranks.register import Register
+from graphmod.ranks.run import RankRun
+from graphmod.ranks.world import World
+from graphmod.runtime.executor import Executor
+from graphmod.runtime.run import Run
+
+_SPARE = "<none>"
+
+
+class RankedModel(ParallelModel):
+    """Its parameters, buffers and `state_dict` are this rank's own. All ranks must make the same calls of it.
+
+    `first` are the workers that read the graph's first input.
+    """
+
+    _world: World
+    _holdings: list[Holding]
+    _register: Register
+    _spare: nn.Parameter | None
+    _first: tuple[int, ...]
+
+    def __init__(
+        self, module: nn.Module, plan: Plan, world: World, holdings: list[Holding], first: tuple[int, ...]
+    ) -> None:
+        super().__init__(module, plan)
+        # An optimizer refuses an empty list, and a `GradScaler` must see an overflow on every rank.
+        trains = any(each.own.requires_grad and each.own.numel() and world.rank in each.ranks for each in holdings)
+        spare = None if trains else nn.Parameter(torch.zeros(1, device=world.device))
+        register = Register(module, holdings, world)
+        vars(self).update(_world=world, _holdings=holdings, _register=register, _spare=spare, _first=first)
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        return self._call_executor(inputs, named)
+
+    def run(self, /, *inputs: Any, **named: Any) -> Run:
+        executor = self._own_executor()
+        assert isinstance(executor, RankExecutor)
+        return RankRun(executor, inputs, named)
+
+    def loader(self, dataset: Any, batch_size: int = 1, **options: Any) -> Loader:
+        return Loader(dataset, batch_size, self._world, self._cut, **options)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        yield from self._own(self.module.named_parameters(prefix, recurse, remove_duplicate))
+        if self._spare is not None and recurse:
+            yield (f"{prefix}.{_SPARE}" if prefix else _SPARE), self._spare
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Any]]:
+        return self._own(self.module.named_buffers(prefix, recurse, remove_duplicate))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._register.refresh()
+        return states.own_state_dict(self.module, self._holdings, self._world, *args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._register.refresh()
+        return states.load_state_dict(self.module, self._holdings, self._world, *args, **kwargs)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Casts work as usual. The plan decides on the device."""
+        self._register.cast(fn)
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise GraphError(
+            "a model that is spread over ranks cannot be copied or pickled, as this rank has only its share.\n"
+            "  Use gather_state_dict(model) for the weights, or save_checkpoint."
+        )
+
+    def _own(self, named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        self._register.refresh()
+        for name, tensor in named:
+            if (holding := self._register.find(tensor)) is None:
+                yield name, tensor
+            elif self._world.rank in holding.ranks:
+                yield name, holding.own
+
+    def _norms(self, norm_type: float) -> list[torch.Tensor]:
+        """Of all ranks' gradients, with each counted once."""
+        repeated = {id(each.own) for each in self._holdings if each.dim is None and each.ranks[0] != self._world.rank}
+        own = [each for each in self.parameters() if id(each) not in repeated and each is not self._spare]
+        norms = [norm.cpu() for norm in self._norms_of(own, norm_type)]
+        return [norm.to(self._world.device) for each in self._world.all_gather_object(norms) for norm in each]
+
+    def _cut(self, rows: int) -> Cut:
+        widest = max((len(node.workers) for node in self.plan.nodes), default=1)
+        microbatches = min(self.plan.microbatches, max(1, rows // widest))
+        return Cut.over(rows, self._first, self._own_executor().devices, microbatches)
+
+    def _new_executor(self) -> Executor:
+        return RankExecutor(self.module, self.plan, self._register, self._spare)

@@ -1,0 +1,68 @@
+"""Looking up who holds a tensor that a module has, and keeping that right while users and modules replace tensors."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from graphmod.errors import PlanError
+from graphmod.ranks.holdings import Holding
+from graphmod.ranks.slots import find_slots
+from graphmod.ranks.world import World
+from graphmod.tables import leaves
+
+
+class Register:
+    """All ranks make it together. A tensor that it does not know, such as the loss's weight, is held by all."""
+
+    def __init__(self, module: nn.Module, holdings: Sequence[Holding], world: World) -> None:
+        self.world, self.holdings = world, holdings
+        slots = {id(each.tensor): each for each in find_slots(module)}
+        self.slots = [slots[id(holding.seen)] for holding in holdings]
+        self._trained = [holding.seen.requires_grad for holding in holdings]
+        self._numbers: dict[int, int] = {}
+        for ranks in dict.fromkeys([world.ranks, *[each.ranks for each in holdings if each.dim is None]]):
+            if len(ranks) > 1:
+                world.group(ranks, "sums")
+        self.refresh()
+
+    def refresh(self) -> None:
+        for number, (holding, slots) in enumerate(zip(self.holdings, self.slots, strict=True)):
+            if (tensor := slots.get()) is not holding.seen and tensor is not None:
+                if self.is_sliced(holding):
+                    raise PlanError(
+                        f"{holding.names[0]!r} is sliced across ranks, and was replaced by another tensor.\n"
+                        "  Use model.load_state_dict, or replace it before parallelize."
+                    )
+                holding.seen = tensor
+                holding.own = tensor if self.world.rank in holding.ranks else holding.own
+            if holding.own is not holding.seen and isinstance(
+                holding.own, nn.Parameter
+            ):  # Either may have been frozen.
+                changed = holding.own if holding.own.requires_grad != self._trained[number] else holding.seen
+                holding.own.requires_grad = holding.seen.requires_grad = self._trained[number] = changed.requires_grad
+        self._numbers = {id(holding.seen): number for number, holding in enumerate(self.holdings)}
+
+    def cast(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Convert every tensor as `Module.to` would, but leave it on this rank's device."""
+        self.refresh()
+        for holding in self.holdings:
+            for tensor in leaves([holding.own.grad, holding.own], torch.Tensor):
+                tensor.data = function(tensor.detach()).to(self.world.device)
+            if holding.seen is not holding.own:
+                holding.seen.data = holding.seen.detach().to(holding.own.dtype)
+
+    def number(self, tensor: torch.Tensor) -> int | None:
+        return self._numbers.get(id(tensor))
+
+    def find(self, tensor: torch.Tensor) -> Holding | None:
+        number = self._numbers.get(id(tensor))
+        return None if number is None else self.holdings[number]
+
+    @staticmethod
+    def is_sliced(holding: Holding | None) -> bool:
+        return holding is not None and holding.dim is not None and len(holding.ranks) > 1
+
+    def is_whole_at(self, tensor: torch.Tensor, rank: int) -> bool:
+        holding = self.find(tensor)
+        return holding is None or (rank in holding.ranks and not self.is_sliced(holding))

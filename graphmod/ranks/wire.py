@@ -1,0 +1,149 @@
+"""Messages between ranks, on `torch.distributed`'s point-to-point calls.
+
+A message is a header, which says what follows, and then its tensors. Between two ranks messages arrive in the order
+in which they were sent. Sending never waits. Headers go through the host, so reading one does not wait for a GPU.
+"""
+
+import collections
+import pickle
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from graphmod.analysis.forms import is_dense, memory_order
+from graphmod.devices import CPU
+from graphmod.ranks.packing import dumps
+from graphmod.ranks.world import World
+from graphmod.runtime.flows.post import Parcel
+
+_ROOM = 512  # Bytes in a header. One that needs more is followed by the rest.
+_LENGTH = 8
+
+
+class _Dense(NamedTuple):
+    """A tensor that follows the header, with its dimensions in the order of its memory."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...] | None
+    on_host: bool
+
+
+def _bytes(data: bytes | bytearray) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _framed(data: bytes) -> torch.Tensor:
+    return _bytes((len(data).to_bytes(_LENGTH, "little") + data[: _ROOM - _LENGTH]).ljust(_ROOM, b"\0"))
+
+
+def _unframed(frame: bytes) -> tuple[bytes, int]:
+    """What is in the frame, and how many bytes did not fit."""
+    size = int.from_bytes(frame[:_LENGTH], "little")
+    return frame[_LENGTH : _LENGTH + size], max(0, size - (_ROOM - _LENGTH))
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Every backend can send bytes."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _room(*size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=CPU)
+
+
+class Wire:
+    """One for each job. All ranks make it together."""
+
+    def __init__(self, world: World) -> None:
+        self.rank, self.size, self._device, self.rehearsal = world.rank, world.size, world.device, world.rehearsal
+        self._host = world.group(world.ranks, "control of calls")
+        # NCCL runs one group's sends and receives in turn, so each direction needs a group, or both could wait.
+        ways = ("up", "down") if world.device != CPU else ()
+        self._ways = [world.group(world.ranks, way) for way in ways]
+        self._sent, self._received = collections.Counter[int](), collections.Counter[int]()
+        self._pending: dict[int, collections.deque[tuple[int, Any, torch.Tensor]]] = {}
+        self.unfinished: Any = None  # The session of a backward pass that has begun, and not ended.
+
+    def send(self, receiver: int, key: str | None, parcel: Parcel) -> None:
+        """With no key, it says that this rank has given up."""
+        if self.rehearsal:
+            return
+        forms: list[Any] = []
+        bodies: list[torch.Tensor] = []
+        for tensor in parcel.tensors:
+            if tensor is None or not is_dense(tensor):
+                forms.append(None if tensor is None else (tensor.detach().to(CPU), tensor.device == CPU))
+                continue
+            order, on_host = memory_order(tensor), tensor.device == CPU
+            body = tensor.detach().resolve_conj().resolve_neg().to(CPU if on_host else self._device)
+            bodies.append(body := (body.permute(order) if order else body).contiguous())
+            forms.append(_Dense(tuple(body.shape), body.dtype, order, on_host))
+        header = dumps((key, self._received[receiver], parcel.wrapping, forms, list(parcel.differentiable)))
+        rest = [_bytes(header[_ROOM - _LENGTH :])] if len(header) > _ROOM - _LENGTH else []
+        self._sent[receiver] += 1
+        pending = self._pending.setdefault(receiver, collections.deque())
+        for body in [_framed(header), *rest, *[_flat(body) for body in bodies if body.numel()]]:
+            pending.append(
+                (self._sent[receiver], dist.isend(body, receiver, self._group(body, self.rank, receiver)), body)
+            )
+
+    def receive(self, sender: int) -> tuple[str | None, Parcel]:
+        header, missing = _unframed(self._into(_room(_ROOM), sender).numpy().tobytes())
+        if missing:
+            header += self._into(_room(missing), sender).numpy().tobytes()
+        key, arrived, wrapping, forms, differentiable = pickle.loads(header)
+        tensors = [None if form is None else self._tensor(form, sender) for form in forms]
+        self._received[sender] += 1
+        self._release(sender, arrived)
+        return key, Parcel(wrapping, tensors, differentiable)
+
+    def settle(self) -> None:
+        """Wait until all that was sent has been received."""
+        for receiver in self._pending:
+            self._release(receiver, self._sent[receiver])
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value. A small one takes a single round."""
+        if self.rehearsal:
+            return [value] * self.size
+        frames = _room(self.size, _ROOM)
+        dist.all_gather(list(frames), _framed(data := dumps(value)), self._host)
+        found = [_unframed(frame.tobytes()) for frame in frames.numpy()]
+        if any(missing for _, missing in found):
+            dist.all_gather_object(whole := [data] * self.size, data, self._host)
+            return list(map(pickle.loads, whole))
+        return [pickle.loads(each) for each, _ in found]
+
+    def _group(self, tensor: torch.Tensor, sender: int, receiver: int) -> Any:
+        return self._host if tensor.device == CPU else self._ways[sender > receiver]
+
+    def _into(self, room: torch.Tensor, sender: int) -> torch.Tensor:
+        if room.numel():
+            dist.recv(_flat(room), sender, self._group(room, sender, self.rank))
+        return room
+
+    def _tensor(self, form: Any, sender: int) -> torch.Tensor:
+        if not isinstance(form, _Dense):
+            return form[0] if form[1] else form[0].to(self._device)
+        body = self._into(
+            torch.empty(form.shape, dtype=form.dtype, device=CPU if form.on_host else self._device), sender
+        )
+        return body.permute([form.order.index(dim) for dim in range(body.dim())]) if form.order else body
+
+    def _release(self, receiver: int, arrived: int) -> None:
+        """Each header says how many messages its sender has read, whose tensors need be kept no longer."""
+        pending = self._pending.get(receiver, collections.deque())
+        while pending and pending[0][0] <= arrived:
+            pending.popleft()[1].wait()
+
+
+_wires: weakref.WeakKeyDictionary[World, Wire] = weakref.WeakKeyDictionary()
+
+
+def wire_of(world: World) -> Wire:
+    if world not in _wires:
+        _wires[world] = Wire(world)
+    return _wires[world]

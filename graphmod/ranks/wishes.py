@@ -1,0 +1,42 @@
+"""From the seats of a program's steps to the ranks that are to hold each weight."""
+
+import torch
+from torch import nn
+
+from graphmod.analysis.verdict import held_tensors
+from graphmod.ir.steps import Lowered
+from graphmod.ir.structure import Ref
+from graphmod.ranks.placing import Place
+from graphmod.ranks.sliced import sliced_dims
+from graphmod.ranks.slots import find_slots
+from graphmod.runtime.flows.seating import Seating
+from graphmod.tables import leaves
+
+
+def wanted_places(module: nn.Module, lowered: Lowered, seating: Seating) -> dict[str, Place]:
+    """Every rank that uses a weight holds it. It is sliced only if all of its uses would slice it alike."""
+    stored = {each.ref: each.read() for each in lowered.stored}
+    wishes: dict[int, set[Place]] = {}
+    for step in lowered.steps:
+        workers, sharding = seating.seats[step.ref].workers, seating.shardings.get(step.ref)
+        dims = {id(getattr(step.target, name)): dim for name, dim in (sliced_dims(step, sharding) or {}).items()}
+        for tensor in held_tensors(step.modules):
+            dim = dims.get(id(tensor), 0) if sharding and isinstance(tensor, nn.Parameter) else None
+            fits = (
+                dim is not None
+                and tensor.layout is torch.strided
+                and tensor.dim()
+                and tensor.shape[dim] >= len(workers)
+            )
+            wishes.setdefault(id(tensor), set()).add((workers, dim if fits and len(workers) > 1 else None))
+        for ref in stored.keys() & step.operands:
+            wishes.setdefault(id(stored[ref]), set()).add((workers, None))
+    for ref in stored.keys() & leaves(lowered.outputs, Ref):
+        wishes.pop(id(stored[ref]), None)  # All ranks return it.
+
+    def merged(places: set[Place]) -> Place:
+        return (
+            places.pop() if len(places) == 1 else (tuple(sorted({rank for ranks, _ in places for rank in ranks})), None)
+        )
+
+    return {each.names[0]: merged(wishes[id(each.tensor)]) for each in find_slots(module) if id(each.tensor) in wishes}

@@ -1,0 +1,26 @@
+"""Random graphs, batches and seats on real ranks, against plain PyTorch."""
+
+import torch.distributed as dist
+from hypothesis import event, given
+
+from tests.ranks.checks import assert_same_share
+from tests.ranks.support import on_ranks
+from tests.recipes import check, examples, recipes
+
+SHARDINGS = [None, None, None, "columns", "rows", "gathered"]
+
+
+def compare(model, modules, twins, tolerance):
+    pairs = {module: twin for module, twin in zip(modules, twins, strict=True) if module is not None}
+    for module, twin in pairs.items():
+        assert_same_share(model, twin, tolerance, within=module)
+
+
+def on_a_rank(recipe):
+    return check(recipe, ["cpu"] * dist.get_world_size(), compare)
+
+
+@examples(100)
+@given(recipe=recipes([2, 3], ["seats"] * 4 + ["data", "model", "pipeline", "auto"], SHARDINGS))
+def test_ranks_compute_what_one_device_does(recipe):
+    event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
