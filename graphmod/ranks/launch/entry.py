@@ -31,7 +31,7 @@ def launch(function: Callable[..., Result], /, *args: Any, devices: Devices = "a
         raise PlanError("launch needs torch.distributed, which this build of PyTorch lacks.")
     found = find_devices(devices, "launch")
     if dist.is_initialized():
-        return joining.share(function(*args))
+        return joining.run_in_group(function, args)
     if joining.was_started_as_a_rank():
         return joining.run(function, args, found)
     return local.run(function, args, found)

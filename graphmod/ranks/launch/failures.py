@@ -15,6 +15,9 @@ import torch.distributed as dist
 
 from graphmod.ranks.launch import parcels
 
+# The seconds for which a rank that has returned stays connected, so that the others can read what it sent last. To
+# stay for good would hang a rank that expects more of it.
+LINGER = 2.0
 _LOST_PEER = re.compile(r"gloo.transport|Connection (closed|reset) by|connectFullMesh|remote process exited")
 
 
@@ -31,6 +34,10 @@ def is_echo(error: BaseException) -> bool:
     return isinstance(error, dist.DistNetworkError) or (
         isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
     )
+
+
+def returned_early(who: str) -> str:
+    return f"The function had already returned on {who}. All ranks must make the same calls of a model."
 
 
 def death(title: str, code: int) -> str:

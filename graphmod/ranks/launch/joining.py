@@ -1,5 +1,6 @@
 """Running as one of the ranks that `torchrun`, or a scheduler that sets the same variables, has started."""
 
+import gc
 import os
 import secrets
 import sys
@@ -26,18 +27,30 @@ def was_started_as_a_rank() -> bool:
     return all(os.environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
 
 
-def share(result: Any) -> Any:
+def _share(result: Any, rank: int, broadcast: Callable[[Any], Any]) -> Any:
     """Rank 0's value, on every rank. All of them ran the same script, so they know its definitions by name."""
-    world = current_world()
-    if world is None or world.size == 1 or world.rehearsal:
-        return result
     known = sorted(vars(sys.modules["__main__"]).items())
     named = {name: each for name, each in known if callable(each) and getattr(each, "__qualname__", None) == name}
-    if world.rank == 0:
-        world.broadcast_object((list(named), parcels.pack_reply(result, list(named.values()))))
+    if rank == 0:
+        broadcast((list(named), parcels.pack_reply(result, list(named.values()))))
         return result
-    names, data = world.broadcast_object(None)
+    names, data = broadcast(None)
     return parcels.unpack_reply(data, [named.get(name) for name in names])
+
+
+def run_in_group(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Where the process group is somebody else's, so is the watch over it."""
+    world, result = current_world(), function(*args)
+    assert world
+    return result if world.size == 1 or world.rehearsal else _share(result, world.rank, world.broadcast_object)
+
+
+def _leave() -> None:
+    """Close this rank's connections, so that a rank which still waits on one gets an error."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    current_world()  # It forgets the groups.
+    gc.collect()
 
 
 def _local_devices(devices: tuple[torch.device, ...]) -> tuple[torch.device, ...]:
@@ -83,17 +96,14 @@ def run(function: Callable[..., Any], args: tuple[Any, ...], devices: tuple[torc
     enter_group(backend, store, rank, size, device)
     watch = Watch(store, rank, size, rank_title(rank, size, device))
     try:
-        share(RandomState.capture()).begin()
+        watch.broadcast(RandomState.capture()).begin()
         result = function(*args)
-        watch.await_the_others()
-        result = share(result)
+        watch.await_the_others(_leave)
+        return result if size == 1 else _share(result, rank, watch.broadcast)
     except BaseException as error:
         watch.report(error)
-        watch.close()
-        if device == CPU and dist.is_initialized():  # NCCL would wait for collectives that can no longer finish.
-            dist.destroy_process_group()
         raise
-    watch.close()
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    return result
+    finally:
+        watch.close()
+        if device == CPU:  # After a failure, NCCL would wait for collectives that can no longer finish.
+            _leave()

@@ -19,7 +19,7 @@ import torch
 from graphmod.errors import PlanError
 from graphmod.ranks.launch import parcels
 from graphmod.ranks.launch.backends import choose_backend
-from graphmod.ranks.launch.failures import Failure, death
+from graphmod.ranks.launch.failures import Failure, death, returned_early
 from graphmod.ranks.launch.job import GRACE, Job
 from graphmod.ranks.launch.settings import Settings
 
@@ -83,9 +83,7 @@ def _error(job: Job, cause: Failure | str, definitions: list[Any]) -> BaseExcept
     error = cause.error(definitions)
     returned = [rank for rank in range(len(job.devices)) if job.has(f"returned-{rank}")]
     if cause.echo and returned:
-        error.add_note(
-            f"The function had already returned on rank {returned[0]}. All ranks must make the same calls of a model."
-        )
+        error.add_note(returned_early(f"rank {returned[0]}"))
     return error
 
 

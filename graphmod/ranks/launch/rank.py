@@ -16,11 +16,9 @@ import torch.distributed as dist
 
 from graphmod.ranks.launch import parcels
 from graphmod.ranks.launch.backends import enter_group
-from graphmod.ranks.launch.failures import Failure
+from graphmod.ranks.launch.failures import LINGER, Failure
 from graphmod.ranks.launch.job import Job
 from graphmod.ranks.launch.settings import RandomState
-
-_LINGER = 2.0
 
 
 def abandon(job: Job) -> None:
@@ -37,8 +35,7 @@ def _outlive_nobody(job: Job) -> None:
 
 
 def _linger(job: Job) -> None:
-    """Let the others read what this rank sent last. To wait for good would hang a rank that expects more of it."""
-    end = time.monotonic() + _LINGER
+    end = time.monotonic() + LINGER
     while time.monotonic() < end and not all(job.has(f"returned-{rank}") for rank in range(len(job.devices))):
         time.sleep(0.005)
 

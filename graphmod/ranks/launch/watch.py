@@ -6,18 +6,21 @@ and a busy rank is never taken for dead. The first cause goes into the job's sto
 
 import contextlib
 import datetime
+import math
 import os
+import pickle
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from graphmod.devices import CPU
-from graphmod.ranks.launch.failures import is_echo
+from graphmod.ranks.launch.failures import LINGER, is_echo, returned_early
 
 _POLL = 0.5
 _GRACE = 2.0  # The seconds that a rank has to fail by itself, with a traceback, once another has.
@@ -51,6 +54,8 @@ class Watch:
             with contextlib.suppress(RuntimeError):  # The machine that keeps the store may have gone, too.
                 cause = self._store.compare_set("cause", "", cause).decode()
             self._cause = cause
+            # At once, since torchrun may stop this process before it has printed a traceback.
+            print(f"graphmod: {self._title} stops. The first cause: {cause}", file=sys.stderr, flush=True)
         self._failed.set()
         return self._cause
 
@@ -73,29 +78,40 @@ class Watch:
                 raise RuntimeError(f"{self._title} stops. The first cause: {self._cause}")
             except RuntimeError as error:
                 _record(error)
-                print(f"graphmod: {error}", file=sys.stderr, flush=True)
                 sys.stdout.flush()
             finally:
                 os._exit(1)
 
-    def await_the_others(self) -> None:
-        """Without a time limit, since rank 0 may have much to do by itself."""
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value. This needs none of the job's other connections."""
+        content = bytearray(b"" if self._rank else pickle.dumps(value))
+        self._ring.broadcast(length := torch.tensor([len(content)], device=CPU), 0).wait()
+        content = content or bytearray(int(length))
+        self._ring.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0).wait()
+        return pickle.loads(content)
+
+    def await_the_others(self, leave: Callable[[], None]) -> None:
+        """Call `leave` once they have read what this rank sent, and wait on: rank 0 may have much to do by itself."""
         self._store.add("returned", 1)
-        while self._store.add("returned", 0) < self._size:
-            if self._failed.wait(0.02):
+        self._await(LINGER)
+        leave()
+        self._await(math.inf)
+
+    def _await(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while self._store.add("returned", 0) < self._size and time.monotonic() < end:
+            if self._failed.wait(0.05):
                 raise RuntimeError("another rank has failed.")
 
     def report(self, error: BaseException) -> None:
         """Tell the others of this rank's error, or add to it what they have told."""
-        if is_echo(error):
-            self._failed.wait(2 * _POLL)
+        if is_echo(error) and not self._failed.wait(2 * _POLL):
+            with contextlib.suppress(RuntimeError):
+                if self._store.add("returned", 0):
+                    error.add_note(returned_early("another rank"))
         own = f"{self._title} raised {''.join(traceback.format_exception_only(error)).rstrip()}"
         first = self._first(own)
-        error.add_note(f"on {self._title}")
-        if first != own:
-            error.add_note(f"The first cause: {first}")
-        else:
-            print(f"graphmod: {own}", file=sys.stderr, flush=True)  # torchrun may stop it before the traceback.
+        error.add_note(f"on {self._title}" + (f". The first cause: {first}" if first != own else ""))
         _record(error)
 
     def close(self) -> None:
