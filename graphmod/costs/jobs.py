@@ -114,6 +114,7 @@ class _Assembly:
             needs_grad=needs_grad,
             saves=frozenset(place for place in saves if place is not None),
             alias=alias,
+            overwrites=alias is not None and bool(trace and trace.forward.operations),
             seat=self._seats[constraint],
             pinned=bool(step.pin),
             group=self._firsts.setdefault(self._groups[name], index),

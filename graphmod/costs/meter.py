@@ -13,6 +13,8 @@ from graphmod.tables import Leaf, leaves, map_type
 
 # These touch as much of their first operand as they return or are given, however large it is.
 _SPARSE_READS = frozenset({"embedding", "index_select", "index", "gather", "nll_loss_forward"})
+# These reduce in place, so that one number keeps the memory of all the elements.
+_UNREDUCED = frozenset({"mse_loss", "smooth_l1_loss"})
 _ONLY_ALLOCATE = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 
 
@@ -94,9 +96,10 @@ class Meter(internals.TorchDispatchMode):
         fresh = [each for each in leaves(result, torch.Tensor) if internals.storage_id(each) not in known]
         if func.is_view:
             return
+        least = args[0].nbytes if func.overloadpacket.__name__ in _UNREDUCED else 0
         for tensor in fresh:
             if (key := internals.storage_id(tensor)) not in self.live:
-                self.live[key] = tensor.untyped_storage().nbytes()
+                self.live[key] = max(tensor.untyped_storage().nbytes(), least)
                 self.held += self.live[key]
                 weakref.finalize(tensor.untyped_storage(), self._free, key).atexit = False
         self.peak = max(self.peak, self.held)

@@ -8,40 +8,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphmod.analysis.verdict import Conditions
 from graphmod.costs import clusters
 from graphmod.costs.measuring import Measurements
 from graphmod.costs.prices import Estimates
 from graphmod.devices import Devices
 from graphmod.errors import PlanError
 from graphmod.parallel.costing import Costing
-from graphmod.parallel.examples import bind_example
 from graphmod.parallel.fingerprints import check_plan, fingerprint
 from graphmod.parallel.options import Options
 from graphmod.planner.decision import decide
 from graphmod.planner.hardware import Cluster, Hardware
 from graphmod.planner.plan import Plan
 from graphmod.ranks.world import World, current_world
-from graphmod.runtime.binding import Mode
-from graphmod.runtime.executor import Executor
-from graphmod.runtime.placement import Layout
-from graphmod.runtime.program import Program
 
-__all__ = ["check_plan", "plan", "survey"]
-
-
-def _example(executor: Executor, example: Any, keywords: dict[str, Any]) -> Any:
-    return bind_example(executor, example, keywords, len(executor.devices))
-
-
-def survey(
-    executor: Executor, example: Any, keywords: dict[str, Any] | None, loss: Any, target: Any, *, grad: bool
-) -> tuple[Program, list[Layout]]:
-    """The program for an example, and its stages as far as they can be foreseen."""
-    bound = bind_example(executor, example, keywords or {}, len(executor.devices))
-    args, kwargs = bound or ((None,) * len(executor.declared or [None]), {})
-    program, values = executor.program(args, kwargs, Mode(loss=None if target is None else loss), target)
-    return program, program.survey(values, Conditions(grad=grad)) if bound else []
+__all__ = ["check_plan", "plan"]
 
 
 def plan(

@@ -70,6 +70,7 @@ class Task:
     needs_grad: bool = False
     saves: frozenset[int] = frozenset()  # The values that it keeps for backward: operands, or its own.
     alias: int | None = None  # The operand whose memory its result shares.
+    overwrites: bool = False  # It works in place on that operand.
     seat: Workers | None = None  # Where the user has put it.
     pinned: bool = False
     group: int = 0  # Tasks of one group have one seat.

@@ -31,6 +31,7 @@ class Stretch:
     recomputed: bool
     tasks: list[int]
     costs: list[Cost]
+    streamed: bool = False
     needs: set["Stretch"] = field(default_factory=set)
     arrivals: list[Arrival] = field(default_factory=list)
 
@@ -100,6 +101,7 @@ class Route:
             self._follow_weights()
         # The example may have too few rows for all the workers that a later batch can use.
         self.seats = [seat[: max(1, task.rows)] for task, seat in zip(job.tasks, self.offered, strict=True)]
+        self._widest = max(map(len, self.offered), default=1)
         self.stretches: list[Stretch] = []
         self.homes: dict[int, Stretch] = {}
         self.passes = self._order()
@@ -138,7 +140,7 @@ class Route:
     def _manner(self, index: int) -> tuple[bool, int]:
         """Whether a task is split, and into how many micro-batches."""
         task, workers = self.job.tasks[index], len(self.seats[index])
-        batches = max(1, min(self.candidate.microbatches, task.rows // workers))
+        batches = max(1, min(self.candidate.microbatches, task.rows // self._widest))
         if task.reason or (task.meets and not (task.is_loss and self.job.streams)):
             batches = 1
         return workers * batches > 1, batches
@@ -155,6 +157,8 @@ class Route:
             segments = form_segments(seats, needs, eager=self.scheduled and not split)
             made = [self._stretch(each.seat, [run[at] for at in each.steps], flow, batches) for each in segments]
             streamed = job.streams and batches > 1 and run[-1] == job.nodes[-1] and not gradients_earlier
+            for stretch in made:
+                stretch.streamed = streamed
             actions = order_actions(segments, batches, streamed=streamed)
             passes = [Pass(each.backward, made[each.segment], each.microbatch) for each in actions]
             middle = len(passes) if streamed else len(passes) // 2
@@ -181,21 +185,22 @@ class Route:
                     if source:
                         stretch.needs.add(source)
                     key = (value, stretch.workers, stretch.microbatches)
-                    if key not in sent and not self._is_there(value, stretch):
+                    if key not in sent and self.is_copied(value, stretch):
                         sent.add(key)
                         task = self.job.tasks[value]
                         copies = len(stretch.workers) * stretch.microbatches if task.copied else 1
                         stretch.arrivals.append(Arrival(value, index, task.whole.output * copies))
 
-    def _is_there(self, value: int, stretch: Stretch) -> bool:
+    def is_copied(self, value: int, stretch: Stretch) -> bool:
+        """Whether a stretch reads a value from elsewhere, or put together from pieces, and not as it lies."""
         task, pool = self.job.tasks[value], self.cluster.pool
         if task.given:
             there = task.home is not None and all(pool(each) == pool(task.home) for each in stretch.workers)
-            return self.cluster.ranks or there
+            return not self.cluster.ranks and not there
         source = self.homes[value]
         if source.microbatches > stretch.microbatches or len(source.workers) != len(stretch.workers):
-            return False
-        return source.workers == stretch.workers or list(map(pool, source.workers)) == list(map(pool, stretch.workers))
+            return True
+        return source.workers != stretch.workers and list(map(pool, source.workers)) != list(map(pool, stretch.workers))
 
     def _holders(self, weight: int) -> Workers:
         """The workers that compute with a weight."""

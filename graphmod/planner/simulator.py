@@ -9,7 +9,7 @@ from graphmod.planner.memory import Usage, memory_use
 from graphmod.planner.route import Route
 from graphmod.planner.timing import Timing, time_step
 
-MARGIN = 1.08
+MARGIN = 1.1
 """When tensors are freed depends on the timing of threads, so a plan fits only if this many times its peak would."""
 
 

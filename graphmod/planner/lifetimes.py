@@ -1,0 +1,184 @@
+"""What one pass over one micro-batch does to a worker's memory, found by following each value from birth to last use."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphmod.planner.route import Route, Stretch, shard_rows
+
+
+class Change(NamedTuple):
+    """In bytes, from the start of the pass. `marks` has for each task the peak during its turn, and the level after."""
+
+    net: float
+    rise: float
+    marks: tuple[tuple[int, float, float], ...] = ()
+
+
+@dataclass
+class Tally:
+    held: float = 0.0
+    rise: float = 0.0
+    marks: list[tuple[int, float, float]] = field(default_factory=list)
+
+    def touch(self, temporary: float) -> float:
+        self.rise = max(self.rise, self.held + temporary)
+        return self.held + temporary
+
+
+def takes_turns(route: Route, weight: int) -> bool:
+    """Whether each copy of a weight is freed as its gradient is made, so that the two count as one."""
+    stretches = [route.homes[index] for index in route.job.users[weight]]
+    once = all(each.microbatches == 1 for each in stretches)
+    return once and not route.cluster.ranks and len(route.holders[weight]) > 1
+
+
+class Lifetimes:
+    """`handed` are the bytes that stay after forward only until a later stretch has read them, by that stretch."""
+
+    def __init__(self, route: Route, stretch: Stretch, turns: set[int]) -> None:
+        self._route, self._job, self._stretch, self._turns = route, route.job, stretch, turns
+        self._sizes = {each.value: self._size(each.value) for each in stretch.arrivals}
+        self._arrived = dict(self._sizes)
+        self._roots: dict[int, int] = {}
+        self._first_saver: dict[int, int] = {}
+        self._last_reader: dict[int, int] = {}
+        for index, cost in zip(stretch.tasks, stretch.costs, strict=True):
+            task = route.job.tasks[index]
+            copies = self._works_on_copy(index)
+            self._sizes[index] = cost.output if copies else cost.fresh
+            if task.alias is not None and not copies:
+                self._roots[index] = self._root(task.alias)
+            for value in self._saved_by(index):
+                self._first_saver.setdefault(self._root(value), index)
+            self._last_reader.update(dict.fromkeys(map(self._root, (*task.reads, index)), index))
+        self._leaving = [index for index in stretch.tasks if self._readers(index) or index in route.job.outputs]
+        self._lent: set[int] = set()  # Others keep these for backward, and are done with them before this stretch is.
+        self._returned: set[int] = set()  # These last as long as the step.
+        self._waiting: dict[int, Stretch] = {}
+        for index in self._leaving:
+            self._follow(index)
+        self.handed = [
+            (reader, self._sizes.get(root, 0)) for root, reader in self._waiting.items() if self._passes(root)
+        ]
+
+    def _root(self, value: int) -> int:
+        return self._roots.get(value, value)
+
+    def _works_on_copy(self, index: int) -> bool:
+        """A node may overwrite only what was made beside it."""
+        task, home = self._job.tasks[index], self._route.homes[index]
+        apart = task.overwrites and task.alias is not None and self._route.homes.get(task.alias) is not home
+        return apart and (home.recomputed or len(home.workers) * home.microbatches > 1)
+
+    def _saved_by(self, index: int) -> frozenset[int]:
+        task = self._job.tasks[index]
+        return task.saves - {task.alias} if self._works_on_copy(index) else task.saves
+
+    def _size(self, value: int) -> float:
+        task = self._job.tasks[value]
+        return task.curve.at(shard_rows(task, len(self._stretch.workers), self._stretch.microbatches)).output
+
+    def _readers(self, value: int) -> list[int]:
+        return [reader for reader in self._job.readers[value] if self._route.homes[reader] is not self._stretch]
+
+    def _follow(self, value: int) -> None:
+        """Find out what becomes of a value that later stretches read."""
+        route, root = self._route, self._root(value)
+        if value in self._job.outputs and (self._stretch.workers == (0,) or self._job.tasks[value].is_loss):
+            self._returned.add(root)
+        for reader in self._readers(value):
+            task, home = self._job.tasks[reader], route.homes[reader]
+            holds = value in self._saved_by(reader) or (task.alias == value and not self._works_on_copy(reader))
+            if not route.is_copied(value, home) and (holds or home.recomputed):
+                self._lent.add(root)
+            elif home.flow != self._stretch.flow or not route.is_copied(value, home):
+                self._waiting[root] = max(home, self._waiting.get(root, home), key=lambda each: each.tasks[0])
+
+    def _passes(self, root: int) -> bool:
+        return root not in self._lent | self._returned and not self._is_saved(root, saving=self._saves)
+
+    @property
+    def _saves(self) -> bool:
+        return self._job.training and not self._stretch.recomputed
+
+    def _is_saved(self, root: int, *, saving: bool) -> bool:
+        return (saving and root in self._first_saver) or (self._stretch.recomputed and root in self._arrived)
+
+    def _joined(self) -> float:
+        """The pieces of a value that comes from more shards, until they have been put together."""
+        shards, homes = len(self._stretch.workers) * self._stretch.microbatches, self._route.homes
+        far = [value for value in self._arrived if value in homes and homes[value].workers != self._stretch.workers]
+        finer = [value for value in far if len(homes[value].workers) * homes[value].microbatches > shards]
+        return max((self._arrived[value] for value in finer), default=0)
+
+    def _forward(self, *, saving: bool, staying: set[int]) -> Change:
+        tally, leaving = Tally(sum(self._arrived.values())), set(map(self._root, self._leaving))
+        tally.touch(self._joined())
+        for index, cost in zip(self._stretch.tasks, self._stretch.costs, strict=True):
+            tally.touch(cost.forward_peak + self._sizes[index] - cost.fresh)
+            tally.held += self._sizes[index] + cost.saved * saving
+            for root in set(map(self._root, (*self._job.tasks[index].reads, index))) - leaving:
+                if self._last_reader[root] == index and not self._is_saved(root, saving=saving):
+                    tally.held -= self._sizes.get(root, 0)
+        gone = [root for root in leaving - staying if not self._is_saved(root, saving=saving)]
+        return Change(tally.held - sum(self._sizes.get(root, 0) for root in gone), tally.rise)
+
+    def forward(self) -> Change:
+        if not self._job.training:
+            change = self._forward(saving=False, staying={*self._waiting})
+            return change._replace(net=sum(size for _, size in self.handed))
+        change = self._forward(saving=self._saves, staying={*self._lent, *self._returned, *self._waiting})
+        return change._replace(rise=change.rise + self._unfetched())
+
+    def _unfetched(self) -> float:
+        """A value or a gradient waits with its sender, who may be a micro-batch ahead of the receiver."""
+        if self._stretch.microbatches == 1:
+            return 0
+        tasks, homes = self._job.tasks, self._route.homes
+        sent = set(map(self._root, self._leaving)) - self._lent - self._returned - self._waiting.keys()
+        values = sum(self._sizes.get(root, 0) for root in sent if not self._is_saved(root, saving=self._saves))
+        received = [size for at, size in self._arrived.items() if at in homes and tasks[at].needs_grad]
+        return max(values, sum(received) * self._stretch.streamed)
+
+    def _regrouped(self) -> float:
+        """The gradient of a value that is read in other micro-batches is there for the whole batch at once."""
+        batches, homes = self._stretch.microbatches, self._route.homes
+        values = [at for at in self._leaving if any(homes[each].microbatches != batches for each in self._readers(at))]
+        return sum(self._size(at) * batches for at in values if self._job.tasks[at].needs_grad)
+
+    def backward(self, *, first: bool) -> Change:
+        """The `first` one leaves gradients of weights, which later ones add to."""
+        tasks, stretch = self._job.tasks, self._stretch
+        kept = self.forward().net - sum(size for _, size in self.handed)
+        grads = {index: self._size(index) for index in self._leaving if tasks[index].needs_grad}
+        saved, left = self._forward(saving=True, staying=set()), sum(self._sizes.get(at, 0) for at in self._returned)
+        tally = Tally(sum(grads.values()) - kept + left + self._unfetched() + self._regrouped())
+        doubled = 0.0  # A span holds its copies of weights to its end, beside their gradients.
+        tally.touch(saved.rise * stretch.recomputed)
+        tally.held += saved.net
+        for index, cost in zip(reversed(stretch.tasks), reversed(stretch.costs), strict=True):
+            task = tasks[index]
+            tally.touch(cost.backward_peak + doubled)
+            peak = tally.held + cost.backward_peak
+            tally.held -= grads.pop(index, 0) + cost.saved
+            for root in set(map(self._root, self._saved_by(index))):
+                if self._first_saver[root] == index and not self._is_saved(root, saving=False):
+                    tally.held -= self._sizes.get(root, 0)
+            for value in task.reads:
+                if task.needs_grad and tasks[value].needs_grad and value not in grads:
+                    grads[value] = self._size(value)
+                    tally.held += grads[value]
+            lasting, replacing = self._new_gradients(index) if first else (0, 0)
+            tally.held, left, doubled = tally.held + lasting, left + lasting, doubled + replacing * stretch.recomputed
+            tally.marks.append((index, peak, tally.held))
+        return Change(left - kept, tally.rise, tuple(tally.marks))
+
+    def _new_gradients(self, index: int) -> list[float]:
+        """Those that add to memory, and those that replace a copy. The last of a seat's users makes a gradient."""
+        route, totals = self._route, [0.0, 0.0]
+        for each in self._job.tasks[index].weights:
+            weight, seat = self._job.weights[each], route.seats[index]
+            if weight.trained:
+                last = next(user for user in reversed(self._job.users[each]) if route.seats[user] == seat)
+                totals[each in self._turns] += weight.size * (index == last) / route.slices(each)
+        return totals
