@@ -79,9 +79,9 @@ class Survey(Binding):
                 break
 
     def _probe(self, batch: Batch) -> Batch:
-        """Cut in two: the smallest shard that the workers would get, and the rest."""
+        """Cut in two: halves, or a single row and the rest if some worker would get no more."""
         rows = batch.cut.rows
-        small = max(1, rows // max(2, self._workers))
+        small = rows // 2 if rows >= 2 * self._workers else 1
         sizes = (rows - small, small) if rows > 1 else (rows,)
         return dataclasses.replace(batch, cut=Cut((self.device,) * len(sizes), sizes, (0, 1)[: len(sizes)]))
 

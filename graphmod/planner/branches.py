@@ -4,11 +4,23 @@
 This is list scheduling for it: the most urgent node first, on the worker that would finish it first.
 """
 
+from collections import defaultdict
+
 import numpy
 
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
 from graphmod.planner.timing import PASS_SECONDS
+
+_TOKEN = 0.25  # Of the busiest worker's load.
+
+
+def busy_workers(job: Job, seats: tuple[Workers, ...]) -> int:
+    """How many have more than a token share of the work."""
+    loads: defaultdict[Workers, float] = defaultdict(float)
+    for index in job.nodes:
+        loads[seats[index]] += job.seconds[index]
+    return sum(load >= _TOKEN * max(loads.values()) for load in loads.values())
 
 
 def seat_branches(job: Job, cluster: Cluster) -> tuple[Workers, ...]:
@@ -28,6 +40,8 @@ def seat_branches(job: Job, cluster: Cluster) -> tuple[Workers, ...]:
             starts[home] = max(local, finish[source])
         roomy = room >= min(size, room.max())
         worker = task.seat[0] if task.seat else int(numpy.where(roomy, starts, numpy.inf).argmin())
+        if job.follows(index) and not task.seat and max(task.reads, default=-1) in job.nodes:
+            worker = seats[max(task.reads)][0]
         seats[index], room[worker] = (worker,), room[worker] - size
         finish[index] = free[worker] = starts[worker] + task.time
     return tuple(seats)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from graphmod.errors import count
 from graphmod.planner import regions
-from graphmod.planner.branches import seat_branches
+from graphmod.planner.branches import busy_workers, seat_branches
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Job, Workers
 from graphmod.planner.search.budget import Budget
@@ -68,8 +68,10 @@ class Search:
         key = (candidate.strategy, candidate.seats, candidate.microbatches, extras)
         if key not in self._seen:
             self.outcomes.append(outcome := simulate(self.job, self.cluster, candidate))
-            self._seen[key] = outcome
-            self._budget.spend(len(self.job.tasks) + len(outcome.route.passes) / 4 + len(self.workers))
+            self._seen[key], route = outcome, outcome.route
+            self._budget.spend(
+                len(self.job.tasks) + 5 * len(route.stretches) + len(route.passes) / 4 + len(self.workers)
+            )
         return self._seen[key]
 
     def _everywhere(self, strategy: str, workers: Workers) -> Candidate:
@@ -82,15 +84,16 @@ class Search:
         splits = any(not task.reason and not task.seat for task in self.job.tasks if not task.given)
         if splits:
             self._try(self._everywhere("data", self.workers))
+            self._try_regions(self.workers)
         self._try_stages("model", min(len(self.workers), _MOST_STAGES))
         self._try_stages("pipeline", min(len(self.workers), _MOST_STAGES))
         if not splits:
             return
-        self._try_regions(self.workers)
         fewer = [size for size in _doubling(2, len(self.workers) - 1)[::-1] if size <= self.job.rows]
         machine = self.cluster.hardware.devices // self.cluster.hardware.machines
         for size in dict.fromkeys([*fewer[:2], *[machine] * (1 < machine < len(self.workers))]):
-            self._try_regions(self.workers[:size])
+            if self._budget.left > _WORK / 2:
+                self._try_regions(self.workers[:size])
         for stages in [*_doubling(2, min(len(self.workers) - 1, _MOST_STAGES)), *[3] * (len(self.workers) % 3 == 0)]:
             if stages < len(self.workers) and not self._budget.spent and self._stages_could_pay():
                 self._try_stages("mixed", stages)
@@ -118,9 +121,9 @@ class Search:
             self._try_seated(strategy, stages)
         if strategy == "model":
             seats = seat_branches(self.job, self.cluster)
-            used = len({seats[index] for index in self.job.nodes})
+            used = busy_workers(self.job, seats)
             if used > 1 and (self.strategy == "auto" or not stages or used > max(stages.values())):
-                self._try(Candidate("model", f"branches on {used}", seats, self._microbatches("model", 1, 1)[0]))
+                self._try(Candidate("model", f"branches on {used}", seats, self.microbatches or 1))
 
     def _cut(self, most: int) -> Stages | None:
         if most not in self._cuts:
@@ -134,19 +137,31 @@ class Search:
         seats = seat_stages(self.job, stages, workers or self.workers, replicate=strategy == "mixed")
         widest = max(map(len, seats))
         description = count(number, "stage") + f" of up to {widest} replicas" * (widest > 1)
-        before = None
-        for microbatches in self._microbatches(strategy, number, widest):
-            outcome = self._try(Candidate(strategy, description, seats, microbatches))
-            if self._is_too_long(outcome) or (before and outcome.time > before.time):
-                break
-            before = outcome
+        self._tune(Candidate(strategy, description, seats, self._microbatches(strategy, number, widest)))
 
-    def _microbatches(self, strategy: str, stages: int, replicas: int) -> list[int]:
+    def _microbatches(self, strategy: str, stages: int, replicas: int) -> int:
+        """The number to try first."""
         if self.microbatches or strategy == "model":
-            return [self.microbatches or 1]
-        most = self.job.rows // replicas
-        options = _doubling(max(2, min(stages, most) // 2), min(most, 16 * stages))
-        return options or [2 if strategy == "pipeline" else 1]
+            return self.microbatches or 1
+        return max(2, min(stages, self.job.rows // replicas, _MOST_PASSES // (4 * stages)))
+
+    def _tune(self, candidate: Candidate) -> None:
+        """Double the micro-batches while that gains time, or else halve them."""
+        first = self._try(candidate)
+        if self.microbatches or candidate.strategy == "model":
+            return
+        least, most = 1 + (candidate.strategy == "pipeline"), self.job.rows // max(map(len, candidate.seats))
+        for factor in (2, 0.5):
+            best = first
+            while least <= (number := int(best.candidate.microbatches * factor)) <= most and not self._budget.spent:
+                if factor > 1 and self._is_too_long(best):
+                    break
+                outcome = self._try(dataclasses.replace(candidate, microbatches=number))
+                if outcome.time > best.time * 0.99:
+                    break
+                best = outcome
+            if best is not first:
+                return
 
     @staticmethod
     def _is_too_long(outcome: Outcome) -> bool:
@@ -164,7 +179,6 @@ class Search:
                 self._try_seated(strategy, stages, workers)
             if self._budget.left < _WORK / 2:
                 break
-        self._budget = Budget(_WORK)
         for outcome in [each for each in self.outcomes if each.candidate.strategy in ("data", "mixed")][:2]:
             if not outcome.fits and outcome.route.scheduled:
                 seats = regions.spread_whole_nodes(self.job, outcome.candidate.seats, self.workers)
@@ -228,11 +242,13 @@ class Search:
             yield self._try(dataclasses.replace(outcome.candidate, spans=spans))
 
     def _sharded(self, outcome: Outcome) -> Outcome:
-        tried = [outcome]
+        tried, over = [outcome], self._lasting_load(outcome)
         for share, least in ((0.4, False), (0.8, False), (1, False), (1, True)):
+            if (1 - share) * over > 1:
+                continue
             more = regions.roomy_shardings(self.job, self.cluster, outcome.route.seats, share, least=least)
             shardings = outcome.candidate.shardings | more
             tried.append(self._try(dataclasses.replace(outcome.candidate, shardings=shardings)))
-            if tried[-1].fits:
+            if tried[-1].fits or (self._budget.spent and self.best):
                 break
         return min(tried, key=lambda each: each.load)

@@ -141,6 +141,17 @@ class Job:
         return [sum(shares[index] for index in task.weights) for task in self.tasks]
 
     @cached_property
+    def seconds(self) -> list[float]:
+        """For each task, both passes over the whole batch and its share of the optimizer's step."""
+        shares = [weight.update / max(1, len(users)) for weight, users in zip(self.weights, self.users, strict=True)]
+        return [task.time + sum(shares[index] for index in task.weights) for task in self.tasks]
+
+    def follows(self, index: int) -> bool:
+        """Whether a node belongs with what it reads: it is the loss, or only a check that nothing reads."""
+        task = self.tasks[index]
+        return task.is_loss or not (task.weights or self.readers[index] or index in self.outputs)
+
+    @cached_property
     def crossing_bytes(self) -> list[float]:
         """For each task, of the nodes' values that are made up to it and read after it."""
         changes = [0.0] * len(self.tasks)

@@ -1,6 +1,7 @@
-"""What one pass over one micro-batch does to a worker's memory, found by following each value from birth to last use."""
+"""What one pass over one micro-batch does to a worker's memory, from following each value to its last use."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from graphmod.planner.route import Route, Stretch, shard_rows
@@ -95,7 +96,7 @@ class Lifetimes:
                 self._waiting[root] = max(home, self._waiting.get(root, home), key=lambda each: each.tasks[0])
 
     def _passes(self, root: int) -> bool:
-        return root not in self._lent | self._returned and not self._is_saved(root, saving=self._saves)
+        return not (root in self._lent or root in self._returned or self._is_saved(root, saving=self._saves))
 
     @property
     def _saves(self) -> bool:
@@ -123,13 +124,15 @@ class Lifetimes:
         gone = [root for root in leaving - staying if not self._is_saved(root, saving=saving)]
         return Change(tally.held - sum(self._sizes.get(root, 0) for root in gone), tally.rise)
 
+    @cached_property
     def forward(self) -> Change:
         if not self._job.training:
             change = self._forward(saving=False, staying={*self._waiting})
             return change._replace(net=sum(size for _, size in self.handed))
         change = self._forward(saving=self._saves, staying={*self._lent, *self._returned, *self._waiting})
-        return change._replace(rise=change.rise + self._unfetched())
+        return change._replace(rise=change.rise + self._unfetched)
 
+    @cached_property
     def _unfetched(self) -> float:
         """A value or a gradient waits with its sender, who may be a micro-batch ahead of the receiver."""
         if self._stretch.microbatches == 1:
@@ -146,13 +149,18 @@ class Lifetimes:
         values = [at for at in self._leaving if any(homes[each].microbatches != batches for each in self._readers(at))]
         return sum(self._size(at) * batches for at in values if self._job.tasks[at].needs_grad)
 
+    @cached_property
+    def _saving(self) -> Change:
+        """What backward starts from, be it kept or recomputed."""
+        return self._forward(saving=True, staying=set())
+
     def backward(self, *, first: bool) -> Change:
         """The `first` one leaves gradients of weights, which later ones add to."""
         tasks, stretch = self._job.tasks, self._stretch
-        kept = self.forward().net - sum(size for _, size in self.handed)
+        kept = self.forward.net - sum(size for _, size in self.handed)
         grads = {index: self._size(index) for index in self._leaving if tasks[index].needs_grad}
-        saved, left = self._forward(saving=True, staying=set()), sum(self._sizes.get(at, 0) for at in self._returned)
-        tally = Tally(sum(grads.values()) - kept + left + self._unfetched() + self._regrouped())
+        saved, left = self._saving, sum(self._sizes.get(at, 0) for at in self._returned)
+        tally = Tally(sum(grads.values()) - kept + left + self._unfetched + self._regrouped())
         doubled = 0.0  # A span holds its copies of weights to its end, beside their gradients.
         tally.touch(saved.rise * stretch.recomputed)
         tally.held += saved.net

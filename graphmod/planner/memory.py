@@ -28,7 +28,7 @@ class _Passing(NamedTuple):
 
 def _passing(route: Route, turns: set[int]) -> _Passing:
     lives = {stretch: Lifetimes(route, stretch, turns) for stretch in route.stretches}
-    forward = {stretch: each.forward() for stretch, each in lives.items()}
+    forward = {stretch: each.forward for stretch, each in lives.items()}
     backward, handed = {}, defaultdict(list)
     for stretch, each in lives.items():
         if route.job.training:

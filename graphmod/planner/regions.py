@@ -1,7 +1,9 @@
 """Data-parallel regions: which nodes are worth splitting, and which layers' weights are better sharded."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
@@ -35,14 +37,23 @@ def _split_seconds(job: Job, cluster: Cluster, index: int, workers: Workers, sha
     return seconds
 
 
+def _cheapest(
+    job: Job, seats: Sequence[Workers], ways: dict[int, list[Any]], price: Callable[[int, Any], float]
+) -> dict[int, Any]:
+    """The best of each task's ways. Tasks that share a curve do the same work, and are priced once."""
+    known: dict[object, Any] = {}
+    for index, each in ways.items():
+        if (key := (job.tasks[index].curve, seats[index], *each)) not in known:
+            known[key] = min(each, key=functools.partial(price, index))
+    return {index: known[job.tasks[index].curve, seats[index], *each] for index, each in ways.items()}
+
+
 def fastest_shardings(job: Job, cluster: Cluster, seats: Sequence[Workers]) -> dict[int, str]:
     """The layers for which exchanging activations takes less time than summing gradients."""
-    chosen = {}
-    for index in job.nodes if cluster.ranks else ():
-        ways: list[str | None] = [None, *_shardings(job, index, len(seats[index]))]
-        if len(ways) > 1 and (way := min(ways, key=lambda w: _split_seconds(job, cluster, index, seats[index], w))):
-            chosen[index] = way
-    return chosen
+    nodes = job.nodes if cluster.ranks else ()
+    ways = {index: [None, *each] for index in nodes if (each := _shardings(job, index, len(seats[index])))}
+    chosen = _cheapest(job, seats, ways, lambda index, way: _split_seconds(job, cluster, index, seats[index], way))
+    return {index: way for index, way in chosen.items() if way}
 
 
 def roomy_shardings(
@@ -60,9 +71,9 @@ def roomy_shardings(
 
     for index in sorted(ways, key=lambda index: -job.lasting_bytes[index]):
         if left > 0:
-            chosen[index] = min(ways[index], key=lambda way, index=index: price(index, way))  # type: ignore[misc]
+            chosen[index] = ways[index]
             left -= job.lasting_bytes[index]
-    return chosen
+    return _cheapest(job, seats, chosen, price)
 
 
 def seat_regions(job: Job, cluster: Cluster, workers: Workers, shardings: dict[int, str]) -> tuple[Workers, ...]:
@@ -71,7 +82,7 @@ def seat_regions(job: Job, cluster: Cluster, workers: Workers, shardings: dict[i
     came: list[tuple[int, ...]] = []
     for index in job.nodes:
         task = job.tasks[index]
-        whole = task.time + sum(job.weights[each].update / len(job.users[each]) for each in task.weights)
+        whole = job.seconds[index]
         split = whole if task.reason else _split_seconds(job, cluster, index, workers, shardings.get(index))
         moved = 2 * (FLOW_SECONDS + cluster.collective(workers, job.crossing_bytes[index - 1]))
         change = 0 if index == job.nodes.start else float("inf") if task.is_loss else moved

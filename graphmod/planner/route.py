@@ -70,13 +70,12 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
         return own
     before, after = exchanged_bytes(job, index, count, sharding, batches)
     if sharding == "gathered":
-        gather = cluster.collective(workers, before)
+        gather = cluster.collective(workers, before) + 3 * before / cluster.hardware.memory_bandwidth
         return own._replace(
             forward=own.forward + gather,
-            backward=own.backward + gather * bool(own.backward),
-            saved=own.saved + before * job.training,
+            backward=own.backward + 2 * gather * bool(own.backward),
             forward_peak=own.forward_peak + 2 * before,
-            backward_peak=own.backward_peak + before * (1 + 1 / count),
+            backward_peak=own.backward_peak + 2 * before,
         )
     together = task.curve.at(shard_rows(task, 1, batches))
     first, second = (cluster.collective(workers, size) for size in (before, after))
@@ -128,6 +127,8 @@ class Route:
             seats[index] = task.seat or groups.setdefault(task.group, seats[index])
             if self.scheduled and (task.entangled or task.reason):
                 seats[index] = seats[index][:1]
+            if index in self.candidate.shardings:  # Each worker that holds a slice must get a row.
+                seats[index] = seats[index][: task.rows]
         return seats
 
     def _follow_weights(self) -> None:

@@ -14,6 +14,7 @@ from graphmod.planner.search import partition
 Stages = dict[int, int]  # The stage of each node.
 _UNITS = 160  # A larger graph is cut between runs of nodes, at least `_UNITS_A_STAGE` for each stage.
 _UNITS_A_STAGE = 12
+_TIE, _SEND_SHARE = 0.1, 0.05
 
 
 def _runs(job: Job, loads: Sequence[float], count: int) -> list[list[int]]:
@@ -36,13 +37,23 @@ def _groups(job: Job, runs: list[list[int]], *, ties: bool) -> dict[int, int]:
     members = defaultdict(list)
     for index in job.nodes:
         members[job.tasks[index].group].append(index)
-    sources = [[max(task.reads), index] for index in job.nodes if (task := job.tasks[index]).is_loss and task.reads]
+    sources = [
+        [max(task.reads), index] for index in job.nodes if (task := job.tasks[index]).reads and job.follows(index)
+    ]
     joined = networkx.utils.UnionFind(job.nodes)
     for group in (*runs, *members.values(), *sources, *(job.users if ties else ())):
         if len(group) > 1 and group[0] in job.nodes:
             joined.union(*group)
     firsts: dict[int, int] = {}
     return {index: firsts.setdefault(joined[index], index) for index in job.nodes}
+
+
+def _sends(job: Job, cluster: Cluster, stage: float) -> list[float]:
+    """Scaled down if they would outweigh a `stage`. Whether to have stages at all is for the simulator to say."""
+    latency, pace = cluster.link((0, len(cluster.devices) - 1))
+    sends = [(latency + pace * task.whole.output) * (1 + task.needs_grad) for task in job.tasks]
+    typical = sorted(sends[job.nodes.start :])[len(job.nodes) // 4]
+    return [send * min(1, _SEND_SHARE * stage / typical) if typical else send for send in sends]
 
 
 def cut_stages(
@@ -61,18 +72,17 @@ def cut_stages(
     With None for that, memory is no limit.
     """
     memory = [a + b * (activations or 0) for a, b in zip(job.lasting_bytes, job.kept_bytes, strict=True)]
-    times = [0.0 if task.seat else task.time for task in job.tasks]
-    loads = memory if by_memory else times
-    sums = sum(times) or 1, sum(memory) or 1
-    both = [time / sums[0] + size / sums[1] + 1e-9 for time, size in zip(times, memory, strict=True)]
+    times = [0.0 if task.seat else seconds for task, seconds in zip(job.tasks, job.seconds, strict=True)]
+    total, size = sum(times) or 1, sum(memory) or 1
+    both = [time / total + own / size + 1e-9 for time, own in zip(times, memory, strict=True)]
+    # Where it costs next to nothing, stages of even time also share the weights.
+    loads = memory if by_memory else [time + _TIE * total * own / size for time, own in zip(times, memory, strict=True)]
     groups = _groups(job, _runs(job, both, max(_UNITS, _UNITS_A_STAGE * count)), ties=ties)
-    latency, pace = cluster.link((0, len(cluster.devices) - 1))
+    sends = [0.0] * len(job.tasks) if by_memory else _sends(job, cluster, total / count)
     costs: networkx.DiGraph = networkx.DiGraph()
     for index in job.nodes:
-        task = job.tasks[index]
-        send = 0 if by_memory else (latency + pace * task.whole.output) * (1 + task.needs_grad)
-        costs.add_node(index, time=loads[index], send=send, memory=memory[index], group=groups[index])
-        costs.add_edges_from((source, index) for source in task.reads if source in job.nodes)
+        costs.add_node(index, time=loads[index], send=sends[index], memory=memory[index], group=groups[index])
+        costs.add_edges_from((source, index) for source in job.tasks[index].reads if source in job.nodes)
     limits = [each for each in cluster.capacities if each is not None]
     limit = min(limits) if limits and activations is not None and not by_memory else None
     try:
@@ -106,7 +116,7 @@ def seat_stages(job: Job, stages: Stages, workers: Sequence[int], *, replicate: 
     """One worker for each stage. With `replicate`, the others join the stages that then have most to do."""
     loads = [0.0] * (1 + max(stages.values(), default=0))
     for index, stage in stages.items():
-        loads[stage] += job.tasks[index].time * (not job.tasks[index].reason)
+        loads[stage] += job.seconds[index] * (not job.tasks[index].reason)
     sizes, heap = [1] * len(loads), [(-load, stage) for stage, load in enumerate(loads)]
     heapq.heapify(heap)
     for _ in range((len(workers) - len(loads)) * replicate):
