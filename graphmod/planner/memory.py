@@ -92,8 +92,8 @@ def memory_use(route: Route) -> list[Usage]:
     pools: dict[int | str, int] = {}
     pool = numpy.array([pools.setdefault(cluster.pool(worker), len(pools)) for worker in range(len(cluster.devices))])
     turns = {index for index in range(len(job.weights)) if takes_turns(route, index)}
-    # Weights with their state; their gradients; the largest; copies; the copies' gradients; and what ranks sum.
-    held, grads, largest, copies, spare, reduced = numpy.zeros((6, len(pools)))
+    # Weights with state; their gradients; the largest; copies; their gradients; what ranks sum; its largest.
+    held, grads, largest, copies, spare, reduced, bucket = numpy.zeros((7, len(pools)))
     places = {seat: numpy.unique(pool[list(seat)]) for seat in set(route.holders)}
     for index, weight in enumerate(job.weights):
         users, share = places[route.holders[index]], 1 / route.slices(index)
@@ -104,13 +104,14 @@ def memory_use(route: Route) -> list[Usage]:
         largest[owner] = numpy.maximum(largest[owner], trained)
         if cluster.ranks:
             reduced[users] += trained * (len(users) > 1 and share == 1)
+            bucket[users] = numpy.maximum(bucket[users], trained * (len(users) > 1 and share == 1))
         elif len(users) > 1 or users[0] != owner:
             copies[users[users != owner]] += weight.size
             spare[users[users != owner]] += trained * (index not in turns)
     passing, running = _passing(route, turns), numpy.zeros(len(pools))
     numpy.add.at(running, pool, [passing.peaks[role] for role in route.role])
     if cluster.ranks:
-        running += numpy.minimum(reduced, BUCKET_BYTES)
+        running += numpy.maximum(bucket, numpy.minimum(reduced, BUCKET_BYTES))
     else:
         running = copies + numpy.maximum(running, _summing(route, pool, passing, turns))
     updating = grads + job.scratch[0] * largest + job.scratch[1] * grads

@@ -72,7 +72,12 @@ def _nodes(plan: "Plan") -> str:
         if len(node.rows) > 4:
             rows = " or ".join(map(str, sorted(set(node.rows)))) + " each"
         sharded = {"gathered": "weights sharded", None: ""}.get(node.sharding, f"weights by {node.sharding}")
-        how = ", ".join(filter(None, [node.placement, sharded, "recomputed" * (node.span is not None)]))
+        piped = plan.microbatches > 1 and node.placement == "whole" and node.reason in (None, "is pinned")
+        how = ", ".join(
+            filter(
+                None, ["in micro-batches" if piped else node.placement, sharded, "recomputed" * (node.span is not None)]
+            )
+        )
         where = _place(plan, node.workers) if node.workers else ", ".join(node.devices)
         return how, where, rows, node.reason or ""
 

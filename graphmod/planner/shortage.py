@@ -50,11 +50,13 @@ def _remedies(search: Search, nearest: Outcome) -> Iterator[str]:
             change = "strategy='auto'" if search.strategy != "auto" else "leaving `microbatches` to the planner"
             yield f"{change}, which fits in {format_bytes(freer.needed)} with {describe(freer.candidate)}"
     yield f"{format_bytes(nearest.needed)} of memory a device (memory={int(nearest.needed) + 1})"
-    if usage.lasting < 0.9 * capacity and job.rows > 1:
+    if usage.lasting < 0.9 * capacity and job.rows > len(cluster.devices):
         yield f"a smaller batch than {job.rows}, adding up the gradients of several steps"
         if job.training and not job.streams:
             yield "a standard loss as `loss=`, so that `step` can finish each micro-batch before the next"
-    if (heaviest := max(job.lasting_bytes, default=0)) < capacity:
+    if cluster.ranks and job.rows < len(cluster.devices):
+        yield f"a batch of at least {len(cluster.devices)} rows: weights are sharded only over ranks that get a row"
+    elif (heaviest := max(job.lasting_bytes, default=0)) < capacity:
         yield "more devices"
     elif not cluster.ranks:
         yield f"graphmod.launch, where a layer of {format_bytes(heaviest)} can be sharded; or smaller layers"
