@@ -77,6 +77,8 @@ def _prepare(call: Any, undo: contextlib.ExitStack, *, mirrored: bool) -> Any:
     modules = list(dict.fromkeys(inner for module in leaves(call, nn.Module) for inner in module.modules()))
     if any(map(internals.is_compiled, modules)):
         raise NotImplementedError("it is compiled or scripted")
+    if any(map(internals.is_fully_sharded, modules)):  # Its hooks would take the stand-ins for its weights.
+        raise NotImplementedError("it is sharded by FSDP")
     mirrors: Mirrors = {}
     if mirrored:
         call = map_type(nn.Module, lambda module: mirror(module, mirrors), call)

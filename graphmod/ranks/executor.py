@@ -52,7 +52,7 @@ class RankProgram(FlowProgram):
                 )
 
     def _context(self, team: Team) -> Context:
-        specialise = functools.partial(sliced.specialise, self._register)
+        specialise = functools.partial(sliced.specialise, self._register, self.seating.shardings)
         return Context(self.lowered, self.seating, team, self._register.world.rank, specialise)
 
     def _limits(self) -> Limits:
@@ -77,14 +77,12 @@ class RankProgram(FlowProgram):
             register.refresh()
             values = self.inputs(arguments)
             given = {ref: values[ref] for ref in self.lowered.inputs}
-            ledger = Ledger(
-                register, [*leaves([values[ref] for ref in self._stored()], torch.Tensor), *held_tensors(self._modules)]
-            )
+            stored = leaves([values[each.ref] for each in self.lowered.stored], torch.Tensor)
+            scaled = isinstance(call.factor, torch.Tensor) or call.conditions.autocast is torch.float16
+            ledger = Ledger(register, [*stored, *held_tensors(self._modules)], scaled=scaled)
             venue, session.sums = RankVenue(call, self.devices, session, register, ledger), ledger.sums
             inputs = gates.differentiated(given) if call.conditions.grad else []
-            settlement = Settlement(world, wire, session, ledger.sums, inputs)
-            settlement.scaled = isinstance(call.factor, torch.Tensor) or call.conditions.autocast is torch.float16
-            settlement.spare = self._spare
+            settlement = Settlement(world, session, ledger, inputs, self._spare)
             weights = [*[weight.own for weight in ledger.sums.weights], *leaves(self._spare, torch.Tensor)]
             ledger.root, passed = gates.opening(inputs, weights, settlement)
             venue.port.token = ledger.root
@@ -94,14 +92,11 @@ class RankProgram(FlowProgram):
                 venue.agrees(0)
         if venue.drew:
             draw()
-        execution.results = deliver(venue, execution, settlement)
+        execution.results = deliver(venue, execution, settlement, only_loss=self._mode.loss is not None)
         if call.factor is None:
             wire.settle()
         execution.homes = venue.homes
         return execution
-
-    def _stored(self) -> list[Ref]:
-        return [each.ref for each in self.lowered.stored]
 
     def _greet(self, venue: RankVenue, given: dict[Ref, Any], digest: int) -> list[int]:
         call, mode, names = venue.call, self._mode, self.lowered.names

@@ -12,7 +12,7 @@ from graphmod.errors import GraphError
 from graphmod.ranks.register import Register
 from graphmod.ranks.session import Session
 from graphmod.ranks.sums import Sums, Trained
-from graphmod.ranks.wire import Wire
+from graphmod.ranks.wire import wire_of
 from graphmod.ranks.world import World
 from graphmod.runtime.flows import gates
 from graphmod.runtime.transfers import move
@@ -37,11 +37,12 @@ class _Loan(torch.autograd.Function):
 class Settlement:
     """The start and the end of one call's backward, in which all ranks take part."""
 
-    def __init__(self, world: World, wire: Wire, session: Session, sums: Sums, inputs: Sequence[torch.Tensor]) -> None:
-        self._world, self._wire, self._session, self._sums = world, wire, session, sums
+    def __init__(
+        self, world: World, session: Session, ledger: "Ledger", inputs: Sequence[torch.Tensor], spare: Any
+    ) -> None:
+        self._world, self._wire, self._session, self._sums = world, wire_of(world), session, ledger.sums
         self._inputs = [(each.shape, each.dtype, each.device) for each in inputs]
-        self.scaled = False  # A `GradScaler` may be looking for infinities.
-        self.spare: torch.Tensor | None = None
+        self._scaled, self._spare = ledger.scaled, spare
 
     def start(self) -> None:
         if torch.is_grad_enabled():
@@ -58,8 +59,8 @@ class Settlement:
         for place, (grad, form) in enumerate(zip(grads, self._inputs, strict=True)):
             summed.append(self._sum(grad, *form) * scale if any(used[place] for _, used in answers) else None)
         weights = self._sums.results([account for account, _ in answers])
-        weights += [] if self.spare is None else [torch.zeros_like(self.spare)]
-        if self.scaled:
+        weights += [] if self._spare is None else [torch.zeros_like(self._spare)]
+        if self._scaled:
             self._share_overflow(weights)
         return [*summed, *weights]
 
@@ -84,10 +85,13 @@ class Settlement:
 
 
 class Ledger:
-    """One call's stand-ins for weights. `used` are the tensors that its steps hold, in program order."""
+    """One call's stand-ins for weights. `used` are the tensors that its steps hold, in program order.
 
-    def __init__(self, register: Register, used: Sequence[torch.Tensor]) -> None:
-        self._register, world = register, register.world
+    If the call is `scaled`, a `GradScaler` may be looking for infinities.
+    """
+
+    def __init__(self, register: Register, used: Sequence[torch.Tensor], *, scaled: bool) -> None:
+        self._register, self.scaled, world = register, scaled, register.world
         self._device, self._trained, self._lent = world.device, dict[int, Trained](), dict[int, torch.Tensor]()
         every = {id(each): each for each in [*used, *[holding.seen for holding in register.holdings]]}
         extra = len(register.holdings)
@@ -112,8 +116,9 @@ class Ledger:
         return groups
 
     def is_shared(self, tensor: torch.Tensor) -> bool:
+        """Whether other ranks have a say in its gradient, so that even a whole step must borrow it."""
         weight = self._trained.get(id(tensor))
-        return weight is not None and len(weight.ranks) > 1
+        return weight is not None and (len(weight.ranks) > 1 or self.scaled)
 
     def stream(self, streamed: bool) -> None:
         """In a streamed flow each micro-batch has a backward of its own, and adds to a leaf."""

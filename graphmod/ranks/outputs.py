@@ -73,8 +73,8 @@ def _sources(shards: Shards) -> range:
     return range(0 if isinstance(shards.form, Count) else len(shards.pieces) if shards.form.axis else 1)
 
 
-def deliver(venue: RankVenue, execution: Execution, settlement: Settlement) -> list[Any]:
-    """The output and the loss."""
+def deliver(venue: RankVenue, execution: Execution, settlement: Settlement, *, only_loss: bool) -> list[Any]:
+    """The output and the loss. With `only_loss`, backward will not start from the output, and must not reach it."""
     lowered, delivery = execution.program.lowered, _Delivery(venue)
     values = {ref: execution.values[ref] for ref in leaves(lowered.outputs, Ref)}
     for stored in lowered.stored:
@@ -84,8 +84,15 @@ def deliver(venue: RankVenue, execution: Execution, settlement: Settlement) -> l
         delivery.send(ref, value)
     wholes = {ref: gather(None, delivery.receive(ref, value), venue.device, True) for ref, value in values.items()}
     results = map_type(Ref, wholes.__getitem__, lowered.outputs)
-    if not torch.is_grad_enabled() or venue.port.token is None:
+    if not torch.is_grad_enabled():
         return results
+    if only_loss:
+        return [results[0], _linked(venue, results[1], settlement)]
+    return _linked(venue, results, settlement)
+
+
+def _linked(venue: RankVenue, results: Any, settlement: Settlement) -> Any:
+    assert venue.port.token is not None
     # Tensors inside an object that is no table are results too.
     parcel = venue.post.pack(results) if _has_objects(results) else None
     tensors = gates.differentiated(list(parcel.tensors) if parcel else results)

@@ -15,9 +15,10 @@ from torch import nn
 from torch.nn import functional
 
 from graphmod import internals
-from graphmod.analysis.forms import Cut, Form
+from graphmod.analysis.forms import Form
 from graphmod.ir.standard import is_standard_layer
 from graphmod.ir.steps import Step
+from graphmod.ir.structure import Ref
 from graphmod.ranks.holdings import Holding
 from graphmod.ranks.register import Register
 from graphmod.runtime.call import mark_trail
@@ -53,15 +54,14 @@ def sliced_dims(step: Step, sharding: str | None) -> dict[str, int | None] | Non
     return {name: dim for name, dim in dims.items() if getattr(layer, name) is not None} if dims else None
 
 
-def specialise(register: Register, call: ShardCall, cut: Cut) -> Callable[..., Any]:
+def specialise(register: Register, shardings: dict[Ref, str], call: ShardCall) -> Callable[..., Any]:
     if not any(register.is_sliced(register.find(tensor)) for tensor in call.state.tensors()):
         return call
     step = call.verdict.step
-    for sharding in ("columns", "rows"):
-        dims = sliced_dims(step, sharding) or {}
-        holdings = {name: register.find(getattr(step.target, name)) for name in dims}
-        if dims and all(each and each.dim == dims[name] for name, each in holdings.items()):
-            return _SlicedLayer(call, holdings["weight"], sharding)  # type: ignore[arg-type]
+    dims = sliced_dims(step, sharding := shardings.get(step.ref)) or {}
+    holdings = {name: register.find(getattr(step.target, name)) for name in dims}
+    if (weight := holdings.get("weight")) and all(each and each.dim == dims[name] for name, each in holdings.items()):
+        return _SlicedLayer(call, weight, sharding == "columns")
     return _Gathered(call, register)
 
 
@@ -71,8 +71,8 @@ def _circle(worker: Worker) -> Circle:
 
 
 class _SlicedLayer:
-    def __init__(self, call: ShardCall, weight: Holding, sharding: str) -> None:
-        self._step, self._sizes, self._by_columns = call.verdict.step, weight.sizes, sharding == "columns"
+    def __init__(self, call: ShardCall, weight: Holding, by_columns: bool) -> None:
+        self._step, self._sizes, self._by_columns = call.verdict.step, weight.sizes, by_columns
         self._layer: Any = self._step.target
         self._result: Form = call.verdict.outputs
 

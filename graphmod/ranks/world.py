@@ -57,6 +57,7 @@ _current: list[World] = []
 def current_world() -> World | None:
     """The job that this process is a rank of, if any. The first call in a job must be made by all ranks."""
     if not dist.is_available() or not dist.is_initialized():
+        _current.clear()  # Its groups close their sockets only once they are dropped.
         return None
     if not _current or _current[0].default is not dist.group.WORLD:
         _current[:] = [World()]

@@ -5,6 +5,7 @@ import torch
 
 import graphmod as gm
 from tests.lua.loader import CASES, assert_call_matches, assert_close, assert_matches, build, flat, nested, read
+from tests.ranks.support import on_ranks
 
 every_case = pytest.mark.parametrize("name", CASES)
 
@@ -45,6 +46,28 @@ def test_data_strategy_matches_lua(name, devices):
     model = gm.parallelize(case.graph, case.inputs, devices=devices, strategy="data")
     assert_matches(model, case)
     assert_call_matches(model, case)
+
+
+@every_case
+@pytest.mark.parametrize("strategy", ["single", "model", "pipeline", "auto"])
+def test_every_other_strategy_matches_lua(name, strategy, devices):
+    case = build(name)
+    model = gm.parallelize(case.graph, case.inputs, devices=devices, strategy=strategy)
+    assert_matches(model, case)
+    assert_call_matches(model, case)
+
+
+def matches_on_a_rank(name, strategy):
+    case = build(name)
+    model = gm.parallelize(case.graph, case.inputs, strategy=strategy, costs="estimate")
+    assert_matches(model, case)
+    assert_call_matches(model, case)
+
+
+@every_case
+@pytest.mark.parametrize("strategy", ["data", "model", "pipeline"])
+def test_ranks_match_lua(name, strategy):
+    on_ranks(2, matches_on_a_rank, name, strategy)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if read(name)["batch_separable"]])

@@ -13,7 +13,7 @@ from graphmod.runtime.protection import Protection
 from graphmod.runtime.region import ShardCall
 from graphmod.runtime.replicas import Replicas
 
-Specialise = Callable[[ShardCall, Cut], Callable[..., Any]]
+Specialise = Callable[[ShardCall], Callable[..., Any]]
 
 
 class Context:
@@ -28,7 +28,7 @@ class Context:
         specialise: Specialise | None = None,
     ) -> None:
         self.lowered, self.names, self.seats = lowered, lowered.names, seating.seats
-        self.specialise: Specialise = specialise or (lambda call, cut: call)
+        self.specialise: Specialise = specialise or (lambda call: call)
         self.protection = Protection(lowered)
         self.stored = self.protection.stored
         self.last_read = lowered.last_reads()

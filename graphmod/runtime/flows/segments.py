@@ -207,7 +207,7 @@ class Wiring:
             safe = set() if step.recompute else context.protection.private & inside
             copied = [place for place, ref in enumerate(step.operands) if ref in decision.verdict.overwrites - safe]
             calls.append(call := ShardCall(decision.verdict, cut, context.replicas(cut), copied))
-            callee = context.specialise(call, cut)
+            callee = context.specialise(call)
             if (decision.verdict.meets and step is not layout.loss) or callee is not call:
                 node = builder.function(with_reduce, builder.attribute(callee, name), worker, *given, name=name)
             else:

@@ -1,0 +1,404 @@
+"""Scheduled plans against plain PyTorch. Each test runs twice: on threads of one process, and on ranks."""
+
+import copy
+import dataclasses
+import functools
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import graphmod as gm
+from graphmod.runtime.flows.split import SplitFlow
+from tests import support
+from tests.ranks.support import on_ranks
+from tests.scheduled import assert_same_call, assert_same_state, assert_same_step, everyones, mlp, place
+from tests.support import Function, assert_close, latest_placements
+
+pytestmark = pytest.mark.usefixtures("float64")
+CHAIN = [(0,), (0,), (1,), (1,), (2,), (2,)]
+ALL = (0, 1, 2)
+
+
+def everywhere(count=3):
+    """Make `body(place, case)` a test for both venues. `place(module, seats, ...)` gives a model and a twin."""
+
+    def decorate(body):
+        @pytest.mark.parametrize("venue", ["threads", "ranks"])
+        def test(venue, workers, case):
+            extra = () if case is None else (case,)
+            if venue == "threads":
+                body(functools.partial(place, workers(count)), *extra)
+            else:
+                on_ranks(count, lambda: body(functools.partial(place, "auto"), *extra))
+
+        return pytest.mark.parametrize("case", getattr(body, "cases", [None]))(test)
+
+    return decorate
+
+
+def cases(*values):
+    return lambda body: setattr(body, "cases", values) or body
+
+
+@everywhere()
+def test_uneven_micro_batches_and_changing_lengths(place):
+    model, twin = place(mlp(), CHAIN, 3, loss=nn.MSELoss())
+    for length in (7, 12, 3):
+        assert_same_step(model, twin, torch.randn(8, length, 4), target=torch.randn(8, length, 4), weight=0.5)
+        assert set(latest_placements(model).values()) == {3}
+        assert_same_call(model, twin, torch.randn(8, length, 4))
+    assert "worker 2, 3 rows" in model.code
+
+
+@everywhere()
+@cases(0, 1, 2, 5)
+def test_batches_too_small_for_the_plan(place, rows):
+    model, twin = place(mlp(), [(0, 1), (0, 1), ALL, (2,)], 4, loss=nn.MSELoss(reduction="sum"))
+    assert_same_step(model, twin, torch.randn(rows, 4), target=torch.randn(rows, 4))
+    assert_same_call(model, twin, torch.randn(rows, 4))
+
+
+@everywhere()
+def test_a_step_keeps_few_micro_batches_at_a_time(place):
+    """One forward, one backward: the first of three stages never has more than three under way."""
+    model, _ = place(mlp(), CHAIN, 8, loss=nn.MSELoss())
+    events, forward = [], SplitFlow._forward
+
+    def noting(self, state, number, action):
+        later = forward(self, state, number, action)
+        events.append((number, 1))
+        return later and (lambda: (later(), events.append((number, -1))))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SplitFlow, "_forward", noting)
+        model.step(torch.randn(16, 4), target=torch.randn(16, 4))
+    events = everyones(events)
+    held = [torch.tensor([change for worker, change in events if worker == each]).cumsum(0) for each in ALL]
+    assert [int(each.max()) for each in held] == [3, 2, 1]
+
+
+@everywhere()
+@cases("mean", "weights", "none counts", "sum", "smoothed")
+def test_cross_entropy_counts_the_targets_of_the_whole_batch(place, kind):
+    options = {
+        "weights": {"weight": torch.rand(4) + 0.5},
+        "sum": {"reduction": "sum"},
+        "smoothed": {"label_smoothing": 0.1},
+    }
+    model, twin = place(
+        mlp(),
+        [(0,), (0,), (1, 2), (1, 2), (1, 2), (1, 2), (1, 2)],
+        3,
+        loss=nn.CrossEntropyLoss(**options.get(kind, {})),
+    )
+    target = torch.tensor([-100, -100, -100, -100, 1, 3, 0, -100, 2, 2, 1])
+    for _ in range(2):
+        assert_same_step(
+            model, twin, torch.randn(11, 4), target=target.clamp(max=-100) if kind == "none counts" else target
+        )
+    assert latest_placements(model)["loss"] == 6
+
+
+@everywhere()
+@cases((0,), (0, 1), ALL)
+def test_batch_norm_sees_the_whole_batch(place, crew):
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model, twin = place(net, [(2,), crew, crew, (1,), crew], 3, loss=nn.MSELoss())
+    for training in (True, True, False):
+        model.train(training), twin.train(training)
+        assert_same_step(model, twin, torch.randn(10, 4), target=torch.randn(10, 4))
+        assert latest_placements(model)["0"] == 3
+
+
+@everywhere()
+def test_batch_norm_can_be_left_to_its_micro_batch(place):
+    model, twin = place(gm.per_shard_statistics(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))), [(0,), (1,)], 2)
+    x = torch.randn(8, 4)
+    assert_close(model(x), torch.cat([twin(half) for half in x.chunk(2)]))
+
+
+@everywhere()
+@cases(1, 2)
+def test_a_value_that_crosses_devices_gets_no_gradient_on_some_steps(place, microbatches):
+    x = gm.Input(4)
+    trunk = (x >> nn.Linear(4, 4)).annotate(name="trunk")
+    heads = [(trunk >> nn.Linear(4, 2)).annotate(name=name) for name in ("left", "right")]
+    model, twin = place(gm.Graph(x, heads), {"trunk": (0,), "left": (1,), "right": (1, 2)}, microbatches)
+    for head in (0, 1, 0):
+        batch = torch.randn(6, 4)
+        for each in (model, twin):
+            each.zero_grad()
+            each(batch)[head].square().sum().backward()
+        assert_same_state(model, twin)
+
+
+@everywhere()
+@cases(1, 3)
+def test_an_embedding_tied_across_stages_stays_one_weight(place, microbatches):
+    net = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 4), nn.Linear(4, 7, bias=False))
+    net[2].weight = net[0].weight
+    model, twin = place(net, [(0,), (1,), (2,), (2,)], microbatches, loss=nn.CrossEntropyLoss())
+    optimizers = [torch.optim.Adam(each.parameters(), 0.1) for each in (model, twin)]
+    for _ in range(3):
+        assert_same_step(model, twin, torch.randint(7, (6,)), target=torch.randint(7, (6,)))
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+    assert net[2].weight is net[0].weight
+    assert_close(gm.gather_state_dict(model), twin.state_dict())
+
+
+@dataclasses.dataclass
+class Extras:
+    mask: torch.Tensor
+    scale: float
+
+
+class Box:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+
+@everywhere()
+@cases(1, 2)
+def test_any_value_crosses_three_devices_unchanged(place, microbatches):
+    def make(x):
+        return {
+            "x": x * 2,
+            "extras": Extras(x > 0, 0.25),
+            "at": torch.arange(4),
+            "none": None,
+            "rows": x.size(0),
+            "z": (x * 1j).conj().T,
+        }
+
+    def use(given):
+        assert given["none"] is None and given["at"].dtype == torch.int64 and given["extras"].mask.dtype == torch.bool
+        x = given["x"].view(given["rows"], -1) * given["extras"].mask * given["extras"].scale
+        return x + given["at"].to(x.device) + given["z"].T.imag, given | {"extras": vars(given["extras"])}
+
+    net = nn.Sequential(Function(make), Function(lambda given: dict(given)), Function(use))
+    assert_same_call(*place(net, [(0,), (1,), (2,)], microbatches), torch.randn(6, 4))
+
+
+@everywhere()
+def test_an_object_that_is_no_table_carries_its_gradient(place):
+    net = nn.Sequential(nn.Linear(4, 4), Function(Box), Function(lambda box: box.tensor.sin()), nn.Linear(4, 4))
+    assert_same_call(*place(net, [(0,), (0,), (1,), (2,)], 2), torch.randn(6, 4))
+
+
+@everywhere(4)
+@cases(1, 2)
+def test_two_replicas_of_a_model_that_spans_two_devices(place, microbatches):
+    model, twin = place(mlp(layers=2), [(0, 1), (0, 1), (2, 3), (2, 3), (2, 3)], microbatches, loss=nn.MSELoss())
+    assert_same_step(model, twin, torch.randn(8, 4), target=torch.randn(8, 4))
+    assert len(model._own_executor().last_stages) == 1  # Nothing is gathered between the halves.
+
+
+@everywhere()
+@cases(1, 2)
+def test_a_graphs_own_weights_and_a_weight_of_the_loss(place, microbatches):
+    x, weight = gm.Input(4), nn.Parameter(torch.randn(4, 4))
+    graph = gm.Graph(x, torch.tanh(x @ weight) @ weight)
+    loss = Function(lambda self, y, t: F.mse_loss(self.head(y), t), head=nn.Linear(4, 4))
+    theirs = copy.deepcopy(loss)
+    model, twin = place(graph, [(0, 1), (1,), (2,), (1, 2)], microbatches, loss=loss)
+    batch, target = torch.randn(8, 4), torch.randn(8, 4)
+    theirs(twin(batch), target).backward()
+    model.step(batch, target=target)
+    assert_same_state(model, twin)
+    support.assert_same_state(loss, theirs)
+
+
+@everywhere()
+def test_a_penalty_on_the_weights_in_the_loss_reaches_every_replica(place):
+    def penalised(net):
+        return lambda y, t: F.mse_loss(y, t) + sum(each.square().sum().to(y.device) for each in net.parameters())
+
+    net = mlp()
+    model, twin = place(net, [ALL], loss=penalised(net))
+    x, target = torch.randn(6, 4), torch.randn(6, 4)
+    penalised(twin)(twin(x), target).backward()
+    model.step(x, target=target)
+    assert_same_state(model, twin)
+
+
+@everywhere()
+@cases(1, 2)
+def test_one_module_with_buffers_on_two_seats(place, microbatches):
+    norm = nn.BatchNorm1d(4)
+    model, twin = place(
+        nn.Sequential(norm, nn.Linear(4, 4), norm, nn.Tanh(), norm), [(0,), (1,), (1, 2), (0,), (2,)], microbatches
+    )
+    for _ in range(2):
+        assert_same_call(model, twin, torch.randn(8, 4))
+
+
+@everywhere()
+@cases("dropout", "checkpointed")
+def test_random_steps_repeat_for_a_seed_and_in_backward(place, kind):
+    def make():
+        inner = nn.Dropout(0.5)
+        return (
+            inner
+            if kind == "dropout"
+            else Function(lambda x: checkpoint(lambda y: inner(y) * y, x, use_reentrant=False))
+        )
+
+    for seats, microbatches in (
+        ([(0,), (1,), (2,)], 1),
+        ([{"workers": (0, 1), "span": 0}, {"workers": (2,), "span": 1}], 2),
+    ):
+        x = gm.Input(64)
+        model, _ = place(gm.Graph(x, [x >> make(), x >> make(), x >> make()]), seats, microbatches)
+        results = []
+        for seed in (1, 1, None):
+            seed and torch.manual_seed(seed)
+            outputs = model(ones := torch.ones(4, 64, requires_grad=True))
+            sum(outputs).sum().backward()
+            assert_close(ones.grad, sum(outputs) * (1 if kind == "dropout" else 2))
+            results.append(torch.cat(outputs).detach().cpu())
+        assert torch.equal(results[0], results[1]) and not torch.equal(results[1], results[2])
+        assert len(results[0].unique(dim=0)) == 12
+        assert len({float(each) for each in everyones([torch.rand(())])}) == 1
+
+
+@everywhere()
+@cases(1, 2)
+def test_a_span_is_recomputed_with_the_state_that_it_first_saw(place, microbatches):
+    net = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Tanh())
+    seats = [(0,), *[{"workers": (1,), "span": 0}] * 2, *[{"workers": (1, 2), "span": 1}] * 2]
+    model, twin = place(net, seats, microbatches, loss=nn.MSELoss())
+    for _ in range(2):
+        assert_same_step(model, twin, torch.randn(8, 4), target=torch.randn(8, 4))
+    assert "Runs again in backward" in model.code
+
+
+@everywhere()
+def test_a_branch_that_only_one_shard_takes_is_run_whole(place):
+    def branch(x):
+        return x.flip(0) if x.abs().max() > 50 else x * 2
+
+    model, twin = place(
+        nn.Sequential(nn.Linear(4, 4), Function(branch), nn.Linear(4, 4)), [(0, 1), (1, 2), ALL], 2, loss=nn.MSELoss()
+    )
+    for peak in (0, 1000, 0):
+        (x := torch.randn(9, 4))[7] = peak
+        assert_same_step(model, twin, x, target=torch.randn(9, 4))
+
+
+@everywhere()
+@cases("forward", "backward")
+def test_an_error_names_its_node_everywhere_and_the_next_call_works(place, phase):
+    net = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Sigmoid(), nn.Linear(4, 4))
+    model, twin = place(net, [(0, 1), ALL, (2,), (0, 2)], 2, loss=nn.MSELoss())
+    good, target = torch.randint(5, (12,)), torch.randn(12, 4)
+    if phase == "forward":
+        with pytest.raises(IndexError) as caught:
+            model.step(good.index_fill(0, torch.tensor(11), 9), target=target)
+        assert "node '0'" in "".join(caught.value.__notes__)
+    else:
+        hook = net[2].register_full_backward_hook(lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            model.step(good, target=target)
+        hook.remove()
+        model.zero_grad()
+    assert all(each.grad is None for each in model.parameters())
+    assert_same_step(model, twin, good, target=target)
+
+
+@everywhere()
+@cases(1, 2)
+def test_two_calls_one_backward_and_gradients_on_request(place, microbatches):
+    model, twin = place(mlp(), [(0, 1), (0, 1), (2,)], microbatches)
+    first, second = torch.randn(6, 4, requires_grad=True), torch.randn(4, 4)
+    found = []
+    for each in (model, twin):
+        loss = (each(first).cpu() @ each(second).cpu().T).square().sum()
+        found.append(torch.autograd.grad(loss, first, retain_graph=True))
+        assert all(weight.grad is None for weight in each.parameters())
+        loss.backward()
+    assert_close(*found)
+    assert_same_state(model, twin)
+
+
+@everywhere()
+def test_a_run_shows_every_node_for_the_whole_batch(place):
+    x = gm.Input(4, name="x")
+    a = (x >> nn.Linear(4, 4)).annotate(name="a")
+    b = (a - a.mean(0)).annotate(name="b")
+    model, twin = place(gm.Graph(x, [(b >> nn.Linear(4, 4)) + x, x]), [(0, 1), (2,), (1, 2)], 2)
+    batch, grads = torch.randn(7, 4), [torch.randn(7, 4), torch.randn(7, 4)]
+    ours, theirs = model.run(batch), twin.run(batch)
+    assert_close(ours.backward(grads), theirs.backward(grads))
+    for name in "xab":
+        assert_close((ours.value(name), ours.grad(name)), (theirs.value(name), theirs.grad(name)))
+    assert [len(piece) for piece in ours.grad_shards("a")] == [2, 2, 2, 1]
+
+
+@everywhere()
+def test_frozen_layers_accumulation_and_clipping(place):
+    net = mlp()
+    model, twin = place(net, [(0, 1), (0, 1), (2,), (2,), ALL], 2, loss=nn.MSELoss())
+    for frozen in (True, False):
+        for each in (net, twin):
+            each[0].requires_grad_(not frozen), each[2].requires_grad_(not frozen)
+        assert_same_step(model, twin, torch.randn(7, 4), target=torch.randn(7, 4))
+        assert_close(model.clip_grad_norm_(0.01), nn.utils.clip_grad_norm_(twin.parameters(), 0.01))
+        assert_same_state(model, twin)
+
+
+@everywhere()
+def test_under_no_grad_nothing_is_differentiated(place):
+    model, twin = place(mlp(), [(0, 1), (2,)], 2, loss=nn.MSELoss())
+    x, target = torch.randn(7, 4), torch.randn(7, 4)
+    for mode in (torch.no_grad, torch.inference_mode, torch.enable_grad):
+        with mode():
+            assert_close(model.step(x, target=target), F.mse_loss(twin(x), target).detach())
+            assert_close(output := model(x), twin(x))
+        assert output.requires_grad == (mode is torch.enable_grad)
+
+
+@everywhere()
+def test_a_sparse_embedding_keeps_its_sparse_gradient(place):
+    model, twin = place(
+        nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.Linear(4, 4)), [(0, 1), (2,)], 2, loss=nn.MSELoss()
+    )
+    x, target = torch.randint(9, (8,)), torch.randn(8, 4)
+    if dist.is_initialized() or model.plan.devices[0].startswith(("cpu", "cuda")):
+        model.step(x, target=target), F.mse_loss(twin(x), target).backward()
+        if (grad := model.module[0].weight.grad) is not None:
+            assert grad.is_sparse
+            assert_close(grad.to_dense(), twin[0].weight.grad.to_dense())
+
+
+@everywhere()
+def test_a_hook_that_closes_a_container_after_planning(place):
+    net = nn.Sequential(mlp(), nn.Linear(4, 4))
+    model, twin = place(net, [*CHAIN, (0, 1)], 2)
+    for each in (net, twin):
+        each[0].register_forward_hook(lambda module, inputs, output: output * 2)
+    assert_same_call(model, twin, torch.randn(6, 4))
+
+
+@everywhere()
+def test_a_call_leaves_nothing_for_the_garbage_collector(place):
+    seats = [{"workers": (0,), "span": 0}, {"workers": (1, 2), "span": 1}]
+    for microbatches in (1, 2):
+        model, _ = place(mlp(), seats, microbatches, loss=nn.MSELoss())
+        model.step(torch.randn(8, 4, requires_grad=True), target=torch.randn(8, 4))
+        model(torch.randn(8, 4, requires_grad=True))
+        gc.collect(), gc.disable()
+        try:
+            for call in (lambda x: model.step(x, target=x.detach()), model, lambda x: model(x).sum().backward()):  # noqa: B023
+                gone = weakref.ref(x := torch.randn(8, 4, requires_grad=True))
+                call(x)
+                del x
+                assert gone() is None
+        finally:
+            gc.enable()
