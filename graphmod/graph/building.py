@@ -14,7 +14,7 @@ from graphmod.graph.node import Node
 from graphmod.graph.sites import look_around
 from graphmod.ir.labels import default_name
 from graphmod.ir.structure import Declared, Entry, Held, Ref, Structure
-from graphmod.tables import leaves, map_leaves
+from graphmod.tables import leaves, map_leaves, map_type
 
 
 def ancestors(outputs: Any) -> list[Node]:
@@ -81,6 +81,12 @@ def _names(nodes: list[Node]) -> list[str]:
     return names
 
 
+def check_outputs(outputs: Any) -> None:
+    if not (ends := leaves(outputs)) or not all(isinstance(end, Node) for end in ends):
+        wrong = next((end for end in ends if not isinstance(end, Node)), outputs)
+        raise GraphError(f"a graph's outputs are a node or a table of nodes, and {wrong!r} is not a node.")
+
+
 def flatten(
     inputs: Any, outputs: Any, reserved: Collection[str], also: Sequence[Node] = ()
 ) -> tuple[Structure, dict[str, Any]]:
@@ -88,9 +94,6 @@ def flatten(
 
     An imported graph gives `also`: nodes to keep though no output needs them, such as checks and unused inputs.
     """
-    if not (ends := leaves(outputs)) or not all(isinstance(end, Node) for end in ends):
-        wrong = next((end for end in ends if not isinstance(end, Node)), outputs)
-        raise GraphError(f"a graph's outputs are a node or a table of nodes, and {wrong!r} is not a node.")
     nodes = ancestors([outputs, *also])
     listed = _checked_inputs(inputs, nodes)
     _check_nothing_is_lost(nodes)
@@ -123,7 +126,7 @@ def flatten(
     for node, name in zip(nodes, names, strict=True):
         target, args, kwargs = map_leaves(functools.partial(stored, name), (node._target, node._args, node._kwargs))
         entries.append(Entry(name, target, args, kwargs, node._site, node._marks, node._named, node._token))
-    results = map_leaves(lambda node: refs[id(node)], outputs)
+    results = map_type(Node, lambda node: refs[id(node)], outputs)
     return Structure(tuple(entries), tuple(refs[id(node)].index for node in listed), results), held
 
 

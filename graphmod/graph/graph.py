@@ -7,7 +7,7 @@ from torch import nn
 
 from graphmod.errors import GraphError
 from graphmod.graph import editing
-from graphmod.graph.building import flatten
+from graphmod.graph.building import check_outputs, flatten
 from graphmod.graph.core import GraphCore
 from graphmod.graph.node import Node
 
@@ -27,6 +27,7 @@ class Graph(GraphCore):
         super().__init__()
         if name is not None and not isinstance(name, str):
             raise GraphError(f"a graph's name is a string, not {name!r}.")
+        check_outputs(outputs)
         self._fill(*flatten(inputs, outputs, {*dir(type(self)), *vars(self), "name", "_structure", "_harmless"}), name)
 
     def find_node(self, node: str | Node) -> Node:

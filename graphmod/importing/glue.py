@@ -8,7 +8,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
-from graphmod.errors import GraphError, describe
+from graphmod.errors import GraphError
 from graphmod.ir.lowering import Lowering, Openable
 from graphmod.ir.structure import Ref
 from graphmod.tables import Leaf, children, map_type
@@ -111,7 +111,7 @@ def sketch(value: Any, ranks: bool) -> str:
     if isinstance(value, torch.Tensor):
         return f"{value.dim()}-D tensor" if ranks else "tensor"
     if (items := children(value)) is None:
-        return "number" if type(value) in (int, float) else describe(value)
+        return "number" if type(value) in (int, float) else repr(value)
     keys = [f"{key}=" for key in value] if isinstance(value, dict) else [""] * len(items)
     return "[" + ", ".join(key + sketch(item, ranks) for key, item in zip(keys, items, strict=True)) + "]"
 

@@ -3,17 +3,20 @@
 import builtins
 import contextlib
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.nn.utils import rnn
 
 from graphmod.importing.symbols import Symbol
 
 _MISSING = object()
-_FUNCTIONS = [(torch, "finfo"), (torch, "iinfo"), *[(math, name) for name in ("sqrt", "log", "log2", "exp", "pow")]]
+_ON_NUMBERS = (torch.finfo, torch.iinfo, math.sqrt, math.log, math.log2, math.exp, math.pow)
+_ON_SEQUENCES = (rnn.pack_padded_sequence, rnn.pad_packed_sequence)  # Each is to be one operation.
 _one_at_a_time = threading.RLock()
 
 
@@ -65,6 +68,13 @@ def _on_symbols(plain: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def _as_one(plain: Callable[..., Any]) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return current.listener.call_function(plain, args, kwargs) if current.listener else plain(*args, **kwargs)
+
+    return function
+
+
 def _skipped(plain: Callable[[Any], None]) -> Callable[[Any], None]:
     return lambda module: None if current.listener else plain(module)
 
@@ -76,11 +86,13 @@ def _length(plain: Callable[[Any], int]) -> Callable[[Any], int]:
 @contextlib.contextmanager
 def intercepting(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Patch Python and PyTorch for a while. In a thread with no listener, each patch does what it replaced."""
-    kinds = {base for module in modules for base in type(module).__mro__ if "__call__" in vars(base)}
+    kinds = {base for module in modules for base in type(module).__mro__}
+    homes = {torch, math, rnn, *filter(None, [sys.modules.get(kind.__module__) for kind in kinds])}
+    functions = {id(each): _on_symbols(each) for each in _ON_NUMBERS} | {id(f): _as_one(f) for f in _ON_SEQUENCES}
     with _one_at_a_time:
         patches: list[tuple[Any, str, Any]] = [
-            *[(kind, "__call__", _module_call(vars(kind)["__call__"])) for kind in kinds],
-            *[(home, name, _on_symbols(getattr(home, name))) for home, name in _FUNCTIONS],
+            *[(kind, "__call__", _module_call(vars(kind)["__call__"])) for kind in kinds if "__call__" in vars(kind)],
+            *[(home, name, functions[id(f)]) for home in homes for name, f in vars(home).items() if id(f) in functions],
             (nn.Module, "__getattribute__", _attribute),
             (torch.autograd.Function, "apply", _function_apply(vars(torch.autograd.Function)["apply"])),
             (nn.RNNBase, "flatten_parameters", _skipped(nn.RNNBase.flatten_parameters)),  # graphmod sees to that.

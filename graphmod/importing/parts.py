@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 from graphmod import internals
@@ -16,8 +17,9 @@ from graphmod.importing.symbols import spelled_out
 from graphmod.importing.tracing import Call
 from graphmod.ir.lowering import Openable
 from graphmod.ir.standard import is_intercepted
-from graphmod.tables import leaves
+from graphmod.tables import LITERALS, leaves
 
+_INPUTS = (torch.Tensor, *LITERALS)
 _STACKS = (nn.Sequential, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)
 
 
@@ -45,7 +47,7 @@ def _is_layer(module: nn.Module) -> bool:
     """Whether there is nothing to gain by opening it."""
     kind = nn.utils.parametrize.type_before_parametrizations(module)
     own = [name for name, _ in module.named_children() if name != "parametrizations"]
-    return not own or (kind.__module__.startswith("torch.nn.") and kind not in _STACKS)
+    return not own or (kind.__module__.startswith("torch.nn.modules.") and kind not in _STACKS)
 
 
 def _sides(value: Any) -> list[Any]:
@@ -74,7 +76,11 @@ def _obstacle(module: nn.Module, call: Call) -> str | None:
         given = inspect.signature(module.forward).bind(*call.sample[0], **call.sample[1]).arguments
         if given.get("src_key_padding_mask") is not None:
             return "zeroes padded positions in inference, which `enable_nested_tensor=False` switches off"
-    for given, sample in zip(leaves(spelled_out(call.given)), leaves(spelled_out(call.sample)), strict=False):
+    if len(leaves(spelled_out(call.given))) != len(leaves(spelled_out(call.sample))):
+        return "is given a packed sequence, or a table whose nesting varies"
+    if call.given is call.sample and (odd := [each for each in leaves(call.sample) if not isinstance(each, _INPUTS)]):
+        return f"is given a {type(odd[0]).__name__}, which a graph cannot look into"
+    for given, sample in zip(leaves(spelled_out(call.given)), leaves(spelled_out(call.sample)), strict=True):
         if isinstance(given, Expression) and (
             _changes_kind(given) or not (given.tensor or type(sample) in (int, float))
         ):

@@ -129,7 +129,7 @@ def spelled_out(value: Any) -> Any:
     return map_type(torch.Size, tuple, value)
 
 
-def map_values(function: Callable[[Any], Any], value: Any) -> Any:
+def map_values(function: Callable[[Any], Any], value: Any, keep: type | tuple[type, ...] = ()) -> Any:
     """`map_leaves` that also looks into sizes, since those may hold symbols."""
 
     def visit(leaf: Any) -> Any:
@@ -138,4 +138,4 @@ def map_values(function: Callable[[Any], Any], value: Any) -> Any:
         items = tuple(map(function, leaf))
         return torch.Size(items) if all(type(item) is int for item in items) else items
 
-    return map_leaves(visit, value)
+    return map_leaves(visit, value, keep)

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from graphmod import internals, tables
@@ -110,6 +111,7 @@ class Tracer(TorchFunctionMode):
         self.path = Path()
         self._source, self._module, self._pool, self._script = source, module, pool, script
         self._tensors: dict[int, tuple[torch.Tensor, Expression, int]] = {}  # By id, with the version that is meant.
+        self._packed: dict[int, tuple[PackedSequence, Expression]] = {}  # By id. They pass between nodes whole.
         self._held: list[torch.Tensor] = []
         self._repeats = Counter[Hashable]()
         self._clock = 0
@@ -201,7 +203,10 @@ class Tracer(TorchFunctionMode):
         if isinstance(value, torch.Size):
             return Sizes(self._entries(value, expression, from_sizes))
         if children(value) is not None:
-            return rebuild(value, self._entries(value, expression, from_sizes))
+            value = rebuild(value, self._entries(value, expression, from_sizes))
+            if isinstance(value, PackedSequence):
+                self._packed[id(value)] = (value, expression)
+            return value
         if isinstance(value, (*LITERALS, *internals.TYPE_INFO)):
             kind = Integer if type(value) is int else Other
             return None if value is None else kind(self, expression, value, from_sizes)
@@ -235,6 +240,9 @@ class Tracer(TorchFunctionMode):
                 return leaf._expression
             if isinstance(leaf, torch.Tensor):
                 return self._expression_of(leaf)
+            if isinstance(leaf, PackedSequence):
+                parts = leaf._make(map(visit, leaf))
+                return self._packed[id(leaf)][1] if id(leaf) in self._packed else parts
             if verb == "passes" and isinstance(leaf, nn.Module) and id(leaf) in self._source.keys:
                 return Held(self._source.keys[id(leaf)])
             plain = isinstance(leaf, types.FunctionType) and not leaf.__closure__
@@ -242,7 +250,7 @@ class Tracer(TorchFunctionMode):
                 self._refuse(f"{verb} a {type(leaf).__name__}, which a graph cannot look into")
             return leaf
 
-        return map_values(visit, value)
+        return map_values(visit, value, keep=PackedSequence)
 
     def _plain(self, value: Any) -> Any:
         return map_values(lambda leaf: leaf._value if isinstance(leaf := self._decided(leaf), Symbol) else leaf, value)
@@ -262,6 +270,10 @@ class Tracer(TorchFunctionMode):
     def _gradient_as_asked(self, result: Any) -> Any:
         if torch.is_grad_enabled():
             return result
+        if isinstance(result, PackedSequence) or any(
+            isinstance(each, PackedSequence) for each in children(result) or ()
+        ):
+            self._refuse("makes a packed sequence under no_grad")
         detach = Method("detach")
         return map_type(
             torch.Tensor,
@@ -272,6 +284,8 @@ class Tracer(TorchFunctionMode):
     # What the `forward` does with Python values.
 
     def compute(self, function: Callable[..., Any], *args: Any) -> Any:
+        if current.listener is not self:  # The symbol was kept, as the key of a cache perhaps.
+            return function(*self._plain(args))
         if any(isinstance(arg, torch.Tensor) for arg in args):
             return self.call_function(function, args, {})
         with self._aside():
@@ -333,7 +347,7 @@ class Tracer(TorchFunctionMode):
             if name in _AUTOGRAD:
                 self._refuse("assigns to a tensor's attribute" if name == "__set__" else f"uses autograd's {name}")
             if name in calls.BULK_READS | calls.POINTER_READS:
-                self._refuse("packs sequences" if name == internals.PACK else f"reads a tensor with {name}")
+                self._refuse(f"reads a tensor with {name}")
             if name == "data":  # The same, but writes through it would not be counted.
                 result = self._record(Method("detach"), name, args, {})
             elif getattr(func, "__name__", "") == "__get__":

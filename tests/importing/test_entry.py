@@ -78,6 +78,16 @@ def test_none_in_place_of_a_tensor_is_refused():
         graph(rows(), None)
 
 
+def test_an_object_among_the_inputs_is_not_baked_in():
+    class Applies(Net):
+        def forward(self, x, function):
+            return function(self.head(x))
+
+    with pytest.warns(UserWarning, match="is given a builtin_function_or_method"):
+        graph = gm.from_module(model := Applies(), (rows(), torch.sin))
+    assert_close(graph(x := rows(), torch.cos), model.head(x).cos())
+
+
 def test_one_tensor_for_two_inputs_gives_two_inputs():
     class Two(Net):
         def forward(self, x, y):

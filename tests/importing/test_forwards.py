@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import graphmod as gm
@@ -146,8 +147,9 @@ def stepping(m, x):
 
 
 def packed(m, x):
-    lengths = torch.full((x.size(0),), x.size(1))
-    return rnn.pad_packed_sequence(m.gru(rnn.pack_padded_sequence(x, lengths, batch_first=True))[0], True)[0]
+    lengths = (x[..., 0] > 0).sum(1).clamp(min=1).cpu()
+    hidden, last = m.gru(pack_padded_sequence(m.a(x), lengths, batch_first=True, enforce_sorted=False))
+    return rnn.pad_packed_sequence(hidden, True)[0], m.b(last[-1])
 
 
 def mixed_precision(m, x):
@@ -172,6 +174,7 @@ OPEN = {
     "a branch on the dtype": lambda m, x: m.a(x).clamp(max=torch.finfo(x.dtype).max if x.dtype == torch.half else 1),
     "item": lambda m, x: m.a(x) / x.abs().max().item(),
     "selection": lambda m, x: m.a(x[x[..., 0] > -9]),
+    "packed sequences": packed,
     "an assertion": checked,
     "a module that is made on the spot": lambda m, x: nn.MSELoss()(m.a(x), x),
     "tables": lambda m, x: {"pair": Pair(m.a(x), None), "all": [*m.gru(x), x, m.gain, x.shape[1]], "max": x.max(1)},
@@ -195,7 +198,6 @@ CLOSED = {
     "torch.utils.checkpoint": lambda m, x: checkpoint(m.a, x, use_reentrant=False),
     "draws random numbers in a branch": noise_used_twice,
     "uses autocast": mixed_precision,
-    "packs sequences": packed,
     "gives other results": lambda m, x: m.a(x) * (2 if type(x.size(0)) is int else 3),
     "gives other results as a graph in": lambda m, x: m.a(x) * (2 if torch.is_grad_enabled() else 3),
 }
@@ -212,8 +214,8 @@ def test_it_is_opened(name, workers):
     graph, reference = imported(Outer(Model(OPEN[name])), torch.randn(3, 5, 4))
     assert {"inner.a", "inner.b"} & set(graph.find_nodes(nn.Linear))
     assert_same_everywhere(graph, reference)
-    if name != "noise in training":
-        model = gm.parallelize(graph, devices=workers(2), strategy="data")
+    for strategy in ("data", "pipeline") if name != "noise in training" else ():
+        model = gm.parallelize(graph.eval(), torch.randn(4, 5, 4), devices=workers(2), strategy=strategy)
         assert_same_seeded_call(model.eval(), reference.eval(), torch.randn(5, 9, 4))
 
 
@@ -242,6 +244,11 @@ def test_a_dataclass_is_returned():
     record = graph(x := torch.randn(2, 1, 4))
     assert (type(record), record.rows, record.note) == (Record, 2, None)
     assert_close(record.value, reference(x).value)
+
+
+def test_constants_in_the_output_survive_an_edit():
+    graph, reference = imported(Model(lambda m, x: (m.a(x), None, 3)), torch.randn(3, 5, 4))
+    assert_close(graph.insert("a", nn.ReLU())(x := torch.randn(2, 1, 4)), (reference.a(x).relu(), None, 3))
 
 
 def test_what_the_model_refuses_the_graph_refuses():

@@ -55,7 +55,7 @@ def test_every_node_that_reads_the_batch_is_split(name, workers):
     model = gm.parallelize(graph, example_kwargs=keywords(4, 6), devices=workers(2), strategy="data")
     given = keywords(5, 7)
     assert_same_seeded_call(model, reference, extra=no_cache(reference), tolerance=TOLERANCE.get(name, 1e-9), **given)
-    whole = {node: why for node, why in latest_placements(model).items() if why != 2 and "no batch axis" not in why}
+    whole = {node: why for node, why in latest_placements(model).items() if why != 2}
     assert not whole and len(latest_placements(model)) >= 4
 
 
