@@ -159,11 +159,8 @@ def test_it_exports_to_onnx_with_a_free_batch_size(kind, tmp_path):
 
     reference = copy.deepcopy(plain := Plain())
     example = batches()[0][:2]
-    sizes = torch.export.ShapesCollection()
-    for tensor in example:
-        sizes[tensor] = {0: torch.export.Dim.DYNAMIC}
     graph, path = KINDS[kind](plain).eval(), tmp_path / "graph.onnx"
-    torch.onnx.export(graph, example, path, input_names=["a", "b"], dynamic_shapes=sizes.dynamic_shapes(graph, example))
+    torch.onnx.export(graph, example, path, input_names=["a", "b"], dynamic_shapes=[({0: "batch"}, {0: "batch"})])
     a, b = torch.randn(5, 6), torch.randn(5, 3)
     (output,) = onnxruntime.InferenceSession(path).run(None, {"a": a.numpy(), "b": b.numpy()})
     assert_close(torch.from_numpy(output), reference(a, b).detach(), 1e-5)

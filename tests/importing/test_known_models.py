@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 import graphmod as gm
 from tests.importing.models import MODELS, gpt2, text
 from tests.importing.support import assert_same_seeded_call, imported, without_dropout
+from tests.ranks.support import on_ranks
 from tests.support import assert_close, gradients, latest_placements
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:enable_nested_tensor")]
@@ -126,3 +129,38 @@ def test_it_is_drawn_and_summarised(tmp_path):
     for subject in (graph, run):
         gm.draw(subject, tmp_path / "gpt2.svg")
         assert "c_attn" in (tmp_path / "gpt2.svg").read_text() and "c_attn" in str(gm.summary(subject))
+
+
+def _step_on_ranks(graph, strategy, example, given):
+    model = gm.parallelize(graph, example_kwargs=example, strategy=strategy, loss=_squares, costs="estimate")
+    loss = model.step(**given)
+    torch.optim.SGD(model.parameters(), 1.0).step()
+    return loss, gm.gather_state_dict(model)
+
+
+def _squares(output, _):
+    return nn.functional.mse_loss(output.logits, torch.ones_like(output.logits))
+
+
+@pytest.mark.parametrize(("name", "strategy"), [("gpt2", "data"), ("vit", "pipeline"), ("resnet", "data")])
+def test_it_trains_across_ranks(name, strategy):
+    graph, reference, keywords = prepared(name)
+    given = keywords(5, 7)
+    loss, state = on_ranks(2, _step_on_ranks, graph, strategy, keywords(4, 6), given)[0]
+    (expected := _squares(reference(**given), None)).backward()
+    torch.optim.SGD(reference.parameters(), 1.0).step()
+    assert_close((loss, dict(state)), (expected.detach(), dict(reference.state_dict())))
+
+
+def test_it_is_compiled_and_exported_like_its_model():
+    graph, reference, keywords = prepared("gpt2")
+    words = keywords(3, 5)["input_ids"]
+    for traced in (torch.compile(graph, backend="eager"), torch.export.export(graph, (words,)).module()):
+        assert_close(traced(words).logits, reference(words).logits)
+
+
+@pytest.mark.filterwarnings("ignore:from_module")
+def test_the_manuals_code_runs():
+    page = (Path(__file__).parents[2] / "docs" / "importing.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope := {"__name__": "__main__"})
+    assert scope["loss"].isfinite()
