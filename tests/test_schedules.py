@@ -260,7 +260,9 @@ def test_random_steps_repeat_for_a_seed_and_in_backward(place, kind):
         for seed in (1, 1, None):
             seed and torch.manual_seed(seed)
             outputs = model(ones := torch.ones(4, 64, requires_grad=True))
-            sum(outputs).sum().backward()
+            # Simulated devices share one generator, for which PyTorch's checkpoints would race.
+            with torch.autograd.set_multithreading_enabled(kind == "dropout"):
+                sum(outputs).sum().backward()
             assert_close(ones.grad, sum(outputs) * (1 if kind == "dropout" else 2))
             results.append(torch.cat(outputs).detach().cpu())
         assert torch.equal(results[0], results[1]) and not torch.equal(results[1], results[2])

@@ -110,6 +110,8 @@ def try_call(
     def attempt() -> None:
         with contextlib.ExitStack() as undo:
             function, args, kwargs = _prepare((target, *arguments()), undo, mirrored=mirrored)
+            modules = leaves((function, args, kwargs), nn.Module)
+            mode.buffers = {id(buffer) for module in modules for buffer in module.buffers()}
             mode.made += map(
                 weakref.ref, [each for each in leaves((args, kwargs), torch.Tensor) if mode.is_stand_in(each)]
             )

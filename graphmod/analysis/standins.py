@@ -72,6 +72,7 @@ class StandIns(TorchFunctionMode):
         self.guess = guess
         self.kernels = MetaKernels(self.twin)
         self.originals: dict[int, torch.Tensor] = {}  # By the id of the twin.
+        self.buffers: set[int] = set()  # The ids of those that the call's modules hold.
         self._twins: dict[int, torch.Tensor] = {}
         self._guesses = 0
         self._budget = budget
@@ -82,7 +83,7 @@ class StandIns(TorchFunctionMode):
             return self._twins[id(tensor)]
         with internals.no_function_modes(), internals.no_dispatch_modes():
             weight = isinstance(tensor, torch.nn.Parameter)
-            if tensor.is_meta and not weight:
+            if self.is_stand_in(tensor):
                 return tensor
             if not is_dense(tensor):
                 raise NotImplementedError(f"no stand-in for a {type(tensor).__name__} of layout {tensor.layout}")
@@ -94,10 +95,9 @@ class StandIns(TorchFunctionMode):
         self._twins[id(tensor)], self.originals[id(twin)] = twin, tensor
         return twin
 
-    @staticmethod
-    def is_stand_in(tensor: torch.Tensor) -> bool:
-        """As opposed to a weight of a model that is itself on the meta device."""
-        return tensor.is_meta and not isinstance(tensor, torch.nn.Parameter)
+    def is_stand_in(self, tensor: torch.Tensor) -> bool:
+        """As opposed to a weight or buffer that is itself on the meta device."""
+        return tensor.is_meta and not isinstance(tensor, torch.nn.Parameter) and id(tensor) not in self.buffers
 
     def release(self) -> None:
         """Let go of every stand-in now. This object is in a cycle with its kernels."""

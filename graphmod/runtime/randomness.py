@@ -7,14 +7,14 @@ random operation borrows the generator, seeded from its place in the program, an
 import contextlib
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from graphmod import internals
 from graphmod.devices import CPU
 
-_borrowed = threading.RLock()
+_borrowed, _rewound = threading.RLock(), threading.RLock()
 # For code that was declared row-wise, where no trace says which calls draw.
 MAY_DRAW = re.compile(
     r"dropout|^rand|bernoulli|normal$|uniform|multinomial|exponential|poisson$|cauchy|geometric|gumbel|rrelu|gamma$"
@@ -30,6 +30,32 @@ def draw(generator: torch.Generator | None = None) -> int:
 def next_draw() -> int:
     """What `draw` would give."""
     return draw(torch.default_generator.clone_state())
+
+
+def rewinder(devices: Iterable[torch.device]) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Within what it returns, generators are as they are now. Backward's threads may share one, so they take turns."""
+    others = sorted(set(devices) - {CPU}, key=str)
+
+    def states() -> list[torch.Tensor]:
+        return [torch.get_rng_state(), *[torch.get_device_module(each).get_rng_state(each) for each in others]]
+
+    def put(saved: list[torch.Tensor]) -> None:
+        torch.set_rng_state(saved[0])
+        for device, state in zip(others, saved[1:], strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    @contextlib.contextmanager
+    def rewound() -> Iterator[None]:
+        with _rewound:
+            present = states()
+            try:
+                put(earlier)
+                yield
+            finally:
+                put(present)
+
+    earlier = states()
+    return rewound
 
 
 class Seed:

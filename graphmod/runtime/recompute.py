@@ -8,7 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 from graphmod import internals
 from graphmod.analysis.snapshot import Snapshot
+from graphmod.analysis.verdict import held_tensors
 from graphmod.ir.steps import Step
+from graphmod.runtime.randomness import rewinder
 from graphmod.tables import leaves, map_type, refill
 
 Function = Callable[..., Any]
@@ -38,7 +40,7 @@ def gated(result: Any) -> Any:
     return map_type(torch.Tensor, lambda tensor: passed.get(id(tensor), tensor), result)
 
 
-def checkpointed(step: Step, first: Function, again: Function, operands: Sequence[Any], *, keep_rng: bool) -> Any:
+def checkpointed(step: Step, first: Function, again: Function, operands: Sequence[Any]) -> Any:
     """Call `first` now, and `again` whenever backward needs what it would have saved."""
     template, calls = refill(operands, [torch.Tensor] * len(tensors := leaves(operands, torch.Tensor)), torch.Tensor), 0
 
@@ -54,10 +56,10 @@ def checkpointed(step: Step, first: Function, again: Function, operands: Sequenc
             error.add_note(f"in the backward pass, recomputing {step.title}")
             raise
 
-    return checkpoint(call, *tensors, use_reentrant=False, preserve_rng_state=keep_rng)
+    return checkpoint(call, *tensors, use_reentrant=False, preserve_rng_state=False)
 
 
-def recomputed(steps: Sequence[Step], function: Function) -> Function:
+def recomputed(steps: Sequence[Step], function: Function, devices: Sequence[torch.device] = ()) -> Function:
     """For steps that run whole. The second run starts from the state that the first saw, and leaves no trace."""
 
     def call(*operands: Any) -> Any:
@@ -66,6 +68,8 @@ def recomputed(steps: Sequence[Step], function: Function) -> Function:
         modules = [module for step in steps for module in step.modules]
         roots = [*[step.target for step in steps], *modules]
         before = Snapshot(roots)
+        held = [*leaves(operands, torch.Tensor), *held_tensors(modules)]
+        rewound = rewinder([*devices, *[tensor.device for tensor in held if not tensor.is_meta]])
         tables = [internals.buffers_of(inner) for module in modules for inner in module.modules()]
         buffers = [(table, name, old.clone()) for table in tables for name, old in table.items() if old is not None]
 
@@ -75,10 +79,11 @@ def recomputed(steps: Sequence[Step], function: Function) -> Function:
                 before.restore()
                 for table, name, old in buffers:
                     table[name] = old.clone()
-                return gated(function(*values))
+                with rewound():
+                    return gated(function(*values))
             finally:
                 now.restore()
 
-        return checkpointed(steps[-1], lambda *values: gated(function(*values)), again, operands, keep_rng=True)
+        return checkpointed(steps[-1], lambda *values: gated(function(*values)), again, operands)
 
     return call

@@ -76,7 +76,7 @@ class ShardCall:
             def now(*values: Any) -> Any:
                 return self._run(first[0], originals, first.pop().copies, minutes, values)
 
-            result = checkpointed(self._step, now, again, operands, keep_rng=False)
+            result = checkpointed(self._step, now, again, operands)
         else:
             result = self._run(worker, originals, worker.copies, minutes, operands)
         mark_trail(worker.trail, self._step, result)

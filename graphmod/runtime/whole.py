@@ -97,7 +97,7 @@ class WholeCall:
 
     def __call__(self, call: Call, device: torch.device, *operands: Any) -> Any:
         run = functools.partial(self.run, device)
-        result = (recomputed([self._step], run) if self._step.recompute else run)(*operands)
+        result = (recomputed([self._step], run, [device]) if self._step.recompute else run)(*operands)
         mark_trail(call.trail, self._step, result)
         return result
 

@@ -88,7 +88,6 @@ class SplitSegment:
             lambda *given: code(first.pop(), *given),
             lambda *given: code(later, *given),
             values,
-            keep_rng=False,
         )
 
     def __str__(self) -> str:

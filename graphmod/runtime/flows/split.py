@@ -13,7 +13,7 @@ from graphmod.ir.structure import Ref
 from graphmod.planner.schedule import Action, order_actions
 from graphmod.runtime import blame
 from graphmod.runtime.call import Trail
-from graphmod.runtime.flows.addends import Addend, add_up
+from graphmod.runtime.flows.addends import Addend, Plain, add_up
 from graphmod.runtime.flows.circle import Circle
 from graphmod.runtime.flows.layout import FlowLayout
 from graphmod.runtime.flows.post import Port, new_token
@@ -89,6 +89,9 @@ class SplitFlow:
         self._commit(state)
         results = {ref: self._collect(state, ref) for ref in self.outputs}
         if loss := self.layout.loss:
+            if not addends:  # In a rehearsal, no other rank reports.
+                form = self.layout.forms[loss.ref]
+                addends = {0: Plain(0.0, form.dtype, None, 1, form.requires_grad)}
             total, scale = add_up(addends, {} if streamed else state.addends, venue.device)
             differentiable = any(each.differentiable for each in addends.values())
             results[loss.ref] = venue.summed(loss.ref, total, differentiable, scale if streamed else None)

@@ -56,7 +56,9 @@ class SeatedCall:
 
         if turn.replay is not None:
             turn.replay[self._step] = again
-        function = recomputed([self._step], run) if self._step.recompute and turn.replay is None else run
+        function = (
+            recomputed([self._step], run, [self._device]) if self._step.recompute and turn.replay is None else run
+        )
         fetch = functools.partial(self._fetch, call)
         given = [value if at in self._lent else fetch(own.get(at, value)) for at, value in enumerate(operands)]
         result = lending(call, fetch, self._lent, function, given) if self._lent else function(*given)
@@ -87,9 +89,11 @@ class WholeSegment:
         first, code = [Turn(venue, replay)], self.code  # Backward must not hold the venue, which leads back to it.
         here = zip(self.operands, values, strict=True)
         values = [each if ref in self.unmoved else gather(venue.call, each, self.device, True) for ref, each in here]
-        return recomputed(self.steps, lambda *given: code(first.pop() if first else Turn(None, replay), *given))(
-            *values
-        )
+
+        def run(*given: Any) -> Any:
+            return code(first.pop() if first else Turn(None, replay), *given)
+
+        return recomputed(self.steps, run, [self.device])(*values)
 
 
 class WholeFlow:
