@@ -1,7 +1,6 @@
 """The workers to plan for: devices that are here, the ranks of a job, or `Hardware` that is only described."""
 
 import contextlib
-import dataclasses
 import os
 import socket
 from collections.abc import Sequence
@@ -41,10 +40,18 @@ def reported_memory(device: torch.device) -> int | None:
 
 
 def _cluster(
-    hardware: Hardware, names: Sequence[str], reported: Sequence[int | None], memory: float | None, *, ranks: bool
+    hardware: Hardware,
+    names: Sequence[str],
+    reported: Sequence[int | None],
+    memory: float | None,
+    *,
+    ranks: bool,
+    described: bool,
 ) -> Cluster:
     limit = memory or hardware.memory
     capacities = tuple(int(limit) if limit else each for each in reported)
+    if described:  # Each worker is taken to have a device to itself.
+        return Cluster(hardware, tuple(names), capacities, ranks, len(names))
     if hardware.kind != "cpu":
         return Cluster(hardware, tuple(names), capacities, ranks)
     # On the CPU, workers and the threads that send compete for the same cores.
@@ -53,31 +60,31 @@ def _cluster(
     return Cluster(hardware, tuple(names), capacities, ranks, lanes, overlap)
 
 
-def _check_count(hardware: Hardware | None, number: int, subject: str) -> None:
-    if hardware and hardware.devices != number:
-        raise PlanError(f"`hardware` describes {hardware.devices} devices, and {subject} {number}.")
-
-
 def described_cluster(hardware: Hardware, memory: float | None) -> Cluster:
+    try:
+        torch.device(hardware.kind)
+    except RuntimeError:
+        raise PlanError(f"Hardware's `kind` is {hardware.kind!r}, which is no type of device in PyTorch.") from None
     size = hardware.devices // hardware.machines
     names = ["cpu" if hardware.kind == "cpu" else f"{hardware.kind}:{at % size}" for at in range(hardware.devices)]
-    limit = memory or hardware.memory
-    capacities = (int(limit) if limit else None,) * len(names)
-    return Cluster(hardware, tuple(names), capacities, hardware.ranks or hardware.machines > 1, len(names))
+    ranks = hardware.ranks or hardware.machines > 1
+    return _cluster(hardware, names, [None] * len(names), memory, ranks=ranks, described=True)
 
 
 def local_cluster(devices: Devices, hardware: Hardware | None, memory: float | None) -> Cluster:
     workers = find_devices(devices, "the plan")
-    _check_count(hardware, len(workers), "`devices` names")
+    if hardware and hardware.devices != len(workers):
+        raise PlanError(f"`hardware` describes {hardware.devices} devices, and `devices` names {len(workers)}.")
     kind = next((device.type for device in workers if device != CPU), "cpu")
-    hardware = hardware or typical_hardware(kind, len(workers))
-    return _cluster(hardware, list(map(str, workers)), list(map(reported_memory, workers)), memory, ranks=False)
+    names, reported = list(map(str, workers)), list(map(reported_memory, workers))
+    speeds = hardware or typical_hardware(kind, len(workers))
+    return _cluster(speeds, names, reported, memory, ranks=False, described=hardware is not None)
 
 
 def ranked_cluster(world: World, hardware: Hardware | None, memory: float | None) -> Cluster:
     """Every rank must call this."""
     hosts, reported = zip(*world.all_gather_object((socket.gethostname(), reported_memory(world.device))), strict=True)
-    _check_count(hardware, world.size, "the job has")
     machines = len(set(hosts)) if world.size % len(set(hosts)) == 0 else world.size
-    hardware = hardware or typical_hardware(world.device.type, world.size, machines)
-    return _cluster(dataclasses.replace(hardware, ranks=True), world.devices, reported, memory, ranks=True)
+    speeds = hardware or typical_hardware(world.device.type, world.size, machines)
+    described = hardware is not None or world.rehearsal
+    return _cluster(speeds, world.devices, reported, memory, ranks=True, described=described)

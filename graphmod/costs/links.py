@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from graphmod.costs.stopwatch import time_call
+from graphmod.costs.stopwatch import time_transfer
 from graphmod.planner.hardware import Cluster
 from graphmod.ranks.world import World
 from graphmod.runtime.transfers import move
@@ -18,7 +18,7 @@ _SMALL, _LARGE = 64, 16 << 20
 
 def _copy(source: torch.device, target: torch.device, size: int) -> float:
     tensor = torch.zeros(size, dtype=torch.uint8, device=source)
-    return time_call(lambda: move(tensor, target), source, target)
+    return time_transfer(lambda: move(tensor, target), 9, source, target)
 
 
 def _sum(world: World, ranks: tuple[int, ...], size: int) -> float:
@@ -27,7 +27,7 @@ def _sum(world: World, ranks: tuple[int, ...], size: int) -> float:
     if world.rank not in ranks:
         return 1.0
     tensor = torch.zeros(size // 4, dtype=torch.float32, device=world.device)
-    return time_call(lambda: dist.all_reduce(tensor, group=group), world.device, runs=21 if size == _SMALL else 5) / 2
+    return time_transfer(lambda: dist.all_reduce(tensor, group=group), 21 if size == _SMALL else 5, world.device) / 2
 
 
 class Links:

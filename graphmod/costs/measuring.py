@@ -19,7 +19,7 @@ from graphmod.costs.links import Links, Probes
 from graphmod.costs.meter import Operand, Operation
 from graphmod.costs.optimizers import Appetite, make_optimizer
 from graphmod.costs.prices import Estimates
-from graphmod.costs.stopwatch import time_call
+from graphmod.costs.stopwatch import is_calm, time_work
 from graphmod.costs.store import Store, digest
 from graphmod.devices import CPU
 from graphmod.planner.hardware import Cluster
@@ -43,23 +43,23 @@ def _scratch(operand: Operand, device: torch.device) -> torch.Tensor:
 def _replay(operation: Operation, device: torch.device) -> float:
     args, kwargs = map_type(Operand, lambda operand: _scratch(operand, device), operation.arguments)
     kwargs = kwargs | {"device": device} if internals.takes_device(operation.function) else kwargs
-    return time_call(lambda: operation.function(*args, **kwargs), device)
+    return time_work(lambda: operation.function(*args, **kwargs), device)
 
 
 def _product(side: int, device: torch.device) -> float:
     matrix = torch.ones(side, side, dtype=torch.float32, device=device)
-    return time_call(lambda: matrix @ matrix, device)
+    return time_work(lambda: matrix @ matrix, device)
 
 
 def _addition(size: int, device: torch.device) -> float:
     first, second = torch.ones(2, size // 4, dtype=torch.float32, device=device)
-    return time_call(lambda: first.add_(second), device)
+    return time_work(lambda: first.add_(second), device)
 
 
 def _update(optimizer: Any, size: int, device: torch.device) -> float:
     weight = nn.Parameter(torch.ones(size // 64, 16, dtype=torch.float32, device=device))
     weight.grad = torch.ones_like(weight)
-    return time_call(make_optimizer(optimizer, [weight]).step, device)
+    return time_work(make_optimizer(optimizer, [weight]).step, device)
 
 
 class Measurements(Estimates):
@@ -150,4 +150,6 @@ class Measurements(Estimates):
                 with contextlib.nullcontext() if together else contextlib.suppress(Exception):
                     self._seconds[key] = probe()
         if self._leads:
-            self._store.write({key: self._seconds[key] for key in missing if key in self._seconds})
+            found = {key: self._seconds[key] for key in missing if key in self._seconds}
+            # Waiting is part of a link's time, so what a busy machine has shown of one is not kept for later runs.
+            self._store.write(found, lasting=not together or self._device != CPU or is_calm())

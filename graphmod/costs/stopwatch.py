@@ -1,4 +1,4 @@
-"""Timing short pieces of work on a device."""
+"""Timing short pieces of work on a device, so that other programs on the machine count as little as can be."""
 
 import statistics
 import time
@@ -9,23 +9,36 @@ import torch
 
 from graphmod.devices import CPU
 
-_PATIENCE = 0.02  # Seconds, after which two more runs than the first are enough.
+_PATIENCE = 0.02  # Seconds, after which three runs are enough.
 
 
-def wait_for(*devices: torch.device) -> None:
+def _run(work: Callable[[], Any], devices: tuple[torch.device, ...]) -> tuple[float, float]:
+    """Seconds on the clock, and those that this process has computed for."""
+    start, computed = time.perf_counter(), time.process_time()
+    work()
     for device in devices:
         if device != CPU:
             torch.accelerator.synchronize(device)
+    return time.perf_counter() - start, time.process_time() - computed
 
 
-def time_call(work: Callable[[], Any], *devices: torch.device, runs: int | None = None) -> float:
-    """The median seconds, after one run to warm up. Work that ranks do together needs a fixed number of `runs`."""
-    work()
-    wait_for(*devices)
+def time_work(work: Callable[[], Any], device: torch.device) -> float:
+    """The median seconds after one run to warm up. On the CPU, time spent waiting for a core is left out."""
+    _run(work, (device,))
     times: list[float] = []
-    while len(times) < (runs or 3) or (runs is None and len(times) < 9 and sum(times) < _PATIENCE):
-        start = time.perf_counter()
-        work()
-        wait_for(*devices)
-        times.append(time.perf_counter() - start)
+    while len(times) < 3 or (len(times) < 9 and sum(times) < _PATIENCE):
+        clock, computed = _run(work, (device,))
+        times.append(computed if device == CPU and 0 < computed < clock else clock)
     return max(1e-9, statistics.median(times))
+
+
+def time_transfer(work: Callable[[], Any], runs: int, *devices: torch.device) -> float:
+    """The lower quartile of a fixed number of runs, which ranks can make together."""
+    times = sorted([_run(work, devices)[0] for _ in range(runs + 1)][1:])
+    return max(1e-9, times[runs // 4])
+
+
+def is_calm() -> bool:
+    """Whether this process gets a core whenever it wants one."""
+    clock, computed = _run(lambda: sum(range(2_000_000)), ())
+    return clock < 1.25 * computed

@@ -13,6 +13,7 @@ import torch
 
 FORMAT, VERSION = "graphmod costs", 1
 _MOST_ENTRIES = 100_000
+_passing: dict[Path, dict[str, float]] = {}  # What is kept only as long as this process lasts.
 
 
 def _folder() -> Path:
@@ -33,22 +34,28 @@ class Store:
         name = getattr(torch.get_device_module(device), "get_device_name", lambda _: device.type)(device)
         precision = torch.get_float32_matmul_precision()
         subject = f"{platform.node()}, {name}, {torch.get_num_threads()} threads, {company}, {precision} precision"
-        self._subject = f"{subject}, torch {torch.__version__}"
+        self._subject = f"{subject}, PyTorch {torch.__version__}"
 
     @property
     def path(self) -> Path:
         return _folder() / f"costs-{digest(self._subject)}.json"
 
     def read(self) -> dict[str, float]:
+        return _passing.get(self.path, {}) | self._read_file()
+
+    def _read_file(self) -> dict[str, float]:
         with contextlib.suppress(OSError, RuntimeError, ValueError, LookupError, TypeError, AttributeError):
             data = json.loads(self.path.read_text(encoding="utf-8"))
             if (data["format"], data["version"]) == (FORMAT, VERSION):
                 return {key: value for key, value in data["seconds"].items() if 0 < value < math.inf}
         return {}
 
-    def write(self, seconds: dict[str, float]) -> None:
+    def write(self, seconds: dict[str, float], *, lasting: bool) -> None:
         """Adds to what is there now, which another job may have changed."""
-        entries = dict(list((self.read() | seconds).items())[-_MOST_ENTRIES:])
+        if not lasting:
+            _passing.setdefault(self.path, {}).update(seconds)
+            return
+        entries = dict(list((self._read_file() | seconds).items())[-_MOST_ENTRIES:])
         data = {"format": FORMAT, "version": VERSION, "subject": self._subject, "seconds": entries}
         with contextlib.suppress(OSError, RuntimeError):
             self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -60,11 +60,10 @@ def plan(
     Raises:
         PlanError: An option is not valid, a pin or a table names another device, or nothing fits.
     """
-    if not isinstance(graph, nn.Module):
-        raise PlanError(f"a plan is for a Graph or another nn.Module, not {type(graph).__name__}.")
     chosen = (devices, strategy, loss, optimizer, memory, microbatches, hardware, costs, example_kwargs, example_target)
-    options = Options(*chosen)
-    if world := current_world():
+    world = current_world()
+    options = _checked(graph, chosen, world)
+    if world:
         return dataclasses.replace(_plan_for_ranks(graph, example, options, world), loss=loss)
     if hardware and devices == "auto":
         cluster = clusters.described_cluster(hardware, memory)
@@ -73,6 +72,23 @@ def plan(
     prices = Measurements(cluster, None, optimizer) if costs == "measure" else Estimates(cluster.hardware)
     made = _decide(graph, Costing(graph, example, options, cluster, prices), options, cluster, prices)
     return dataclasses.replace(made, loss=loss)
+
+
+def _checked(graph: Any, chosen: tuple[Any, ...], world: World | None) -> Options:
+    """A mistake on one rank is raised on all."""
+    problem = None
+    try:
+        options = Options(*chosen)
+        if not isinstance(graph, nn.Module):
+            raise PlanError(f"a plan is for a Graph or another nn.Module, not {type(graph).__name__}.")
+        if world and options.hardware and options.hardware.devices != world.size:
+            raise PlanError(f"`hardware` describes {options.hardware.devices} devices, and the job has {world.size}.")
+    except PlanError as error:
+        problem = str(error)
+    for rank, each in enumerate(world.all_gather_object(problem) if world else [problem]):
+        if each:
+            raise PlanError(problem or f"on rank {rank}, {each}")
+    return options
 
 
 def _decide(graph: nn.Module, costing: Costing, options: Options, cluster: Cluster, prices: Estimates) -> Plan:

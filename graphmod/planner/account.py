@@ -27,7 +27,7 @@ def node_plans(route: Route) -> tuple[NodePlan, ...]:
         could_split = len(candidate.seats[index]) > 1 or candidate.microbatches > 1 or len(task.seat or ()) > 1
         if task.pinned:
             reason = f"is pinned, and {task.reason}" if task.reason and candidate.microbatches > 1 else "is pinned"
-        elif not task.known and could_split:
+        elif not task.known and not task.reason and could_split:
             placement, reason, seat = "undecided", "takes an input whose shape only a call will show", ()
         elif len(seat) > 1:
             placement = "copied" if task.copied else "split"

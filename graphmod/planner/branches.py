@@ -10,7 +10,7 @@ import numpy
 
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
-from graphmod.planner.timing import PASS_SECONDS
+from graphmod.planner.route import PASS_SECONDS
 
 _TOKEN = 0.25  # Of the busiest worker's load.
 

@@ -11,13 +11,14 @@ from graphmod.planner.job import Candidate, Job, Workers
 from graphmod.planner.search.budget import Budget
 from graphmod.planner.simulator import MARGIN, Outcome, simulate
 from graphmod.planner.spans import span_choices
-from graphmod.planner.stages import Stages, cut_stages, seat_stages
+from graphmod.planner.stages import Stages, cut_by_room, cut_stages, seat_stages
 
 GAIN = 0.97
 """A candidate has to take less than this share of the time of a simpler one, as predictions are not exact."""
 _WORK = 120_000  # Nodes and passes to simulate in looking for speed, and as many again in looking for room.
 _MOST_PASSES = 40_000
 _MOST_STAGES = 64  # Unless a pipeline was asked for by name, or nothing else fits.
+_PLENTY = 1 << 50  # The bytes of a device that has no limit.
 _FREE_NODES = 400  # Up to here a placement that is not contiguous is the last resort.
 
 
@@ -188,6 +189,9 @@ class Search:
         job, cluster, most = self.job, self.cluster, len(self.workers)
         taken = {worker for task in job.tasks if task.pinned and task.seat for worker in task.seat}
         free = tuple(worker for worker in self.workers if worker not in taken)
+        sizes = [capacity or _PLENTY for capacity in cluster.capacities]
+        if max(sizes) > 1.05 * min(sizes):
+            yield cut_by_room(job, sizes, 1.0), self.workers
         tied = any(len(users) > 1 for users in job.users)
         cuts = [(self.workers, {"activations": 1.0, "by_memory": True}), (self.workers, {"activations": 1.0})]
         cuts += [(self.workers, {"activations": 0.25, "by_memory": True})]
@@ -196,8 +200,7 @@ class Search:
         for workers, options in cuts:
             if stages := cut_stages(job, cluster, len(workers), **options):  # type: ignore[arg-type]
                 yield stages, workers
-        room = sum(capacity or float("inf") for capacity in cluster.capacities)
-        if not self.best and len(job.nodes) <= _FREE_NODES and sum(job.lasting_bytes) * MARGIN < room:
+        if not self.best and len(job.nodes) <= _FREE_NODES and sum(job.lasting_bytes) * MARGIN < sum(sizes):
             weights_fit = any(self._lasting_load(each) < 1 for each in self.outcomes)
             if not weights_fit and (
                 stages := cut_stages(job, cluster, most, activations=0.25, by_memory=True, contiguous=False, ties=tied)

@@ -67,17 +67,20 @@ class Cluster:
     devices: tuple[str, ...]
     capacities: tuple[int | None, ...]
     ranks: bool
-    lanes: int = 1  # How many workers of one process can compute on the same device at once.
+    lanes: int = 1  # How many workers can compute on the same device at once.
     overlap: float = 1.0  # The share of a sum of gradients that can go on behind backward.
 
     def pool(self, worker: int) -> int | str:
         """Equal for workers that share their memory."""
         return worker if self.ranks else self.devices[worker]
 
+    def machine(self, worker: int) -> int:
+        return worker * self.hardware.machines // self.hardware.devices
+
     def link(self, workers: Sequence[int]) -> tuple[float, float]:
         """The latency and the seconds a byte of the slowest link among some workers."""
-        hardware, size = self.hardware, self.hardware.devices // self.hardware.machines
-        if min(workers) // size != max(workers) // size:
+        hardware = self.hardware
+        if self.machine(min(workers)) != self.machine(max(workers)):
             return hardware.network_latency, 1 / hardware.network_bandwidth
         if not self.ranks and len({self.devices[worker] for worker in workers}) == 1:
             return 0.0, 0.0

@@ -114,6 +114,8 @@ class Lifetimes:
 
     def _forward(self, *, saving: bool, staying: set[int]) -> Change:
         tally, leaving = Tally(sum(self._arrived.values())), set(map(self._root, self._leaving))
+        if self._stretch.microbatches * len(self._stretch.workers) == 1:  # The call holds its inputs.
+            leaving |= {value for value in self._arrived if self._job.tasks[value].given}
         tally.touch(self._joined())
         for index, cost in zip(self._stretch.tasks, self._stretch.costs, strict=True):
             tally.touch(cost.forward_peak + self._sizes[index] - cost.fresh)

@@ -74,17 +74,19 @@ def _summing(route: Route, pool: numpy.ndarray, passing: _Passing, turns: set[in
     return peaks
 
 
-def _outside(route: Route, pool: numpy.ndarray) -> numpy.ndarray:
-    """What the caller holds: inputs that are on a device already, and the outputs with the pieces that make them."""
-    job, ranks, sizes = route.job, route.cluster.ranks, numpy.zeros(pool.max() + 1)
+def _callers(route: Route, pool: numpy.ndarray) -> tuple[numpy.ndarray, numpy.ndarray]:
+    """The inputs that are on a device already; and the outputs, with the pieces that make them or their gradient."""
+    job, ranks = route.job, route.cluster.ranks
+    inputs, outputs = numpy.zeros((2, pool.max() + 1))
     for task in job.tasks[: job.nodes.start]:
-        if ranks or task.home is not None:
-            sizes[slice(None) if ranks else pool[task.home]] += task.whole.output
+        if task.home is not None:
+            inputs[slice(None) if ranks else pool[task.home]] += task.whole.output
     for index in job.outputs:
         home = route.homes.get(index)
         if home and (ranks or home.workers != (0,) or home.microbatches > 1):
-            sizes[slice(None) if ranks else pool[0]] += 2 * job.tasks[index].whole.output
-    return sizes
+            twice = job.training or len(home.workers) * home.microbatches > 1
+            outputs[slice(None) if ranks else pool[0]] += job.tasks[index].whole.output * (1 + twice)
+    return inputs, outputs
 
 
 def memory_use(route: Route) -> list[Usage]:
@@ -114,6 +116,8 @@ def memory_use(route: Route) -> list[Usage]:
         running += numpy.maximum(bucket, numpy.minimum(reduced, BUCKET_BYTES))
     else:
         running = copies + numpy.maximum(running, _summing(route, pool, passing, turns))
+    inputs, outputs = _callers(route, pool)
+    running = running + outputs if job.training else numpy.maximum(running, outputs)
     updating = grads + job.scratch[0] * largest + job.scratch[1] * grads
-    peak, owned = held + _outside(route, pool) + numpy.maximum(running, updating), held + grads
+    peak, owned = held + inputs + numpy.maximum(running, updating), held + grads
     return [Usage(*each) for each in numpy.stack([peak, owned + copies + spare, owned], 1)[pool].tolist()]

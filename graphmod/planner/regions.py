@@ -8,8 +8,7 @@ from typing import Any
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
 from graphmod.planner.owners import balance
-from graphmod.planner.route import shard_cost
-from graphmod.planner.timing import FLOW_SECONDS, NODE_SECONDS, SEND_SECONDS
+from graphmod.planner.route import FLOW_SECONDS, NODE_SECONDS, SEND_SECONDS, shard_cost
 
 
 def _shardings(job: Job, index: int, workers: int) -> list[str]:

@@ -12,6 +12,9 @@ from graphmod.planner.job import Candidate, Cost, Job, Task, Workers
 from graphmod.planner.owners import choose_owners
 from graphmod.planner.schedule import Seat, form_segments, order_actions
 
+# The executors' own seconds: for each pass of a worker, each node on a shard, each tensor sent, and each flow.
+PASS_SECONDS, NODE_SECONDS, SEND_SECONDS, FLOW_SECONDS = 6e-5, 4e-5, 2e-5, 2e-4
+
 
 class Arrival(NamedTuple):
     """A value that a stretch has to be sent. `size` is of the whole batch, as all its workers together receive it."""
@@ -59,6 +62,11 @@ def exchanged_bytes(job: Job, index: int, workers: int, sharding: str, microbatc
     return operand / (workers if operand and job.tasks[task.reads[0]].needs_grad else 1), result
 
 
+def _swap(cluster: Cluster, workers: Workers, size: float) -> float:
+    """Each worker sends a message to every other."""
+    return cluster.collective(workers, size) + 2 * SEND_SECONDS * len(workers)
+
+
 def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, sharding: str | None, batches: int) -> Cost:
     """What a task costs one of its workers for one micro-batch."""
     task, count = job.tasks[index], len(workers)
@@ -70,7 +78,7 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
         return own
     before, after = exchanged_bytes(job, index, count, sharding, batches)
     if sharding == "gathered":
-        gather = cluster.collective(workers, before) + 3 * before / cluster.hardware.memory_bandwidth
+        gather = _swap(cluster, workers, before) + 3 * before / cluster.hardware.memory_bandwidth
         return own._replace(
             forward=own.forward + gather,
             backward=own.backward + 2 * gather * bool(own.backward),
@@ -78,7 +86,7 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
             backward_peak=own.backward_peak + 2 * before,
         )
     together = task.curve.at(shard_rows(task, 1, batches))
-    first, second = (cluster.collective(workers, size) for size in (before, after))
+    first, second = (_swap(cluster, workers, size) for size in (before, after))
     returned = first * any(job.tasks[source].needs_grad for source in task.reads)
     return own._replace(
         forward=together.forward / count + first + second,
@@ -196,8 +204,9 @@ class Route:
         """Whether a stretch reads a value from elsewhere, or put together from pieces, and not as it lies."""
         task, pool = self.job.tasks[value], self.cluster.pool
         if task.given:
-            there = task.home is not None and all(pool(each) == pool(task.home) for each in stretch.workers)
-            return not self.cluster.ranks and not there
+            if task.home is None or self.cluster.ranks:
+                return task.home is None
+            return any(pool(each) != pool(task.home) for each in stretch.workers)
         source = self.homes[value]
         if source.microbatches > stretch.microbatches or len(source.workers) != len(stretch.workers):
             return True

@@ -92,6 +92,30 @@ def cut_stages(
     return _filled({index: found[index] for index in job.nodes}, groups, both, count, job)
 
 
+def cut_by_room(job: Job, capacities: Sequence[int], activations: float) -> Stages:
+    """For devices of unequal memory, which `partition` has not: a stage for each, filled to the same share."""
+    groups = _groups(job, [], ties=False)
+    sizes = Counter[int]()
+    for index in job.nodes:
+        sizes[groups[index]] += int(job.lasting_bytes[index] + activations * job.kept_bytes[index])
+
+    def fill(share: float) -> dict[int, int] | None:
+        stages, stage, held = {}, 0, 0
+        for group, size in sizes.items():
+            while stage < len(capacities) and held + size > share * capacities[stage]:
+                stage, held = stage + 1, 0
+            stages[group], held = stage, held + size
+        return stages if stage < len(capacities) else None
+
+    low, high, best = 0.0, 1 + sizes.total() / capacities[0], dict.fromkeys(sizes, 0)
+    for _ in range(24):
+        if found := fill(middle := (low + high) / 2):
+            high, best = middle, found
+        else:
+            low = middle
+    return {index: best[groups[index]] for index in job.nodes}
+
+
 def _filled(stages: Stages, groups: dict[int, int], loads: Sequence[float], count: int, job: Job) -> Stages:
     """Halve the heaviest stages until there are `count`. The simulator decides whether that pays."""
     parts: list[dict[int, list[int]]] = [defaultdict(list) for _ in range(1 + max(stages.values(), default=-1))]

@@ -6,10 +6,7 @@ from typing import NamedTuple
 
 from graphmod.planner.job import Workers
 from graphmod.planner.memory import BUCKET_BYTES
-from graphmod.planner.route import Route, Stretch
-
-# The executors' own seconds: for each pass of a worker, each node on a shard, each tensor sent, and each flow.
-PASS_SECONDS, NODE_SECONDS, SEND_SECONDS, FLOW_SECONDS = 6e-5, 4e-5, 2e-5, 2e-4
+from graphmod.planner.route import FLOW_SECONDS, NODE_SECONDS, PASS_SECONDS, SEND_SECONDS, Route, Stretch
 
 
 class Spell(NamedTuple):
@@ -49,7 +46,7 @@ def _durations(route: Route, stretch: Stretch) -> _Durations:
         source = route.homes.get(value)
         senders = source.workers if source else stretch.workers
         latency, pace = cluster.link((senders[0], senders[-1], stretch.workers[0], stretch.workers[-1]))
-        if not source and job.tasks[value].home is None:
+        if not source and job.tasks[value].home is None and cluster.hardware.kind != "cpu":
             latency, pace = cluster.hardware.link_latency, 1 / cluster.hardware.link_bandwidth
         pieces = -(-max(count, len(senders)) // min(count, len(senders)))
         foreign = 1 - 1 / max(count, len(senders)) if source and senders[0] == stretch.workers[0] else 1
@@ -179,28 +176,27 @@ def time_step(route: Route) -> Timing:
         clock.spells.append(Spell(active, "transfer", None, 0.0, start, []))
     clock.run_passes(start)
     ends, busy = [clock.free[role] for role in route.role], [clock.busy[role] for role in route.role]
+    # Workers may share a device, and those of one process share the interpreter.
+    loads: defaultdict[object, float] = defaultdict(float)
+    for worker in workers:
+        loads[cluster.machine(worker), cluster.devices[worker]] += busy[worker] / cluster.lanes
+    if (scale := max(0 if cluster.ranks else clock.host, *loads.values()) / max(*ends, 1e-12)) > 1:
+        clock.spells = [each._replace(start=each.start * scale, stop=each.stop * scale) for each in clock.spells]
+        ends = [end * scale for end in ends]
     if cluster.ranks:
         clock.sum_across_ranks(ends)
     else:
-        # The workers of one process share the interpreter, and some of them a device.
-        loads: defaultdict[str, list[float]] = defaultdict(list)
-        for worker in workers:
-            loads[cluster.devices[worker]].append(busy[worker])
-        least = max(clock.host, *[sum(each) / cluster.lanes for each in loads.values()])
-        end = max(*ends, 1e-12)
-        if least > end:
-            scale = least / end
-            clock.spells = [each._replace(start=each.start * scale, stop=each.stop * scale) for each in clock.spells]
-        end = max(end, least)
+        end = max(ends)
         ends = [end + clock.copying(gradients=True)] * len(workers)
         if ends[0] > end:
             clock.spells.append(Spell(active, "reduce", None, end, ends[0], []))
+    # One optimizer updates the weights of a device one after another.
+    updated: dict[int | str, float] = {}
     for worker, seconds in enumerate(clock.updates()):
         if seconds:
-            if not cluster.ranks and (twins := [w for w in range(worker) if cluster.pool(w) == cluster.pool(worker)]):
-                ends[worker] = ends[twins[-1]]
-            clock.spells.append(Spell((worker,), "optimizer", None, ends[worker], ends[worker] + seconds, []))
-            ends[worker] += seconds
+            start = updated.get(cluster.pool(worker), ends[worker])
+            ends[worker] = updated[cluster.pool(worker)] = start + seconds
+            clock.spells.append(Spell((worker,), "optimizer", None, start, ends[worker], []))
             busy[worker] += seconds
     spread = [job.tasks[at] for at in job.outputs if at in route.homes and route.homes[at].workers != (0,)]
     gathering = sum(task.whole.output for task in spread) * cluster.link((0, workers[-1]))[1] * (1 + job.training)
