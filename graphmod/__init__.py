@@ -1,7 +1,7 @@
 """Declare a model as a graph, run it on any devices with the same result, and draw both passes."""
 
 from graphmod.analysis.declarations import per_shard_statistics, rowwise
-from graphmod.diagrams import draw, summary
+from graphmod.diagrams import debug, draw, summary
 from graphmod.errors import GraphError, PlanError
 from graphmod.graph.data_parallel import DataParallelTable
 from graphmod.graph.declare import declare
@@ -81,6 +81,7 @@ __all__ = [
     "SelectTable",
     "SplitTable",
     "apply",
+    "debug",
     "declare",
     "draw",
     "from_module",

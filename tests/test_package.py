@@ -16,8 +16,8 @@ PACKAGES = "ir planner analysis runtime ranks costs graph layers importing paral
 ORDER = ["", *PACKAGES.split()]
 NAMES = """
     Input Node apply declare name_nodes Graph DataParallelTable GraphError PlanError plan Plan parallelize ParallelModel
-    launch Run verify rowwise per_shard_statistics draw summary save load NarrowTable SelectTable JoinTable SplitTable
-    FlattenTable ConcatTable ParallelTable MapTable CAddTable CSubTable CMulTable CDivTable CMaxTable CMinTable
+    launch Run verify rowwise per_shard_statistics draw debug summary save load NarrowTable SelectTable JoinTable
+    SplitTable FlattenTable ConcatTable ParallelTable MapTable CAddTable CSubTable CMulTable CDivTable CMaxTable CMinTable
     MixtureTable DotProduct CosineDistance PairwiseDistance MM MV Narrow Select Concat DepthConcat Parallel
     from_module
     gather_state_dict save_checkpoint load_checkpoint
@@ -34,7 +34,7 @@ def test_imports_run_one_way():
     def rank(parts):
         return ORDER.index(parts[1]) if len(parts) > 1 and parts[1] in ORDER else 0
 
-    for path in set((ROOT / "graphmod").rglob("*.py")) - {ROOT / "graphmod" / "__init__.py"}:
+    for path in set((ROOT / "graphmod").rglob("*.py")) - set((ROOT / "graphmod").glob("__*__.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("graphmod"):
                 assert rank(node.module.split(".")) <= rank(path.relative_to(ROOT).parts), (path, node.module)

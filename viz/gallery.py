@@ -35,18 +35,71 @@ def lstm_cell(inputs: int = 32, width: int = 64) -> gm.Graph:
     return gm.Graph([x, h, c], {"h": next_h, "c": next_c}, name="LSTM cell")
 
 
+def u_net() -> gm.Graph:
+    def convolve(inputs: int, outputs: int) -> nn.Module:
+        return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU())
+
+    image = gm.Input((3, 256, 256))
+    down1 = image >> convolve(3, 64)
+    down2 = down1 >> nn.MaxPool2d(2) >> convolve(64, 128)
+    bottom = down2 >> nn.MaxPool2d(2) >> convolve(128, 256)
+    up2 = torch.cat([bottom >> nn.ConvTranspose2d(256, 128, 2, 2), down2], 1) >> convolve(256, 128)
+    up1 = torch.cat([up2 >> nn.ConvTranspose2d(128, 64, 2, 2), down1], 1) >> convolve(128, 64)
+    mask = up1 >> nn.Conv2d(64, 2, 1)
+    gm.name_nodes(locals())
+    return gm.Graph(image, mask, name="U-Net")
+
+
+def transformer(layers: int = 12, width: int = 512) -> gm.Graph:
+    tokens = gm.Input(256, dtype=torch.int64, name="tokens")
+    hidden = tokens >> nn.Embedding(1000, width)
+    for index in range(layers):
+        hidden = (hidden >> nn.TransformerEncoderLayer(width, 8, batch_first=True)).annotate(f"layer{index}")
+    return gm.Graph(tokens, (hidden >> nn.Linear(width, 1000)).annotate("logits"), name="Transformer")
+
+
+def nan_hunt() -> gm.Run:
+    """The loss is finite, but two equal inputs have a distance of zero, where a square root has no slope."""
+    anchor, other, encode = gm.Input(16), gm.Input(16), nn.Linear(16, 8)
+    first, second = anchor >> encode, other >> encode
+    squares = (first - second).square().sum(1)
+    distance = squares.sqrt()
+    loss = distance.mean()
+    gm.name_nodes(locals())
+    anchors, others = torch.randn(2, 4, 16)
+    others[2] = anchors[2]
+    run = gm.Graph([anchor, other], loss).run(anchors, others)
+    run.backward()
+    return run
+
+
 def render(folder: Path, suffix: str = "svg") -> None:
+    def draw(subject: object, name: str, **options: object) -> None:
+        gm.draw(subject, folder / f"{name}.{suffix}", **options)
+
     torch.manual_seed(0)
     run = three_inputs().run(torch.randn(8, 20), torch.randn(8, 10), torch.randn(8, 10))
     run.backward(torch.randn(8, 10))
-    gm.draw(run, folder / f"three_inputs_forward.{suffix}")
-    gm.draw(run, folder / f"three_inputs_backward.{suffix}", view="backward")
-    gm.draw(lstm_cell(), folder / f"lstm_cell.{suffix}")
+    draw(run, "three_inputs_forward")
+    draw(run, "three_inputs_backward", view="backward")
+    draw(lstm_cell(), "lstm_cell")
+    draw(nan_hunt(), "nan_hunt", view="both")
+
+    with torch.device("meta"):  # Planning needs neither weights nor the devices.
+        segmenter, images = u_net(), torch.empty(32, 3, 256, 256)
+        language, tokens = transformer(), torch.empty(64, 256, dtype=torch.int64)
+    draw(language, "transformer")
+    plan = gm.plan(segmenter, (images,), hardware=gm.Hardware(devices=4), strategy="pipeline", microbatches=8)
+    draw(segmenter, "u_net_plan", plan=plan, depth=0)
+    plan = gm.plan(
+        language, (tokens,), loss=nn.MSELoss(), hardware=gm.Hardware(devices=4), strategy="pipeline", microbatches=8
+    )
+    draw(plan, "pipeline_timeline", view="timeline")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(__file__).parent)
-    parser.add_argument("--format", choices=["svg", "png", "pdf", "dot"], default="svg")
+    parser.add_argument("--format", choices=["svg", "png", "pdf", "dot", "html"], default="svg")
     options = parser.parse_args()
     render(options.folder, options.format)

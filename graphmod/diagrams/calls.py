@@ -42,6 +42,7 @@ class Fact:
     weighted: bool = False
     integer: bool = False  # Even if its shape is unknown.
     measurement: Measurement | None = None
+    passed: bool = False  # It is the one value that it reads, handed on.
 
 
 @dataclass
@@ -103,7 +104,7 @@ class CallTree(Lowering):
         return redeclare(graph, structure, visit)[1]
 
     def child(self, name: str, module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._visit(Call(name, self._path_of(name), module, args, kwargs))
+        return self._visit(Call(name, self._path_of(name), module, args, kwargs), kept=True)
 
     def call(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A container's own work, such as the `cat` of a `Concat`. Its step has the container's name."""
@@ -160,7 +161,7 @@ class CallTree(Lowering):
 
     def _hand_on(self, ref: Ref) -> Ref:
         fact = self.facts[ref.index]
-        return self._new(Fact(fact.known, (ref.index,), (ref.index,), integer=fact.integer))
+        return self._new(Fact(fact.known, (ref.index,), (ref.index,), integer=fact.integer, passed=True))
 
     def _results_of(self, step: Step, known: Any) -> Any:
         reads = tuple(ref.index for ref in step.operands)
@@ -199,6 +200,6 @@ class CallTree(Lowering):
         for place, (ref, value) in enumerate(zip(refs, values, strict=True)):
             if isinstance(ref, Ref):
                 measurement = self._run.measure(value)
-                if measurement.norm is not None and len(pieces) == len(refs):
+                if measurement.grad and len(pieces) == len(refs):
                     measurement = dataclasses.replace(measurement, pieces=pieces[place])
                 self.facts[ref.index].known, self.facts[ref.index].measurement = specs_of(value), measurement

@@ -1,36 +1,34 @@
 """The forward view."""
 
 from graphmod.diagrams import wording
-from graphmod.diagrams.model import Block, Diagram, Part
-from graphmod.diagrams.picture import Arrow, Card, Line, Picture, Tone
+from graphmod.diagrams.model import Block
+from graphmod.diagrams.picture import Card, Line, Tone
+from graphmod.diagrams.views import View
+
+_MOST_REASONS = 2
 
 
-def forward_view(diagram: Diagram) -> Picture:
-    shared = wording.sharing(diagram)
-    cards = [_card(block, shared.get(index)) for index, block in enumerate(diagram.blocks)]
-    arrows: dict[tuple[int, int], Arrow] = {}
-    for index, block in enumerate(diagram.blocks):
-        for port, label in zip(block.operands, wording.entry_labels(diagram, block), strict=True):
-            value = diagram.values[port.value]
-            arrow = arrows.setdefault((value.block, index), Arrow(value.block, index))
-            if text := (label + value.form if value.form else label.removesuffix(": ")):
-                arrow.lines.append(Line(text))
-    for arrow in arrows.values():
-        arrow.lines = wording.abridged(arrow.lines)
-    return Picture("forward", cards, [_card(box, None) for box in diagram.boxes], list(arrows.values()))
+class Forward(View):
+    name = "forward"
 
+    def _complete(self, card: Card, block: Block) -> None:
+        if block.weights:
+            each = " each" * bool(block.repeat and not block.repeat.tied)
+            card.lines.append(Line(wording.parameter_count(block.weights) + each, Tone.DETAIL))
+        if shared := self._sharing(block):
+            card.lines.append(Line(shared, Tone.MARK))
+        reasons = [each for each in block.placements if each.reason and not (each.reason == "is pinned" and block.pin)]
+        card.lines += [Line(f"{each.kind}, as it {each.reason}", Tone.REMARK) for each in reasons[:_MOST_REASONS]]
+        card.lines += [wording.move_line(move, Tone.MARK) for move in block.moves if move.kind != "reduce"]
 
-def _card(part: Part, shared: str | None) -> Card:
-    card = wording.heading(part)
-    if isinstance(part, Block) and part.weights:
-        card.lines.append(Line(wording.parameter_count(part.weights), Tone.DETAIL))
-    if shared:
-        card.lines.append(Line(shared, Tone.MARK))
-    if part.description:
-        card.lines.append(Line(part.description, Tone.REMARK))
-    for placement in part.placements if isinstance(part, Block) else ():
-        if placement.reason and not (placement.reason == "is pinned" and part.pin):
-            card.lines.append(Line(f"{placement.kind}, as it {placement.reason}", Tone.REMARK))
-        if (chips := wording.placement_chips(placement)) and chips not in card.chips:
-            card.chips.append(chips)
-    return card
+    def _add_arrows(self) -> None:
+        for block, index in self.blocks.items():
+            for port in block.operands:
+                lines = [Line("to the next copy", Tone.MARK)] * port.carried
+                lines += self._form(
+                    self._place_in_reader(block, port) or self._place_in_maker(port, "from"), port.value
+                )
+                measured = filter(None, (self.diagram.values[value].measurement for value in port.reads))
+                lines += filter(None, [wording.norms(each.value for each in measured)])
+                lines += [wording.move_line(move, Tone.MOVE) for move in port.moves]
+                self._connect(self.blocks[self._makers[port.value]], index, lines, carried=port.carried)

@@ -2,22 +2,24 @@
 
 import html
 import textwrap
+from collections.abc import Iterable
 
 from graphmod.text import printable
 
-_JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling in several scripts.
+_KEPT = "\n\u200c\u200d"  # The joiners are invisible, but part of the spelling in several scripts.
 _MOST_LINES = 24
 _LONGEST_ATTRIBUTE = 1000  # Graphviz refuses a string of more than 16 KiB, escapes included.
 
 
-def _visible(line: str) -> str:
-    return "".join(each if each in _JOINERS else printable(each) for each in line)
+def visible(words: str) -> str:
+    """With control characters spelled out, but for line breaks."""
+    return "".join(each if each in _KEPT else printable(each) for each in words.replace("\r\n", "\n"))
 
 
-def lines_of(text: str, width: int) -> list[str]:
+def lines_of(words: str, width: int) -> list[str]:
     """The text as escaped lines for an HTML-like label, wrapped where they are longer than `width`."""
     lines = []
-    for line in map(_visible, text.replace("\r\n", "\n").split("\n")):
+    for line in visible(words).split("\n"):
         lines += [line] if len(line) <= width else textwrap.wrap(line, width, break_on_hyphens=False) or [""]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 1 :] = ["..."]
@@ -25,8 +27,27 @@ def lines_of(text: str, width: int) -> list[str]:
     return [html.escape(line, quote=False).replace("\\", "\\\\").replace("]]", "]&#93;") or " " for line in lines]
 
 
-def attribute(key: str, text: str) -> str:
+def attribute(key: str, words: str) -> str:
     """The text as the value of an attribute."""
     backslash = "\\" * (4 if key.endswith("tooltip") else 2)  # A tooltip is unescaped twice.
-    lines = [_visible(line).replace("\\", backslash) for line in text[:_LONGEST_ATTRIBUTE].split("\n")]
+    lines = visible(words[:_LONGEST_ATTRIBUTE]).replace("\\", backslash).split("\n")
     return html.escape("\\n".join(lines), quote=False)
+
+
+def text(words: str, size: int, colour: str | None = None, style: str = "", width: int = 60) -> str:
+    """Words in an HTML-like label. `style` is a tag: `b` or `i`."""
+    opening, closing = (f"<{style}>", f"</{style}>") if style else ("", "")
+    body = "<br/>".join(opening + line + closing for line in lines_of(words, width))
+    ink = f' color="{colour}"' if colour else ""
+    return f'<font point-size="{size}"{ink}>{body}</font>'
+
+
+def cell(content: str, **attributes: object) -> str:
+    spelled = "".join(f' {key}="{value}"' for key, value in attributes.items() if value is not None)
+    return f"<td{spelled}>{content}</td>"
+
+
+def table(rows: Iterable[Iterable[str]], spacing: int = 0, padding: int = 1) -> str:
+    """Each row is of cells."""
+    body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
+    return f'<table border="0" cellborder="0" cellspacing="{spacing}" cellpadding="{padding}">{body}</table>'

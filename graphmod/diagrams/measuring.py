@@ -1,28 +1,47 @@
 """A `Run`'s shapes and gradients, and where its steps ran. No other file here knows how it keeps them."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from graphmod.analysis.forms import Count
+from graphmod.analysis.forms import Count, Cut, Form
 from graphmod.analysis.shapes import Spec
-from graphmod.diagrams.model import Measurement, Piece, Placement
+from graphmod.diagrams.model import Measurement, Piece, Placement, Reading, workers_on
 from graphmod.graph.checks import UNKNOWN
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
+from graphmod.observers import flaw_of, stored_values
+from graphmod.ranks.run import RankRun
+from graphmod.runtime.flows.program import FlowProgram
 from graphmod.runtime.run import Run
 from graphmod.runtime.shards import Shards
 from graphmod.tables import LITERALS, leaves, map_leaves, map_type
 
 
-def norm(tensor: torch.Tensor) -> float:
-    tensor = tensor.detach()
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        tensor = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-    wide = torch.promote_types(tensor.dtype, torch.float32)  # Squares overflow in half precision.
-    return float(torch.linalg.vector_norm(tensor.to(wide)))
+def _norm(tensor: torch.Tensor) -> float:
+    values = stored_values(tensor)
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    found = float(torch.linalg.vector_norm(values))
+    if (
+        (found == math.inf or found < 1e-15)
+        and values.numel()
+        and 0 < (largest := float(values.abs().max())) < math.inf
+    ):
+        return largest * float(torch.linalg.vector_norm(values / largest))  # The squares were out of range.
+    return found
+
+
+def reading(pieces: Sequence[torch.Tensor]) -> Reading | None:
+    """Of the tensor that the pieces make up, if it is floating or complex."""
+    if not pieces or any(each.is_meta or not (each.is_floating_point() or each.is_complex()) for each in pieces):
+        return None
+    if math.isfinite(norm := math.hypot(*map(_norm, pieces))):
+        return Reading(norm)
+    flaws = set(map(flaw_of, pieces))
+    return Reading(norm, next((flaw for flaw in ("NaN", "infinity") if flaw in flaws), None))
 
 
 def specs_of(held: Any) -> Any:
@@ -42,74 +61,103 @@ def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
-def _piece(grad: torch.Tensor) -> Piece:
-    return Piece(str(grad.device), tuple(grad.shape), norm(grad))
-
-
 class RunReader:
+    """Across ranks, looking at a value is a collective call."""
+
     def __init__(self, run: Run) -> None:
         self._run, self._execution, self._lowered = run, run._execution, run._lowered
-        self.module, self.differentiated = run._module, run._differentiated
-        self.workers = tuple(map(str, self._execution.program.placer.devices))
-        self._spread = any(stage.layout.region for stage in self._execution.stages)
+        self.module, self.differentiated, self.plan = run._module, run._differentiated, run._plan
+        program: Any = self._execution.program
+        self._program = program
+        self._scheduled = isinstance(self._execution.program, FlowProgram)
+        self.ranks = isinstance(run, RankRun)
+        self.devices = list(map(str, program.devices if self._scheduled else program.placer.devices))
+        self._decisions = [each for stage in self._execution.stages for _, each in stage.layout.region if each]
+        self.microbatches = max((each.cut.microbatches for each in self._decisions), default=1)
 
     def inputs(self) -> list[tuple[str, Any]]:
         """The name and value of each argument."""
-        refs = [leaves(argument, Ref) for argument in self._execution.program.arguments]
+        refs = [leaves(argument, Ref) for argument in self._program.arguments]
         return [(self._lowered.names[each[0]], value) for each, value in zip(refs, self._run._inputs, strict=False)]
 
     def keeps(self, path: str | None) -> bool:
-        """A run keeps the value of each declared node, but not those of the layers in a container."""
+        """A run keeps no value from inside a node that is recomputed."""
         return path is None or path in self._lowered.taps
 
     def held(self, path: str | None) -> Any:
         """A node's value as the run keeps it, or for None the output."""
         refs = self._lowered.outputs[0] if path is None else self._lowered.taps[path]
-        return map_type(Ref, self._execution.values.__getitem__, refs)
+        return map_type(Ref, self._run._value_of, refs)
 
     def measure(self, leaf: Any) -> Measurement:
         tensors = leaves(leaf.pieces if isinstance(leaf, Shards) else leaf, torch.Tensor)
-        requires_grad = any(tensor.requires_grad for tensor in tensors)
-        devices = tuple(str(tensor.device) for tensor in tensors)
-        found = [_gradient(tensor) for tensor in tensors] if self.differentiated and requires_grad else []
+        # Ranks see copies, which tell nothing of that.
+        wanted = None if self.ranks else any(tensor.requires_grad for tensor in tensors)
+        copies = len(tensors) > 1 and leaf.form.axis is None  # Each worker has all of it, and a term of its gradient.
+        seen = Measurement(
+            wanted, tuple(str(each.device) for each in tensors), reading(tensors[: 1 if copies else None])
+        )
+        found = [_gradient(tensor) for tensor in tensors] if self.differentiated else []
         if not (grads := [grad for grad in found if grad is not None]):
-            return Measurement(requires_grad, devices)
-        if len(tensors) == 1:
-            return Measurement(True, devices, norm(grads[0]))
-        if leaf.form.axis is None:  # Each worker has a copy, and a term of its gradient.
-            return Measurement(True, devices, norm(torch.stack([grad.detach().cpu() for grad in grads]).sum(0)))
-        pairs = zip(tensors, found, strict=True)
-        pieces = tuple(_piece(torch.zeros_like(tensor) if grad is None else grad) for tensor, grad in pairs)
-        return Measurement(True, devices, math.hypot(*[piece.norm for piece in pieces]), pieces)
+            return seen
+        if copies:
+            return dataclasses.replace(seen, grad=reading([torch.stack([grad.cpu() for grad in grads]).sum(0)]))
+        pieces = self._pieces(leaf.form, found) if len(tensors) > 1 else ()
+        return dataclasses.replace(seen, grad=reading(grads), pieces=pieces)
 
     def pieces(self, path: str) -> list[tuple[Piece, ...]]:
         """For each leaf of an input, or of what passed through a table: the gradient as the workers share it."""
-        if not self._spread or not self.differentiated:
+        if self._scheduled or not self._decisions or not self.differentiated:
             return []
         shards = [leaves(shard) for shard in self._run.grad_shards(path)]
-        columns = [leaves(column, torch.Tensor) for column in zip(*shards, strict=True)]
-        return [tuple(map(_piece, column)) if len(column) > 1 else () for column in columns]
+        found = []
+        for grads in (leaves(column, torch.Tensor) for column in zip(*shards, strict=True)):
+            workers = workers_on(self.devices, [str(grad.device) for grad in grads]) if len(grads) > 1 else ()
+            found.append(tuple(Piece(w, tuple(g.shape), reading([g])) for w, g in zip(workers, grads, strict=False)))
+        return found
 
     def placements(self) -> Iterator[tuple[str, Placement]]:
         """Where each step really ran, by its name. Nothing, if neither a plan nor the graph says where to run."""
-        if not self.workers and not self._lowered.constrained:
+        if not self.devices and not self._lowered.constrained:
             return
-        for stage in self._execution.stages:
-            for step, decision in stage.layout.region:
+        for layout in (stage.layout for stage in self._execution.stages):
+            for step, decision in layout.region:
                 if decision:
-                    devices, rows = tuple(map(str, decision.cut.devices)), decision.cut.sizes
-                    kind = "whole" if len(devices) == 1 else "split" if decision.splits else "copied"
-                    yield step.origin.name, Placement(kind, devices, rows if kind == "split" else ())
-            refused = stage.layout.refused
-            for step in stage.layout.after:
-                if step.kind is Kind.CALL:
-                    reason = refused.verdict.reason if refused and refused.verdict.step is step else None
-                    yield step.origin.name, Placement("whole", self._device(step), reason=reason)
+                    rows = self._rows(decision.cut)
+                    kind = "whole" if len(rows) == 1 else "split" if decision.splits else "copied"
+                    yield self._placement(step, kind, tuple(rows), tuple(rows.values()) if kind == "split" else ())
+            for step in (step for step in layout.after if step.kind is Kind.CALL):
+                reason = (
+                    layout.refused.verdict.reason if layout.refused and layout.refused.verdict.step is step else None
+                )
+                yield self._placement(step, "whole", self._worker(step), (), reason)
 
-    def _device(self, step: Step) -> tuple[str, ...]:
+    def _placement(
+        self, step: Step, kind: str, workers: tuple[int, ...], rows: tuple[int, ...], reason: str | None = None
+    ) -> tuple[str, Placement]:
+        seating = self._program.seating if self._scheduled else None
+        how = (seating.shardings.get(step.ref), seating.seats[step.ref].span is not None) if seating else (None, False)
+        return step.origin.name, Placement(kind, workers, rows, reason, *how)
+
+    def _rows(self, cut: Cut) -> dict[int, int]:
+        """Each worker's, in all micro-batches together."""
+        workers = cut.workers if self._scheduled else workers_on(self.devices, map(str, cut.devices))
+        return {worker: sum(cut.sizes[turn :: cut.width]) for turn, worker in enumerate(workers[: cut.width])}
+
+    def _pieces(self, form: Form, grads: list[torch.Tensor | None]) -> tuple[Piece, ...]:
+        assert form.cut
+        rows, width = self._rows(form.cut), form.cut.width
+        return tuple(
+            Piece(worker, tuple(form.shape_at(size)), reading(leaves(grads[turn::width], torch.Tensor)) or Reading(0.0))
+            for turn, (worker, size) in enumerate(rows.items() if width > 1 else ())
+        )
+
+    def _worker(self, step: Step) -> tuple[int, ...]:
         """Of a step that ran whole. One whose value was not kept ran where its weights are."""
+        if self._scheduled:
+            return self._program.seating.seats[step.ref].workers[:1]
         if step.pin:
-            return (str(self._execution.program.placer.pins[step.pin]),)
+            return workers_on(self.devices, [str(self._program.placer.pins[step.pin])])
         kept = self.held(step.origin.name) if self.keeps(step.origin.name) else self._execution.values.get(step.ref)
         weights = [weight for module in step.modules for weight in module.parameters()]
-        return tuple(str(tensor.device) for tensor in leaves([kept, weights], torch.Tensor)[:1])
+        return workers_on(self.devices, [str(tensor.device) for tensor in leaves([kept, weights], torch.Tensor)[:1]])

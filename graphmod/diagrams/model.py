@@ -1,20 +1,39 @@
 """What was read from a subject, as plain data: it holds no tensor and no module.
 
-Blocks, boxes and values refer to each other by their positions in the `Diagram`.
+Parts form a tree, and refer to values by their positions in the `Diagram`. Folding changes only parts.
 """
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where something runs, in the words of `NodePlan`."""
+    """Where something runs, in the words of `NodePlan`. Workers are places in the diagram's `devices`."""
 
     kind: str
-    devices: tuple[str, ...] = ()
+    workers: tuple[int, ...] = ()
     rows: tuple[int, ...] = ()
     reason: str | None = None
+    sharding: str | None = None
+    recomputed: bool = False
+
+
+@dataclass(frozen=True)
+class Move:
+    """Bytes that change workers, in the words of `Transfer`."""
+
+    kind: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The 2-norm of a tensor, and `"NaN"` or `"infinity"` if it holds one."""
+
+    norm: float
+    flaw: str | None = None
 
 
 @dataclass(frozen=True)
@@ -28,25 +47,27 @@ class Weight:
     nbytes: int
     frozen: bool
     device: str
-    norm: float | None = None  # Of its gradient, after a run's backward.
+    flaw: str | None = None  # Looked for in a run only.
+    grad: Reading | None = None  # After a run's backward.
 
 
 @dataclass(frozen=True)
 class Piece:
     """One worker's part of a gradient."""
 
-    device: str
+    worker: int
     shape: tuple[int, ...]
-    norm: float
+    grad: Reading | None
 
 
 @dataclass(frozen=True)
 class Measurement:
     """What a run showed of a value."""
 
-    requires_grad: bool
+    requires_grad: bool | None
     devices: tuple[str, ...] = ()
-    norm: float | None = None  # Of its gradient, if one arrived.
+    value: Reading | None = None  # If it is floating or complex.
+    grad: Reading | None = None  # If one arrived.
     pieces: tuple[Piece, ...] = ()
 
 
@@ -54,12 +75,14 @@ class Measurement:
 class Value:
     """One tensor or other leaf of a table, or all of a result whose nesting is unknown."""
 
-    block: int
     form: str | None = None  # Such as `float32[batch, 20]`.
     inert: str | None = None  # Why no value of its type has a gradient.
     sources: tuple[int, ...] = ()  # The earlier values that its gradient goes on to.
     weighted: bool = False  # Its gradient also goes to weights that are not frozen.
     measurement: Measurement | None = None
+    nbytes: int = 0  # If every size is known.
+    passed: int | None = None  # The value that it is, if its node only handed that on.
+    reached: bool = False  # By a gradient.
 
 
 @dataclass(frozen=True)
@@ -68,16 +91,39 @@ class Port:
 
     place: str
     value: int
+    blocked: str | None = None  # Why no gradient goes back through it.
+    moves: tuple[Move, ...] = ()
+    copies: tuple[int, ...] = ()  # Around a repeated block: the value of each read that it stands for.
+    carried: bool = False  # It goes from one copy of a repeated block to the next.
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.copies or (self.value,)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Alarm:
+    """Something that went wrong at a node, in the `"forward"` or `"backward"` pass."""
+
+    view: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Repeat:
+    count: int
+    chained: bool  # Each copy reads the one before.
+    weights: tuple[Weight, ...]  # Of all copies, each once.
+    tied: bool  # They all have the same weights.
+
+
+@dataclass(eq=False)
 class Part:
     """What blocks and boxes have in common."""
 
-    path: str  # Dotted, as in errors, plans and runs.
+    path: str  # Dotted, as in errors, plans and runs. A box that only the diagram has lacks one.
     name: str  # Within its box.
     layer: str = ""
-    box: int | None = None
     site: str | None = None
     description: str | None = None
     attributes: tuple[tuple[str, str], ...] = ()
@@ -85,53 +131,95 @@ class Part:
     recompute: bool = False
     spread_over: str | None = None  # The devices of a data-parallel table.
     weights: tuple[Weight, ...] = ()
+    operands: tuple[Port, ...] = ()
     results: tuple[Port, ...] = ()
+    alarms: tuple[Alarm, ...] = ()
+    repeat: Repeat | None = None
 
 
-@dataclass
+@dataclass(eq=False)
 class Box(Part):
-    """A nested graph or container that is opened."""
+    """A nested graph, a container, or parts that the diagram groups."""
+
+    parts: list[Part] = field(default_factory=list)
+    closed: bool = False  # It is to be shown as one block.
+    region: Placement | None = None  # Of the split steps in it.
 
 
-@dataclass
+@dataclass(eq=False)
 class Block(Part):
     """An input, an output, or a call that is not opened."""
 
     role: str = "call"
-    operands: tuple[Port, ...] = ()
+    contents: str = ""  # What is in it, if it is a closed box.
+    made: tuple[int, ...] = ()  # Its results, and any values on the way to them.
+    step: str | None = None  # The name that plans know its work by.
     placements: tuple[Placement, ...] = ()  # Several where the layers in a closed container differ.
+    moves: tuple[Move, ...] = ()  # Of its weights and their gradients, or within it.
+    copies: tuple["Block", ...] = ()  # Those that it stands for, in a repeated block.
+
+    @property
+    def originals(self) -> tuple["Block", ...]:
+        return self.copies or (self,)
+
+
+def walk(parts: Iterable[Part]) -> Iterator[Part]:
+    """In the order of the forward pass, with a box before what is in it."""
+    for part in parts:
+        yield part
+        if isinstance(part, Box):
+            yield from walk(part.parts)
+
+
+def blocks_in(parts: Iterable[Part]) -> list[Block]:
+    return [part for part in walk(parts) if isinstance(part, Block)]
+
+
+def makers_in(parts: Iterable[Part]) -> dict[int, Block]:
+    return {value: block for block in blocks_in(parts) for value in block.made}
+
+
+def distinct_weights(parts: Iterable[Part]) -> tuple[Weight, ...]:
+    """Of all their blocks and those blocks' copies, each once."""
+    found = [weight for block in blocks_in(parts) for each in block.originals for weight in each.weights]
+    return tuple({weight.key: weight for weight in found}.values())
+
+
+def workers_on(roster: list[str], devices: Iterable[str]) -> tuple[int, ...]:
+    """Places in a list of each worker's device. A device named again means its next worker, which may be added."""
+    found: list[int] = []
+    for device in devices:
+        free = [worker for worker, each in enumerate(roster) if each == device and worker not in found]
+        if not free:
+            roster.append(device)
+        found.append(free[0] if free else len(roster) - 1)
+    return tuple(found)
+
+
+def summed(moves: Iterable[Move]) -> tuple[Move, ...]:
+    """One move of each kind."""
+    sizes = Counter[str]()
+    for move in moves:
+        sizes[move.kind] += move.nbytes
+    return tuple(Move(kind, size) for kind, size in sizes.items())
 
 
 @dataclass
 class Diagram:
-    """Blocks and values are in the order of the forward pass, and a box comes before those in it."""
+    """Values are in the order of the forward pass."""
 
     title: str | None = None
-    blocks: list[Block] = field(default_factory=list)
-    boxes: list[Box] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     values: list[Value] = field(default_factory=list)
     weights: tuple[Weight, ...] | None = None  # Each once. A plan does not know them.
-    workers: tuple[str, ...] = ()  # A plan's devices.
+    devices: list[str] = field(default_factory=list)  # Of each worker.
+    ranks: bool = False  # Each worker is a process.
+    microbatches: int = 1
     owned_bytes: tuple[tuple[str, int], ...] = ()
     differentiated: bool = False  # It is of a run, after backward.
 
-    def boxes_around(self, part: Part) -> list[int]:
-        """From the outermost inwards."""
-        around = []
-        while part.box is not None:
-            around.append(part.box)
-            part = self.boxes[part.box]
-        return around[::-1]
-
-    def common_box(self, parts: Iterable[Part]) -> int | None:
-        """The innermost box that holds them all."""
-        levels = zip(*map(self.boxes_around, parts), strict=False)
-        return next((level[0] for level in reversed(list(levels)) if len(set(level)) == 1), None)
-
-    def users_of_weights(self) -> dict[int, list[int]]:
-        """The blocks that use each weight, by its key."""
-        users: dict[int, list[int]] = {}
-        for index, block in enumerate(self.blocks):
-            for weight in block.weights:
-                users.setdefault(weight.key, []).append(index)
-        return users
+    def origin(self, value: int) -> int:
+        """The value as it was computed, before any node handed it on."""
+        while (passed := self.values[value].passed) is not None:
+            value = passed
+        return value

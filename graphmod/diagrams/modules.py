@@ -1,8 +1,8 @@
-"""From a module's tree of calls to a `Diagram`, with as many levels of boxes as are asked for."""
+"""From a module's tree of calls to a `Diagram`, with every box open."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,26 +12,18 @@ from graphmod.analysis.shapes import Free, Spec
 from graphmod.diagrams.calls import Call, CallTree, Fact
 from graphmod.diagrams.captions import caption
 from graphmod.diagrams.inference import is_differentiable
-from graphmod.diagrams.measuring import RunReader, norm
-from graphmod.diagrams.model import Block, Box, Diagram, Part, Placement, Port, Value, Weight
+from graphmod.diagrams.measuring import RunReader, reading
+from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, Value, Weight
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.core import GraphCore
 from graphmod.graph.data_parallel import DataParallelTable
 from graphmod.ir.structure import Declared, Marks, Ref
+from graphmod.observers import flaw_of
 from graphmod.tables import children, leaves
 
 
-def read_module(
-    module: nn.Module,
-    depth: int | None,
-    *,
-    gradients: bool,
-    run: RunReader | None = None,
-    placements: Iterable[tuple[str, Placement]] = (),
-) -> Diagram:
-    """`placements` are by the names of steps."""
-    tree = CallTree(module, run, gradients=gradients)
-    return _Builder(tree, math.inf if depth is None else depth, bool(run and run.differentiated), placements).diagram
+def read_module(module: nn.Module, *, gradients: bool, run: RunReader | None = None) -> Diagram:
+    return _Builder(CallTree(module, run, gradients=gradients), run).diagram
 
 
 def _places(table: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -63,88 +55,71 @@ def _inert(fact: Fact) -> str | None:
     return None if is_differentiable(fact.known) else "boolean" if fact.known.dtype is torch.bool else "integer"
 
 
-def _steps(call: Call) -> Iterator[str]:
-    if call.step is not None:
-        yield call.step
-    for inner in call.inner:
-        yield from _steps(inner)
+def _describe(value: Value, fact: Fact) -> Value:
+    value.form, value.inert, value.measurement = _form(fact.known), _inert(fact), fact.measurement
+    if isinstance(fact.known, Spec):
+        value.nbytes = math.prod(size or 0 for size in fact.known.shape) * fact.known.dtype.itemsize
+    return value
 
 
 class _Builder:
-    def __init__(
-        self, tree: CallTree, depth: float, differentiated: bool, placements: Iterable[tuple[str, Placement]]
-    ) -> None:
-        self._facts, self._depth = tree.facts, depth
-        self._same = list(range(len(tree.facts)))  # An opened box hands on the very values that are made inside it.
+    def __init__(self, tree: CallTree, run: RunReader | None) -> None:
+        self._facts, self._run = tree.facts, run
+        self._same = list(range(len(tree.facts)))  # A box hands on the very values that are made inside it.
         self._weights: dict[int, Weight] = {}
-        self._placements: dict[str, list[Placement]] = {}
-        for name, placement in placements:
-            self._placements.setdefault(name, []).append(placement)
         top, module = tree.top, tree.top.target
         self.diagram = diagram = Diagram(module.name if isinstance(module, GraphCore) else None)
-        diagram.differentiated = differentiated
+        diagram.differentiated = bool(run and run.differentiated)
         diagram.weights = self._weights_of(module)
-        for call in tree.inputs:
-            self._add_block(call, self._part(call, None), "input", ())
+        diagram.parts = [self._block(call, self._part(call, None), "input") for call in tree.inputs]
         if top.inner and not isinstance(module, DataParallelTable):  # A box around everything would say nothing.
-            self._add_inner(top, None, 0, ())
+            diagram.parts += self._inner(top, None)
         else:
-            self._add(top, None, 0, ())
+            diagram.parts.append(self._read(top, None))
         for port in self._ports(top.result):
             name = f"output {port.place}".strip()
-            diagram.blocks.append(Block(name, name, role="output", operands=(Port("", port.value),)))
+            diagram.parts.append(Block(name, name, role="output", operands=(Port("", port.value),)))
 
-    def _add(self, call: Call, box: int | None, depth: int, around: tuple[Placement, ...]) -> None:
-        """`around` is for the parts of a node that runs as one step, such as one that is recomputed."""
-        part = self._part(call, box)
-        if not call.inner or depth >= self._depth:
-            names = dict.fromkeys([call.path, *_steps(call)])
-            found = [placement for name in names for placement in self._placements.get(name, ())]
-            self._add_block(
-                call, part, "call", tuple(dict.fromkeys(found or around)) if len(names) > 1 or call.step else ()
-            )
-            return
-        self.diagram.boxes.append(opened := Box(**vars(part)))
-        own_steps = any(inner.step == call.path for inner in call.inner)
-        around = around if own_steps else tuple(self._placements.get(call.path, around))
-        self._add_inner(call, len(self.diagram.boxes) - 1, depth + 1, around)
-        opened.results = self._ports(call.result)
+    def _read(self, call: Call, site: str | None) -> Part:
+        part = self._part(call, site)
+        if not call.inner:
+            return self._block(call, part, "call")
+        box = Box(**vars(part), parts=self._inner(call, part.site))
+        box.operands, box.results = self._ports(_operands(call)), self._ports(call.result)
+        return box
 
-    def _add_inner(self, call: Call, box: int | None, depth: int, around: tuple[Placement, ...]) -> None:
-        for inner in call.inner:
-            self._add(inner, box, depth, around)
-        values = self.diagram.values
+    def _inner(self, call: Call, site: str | None) -> list[Part]:
+        parts, values = [self._read(inner, site) for inner in call.inner], self.diagram.values
         for fact in self._facts[len(values) : call.made.stop]:
             self._same[len(values)] = source = self._same[fact.reads[0]]
-            value, outer = values[source], fact.measurement
-            if outer and (value.measurement is None or (outer.pieces and not value.measurement.pieces)):
-                value.measurement, value.form, value.inert = outer, _form(fact.known), _inert(fact)
-            values.append(Value(value.block))
+            inner, outer = values[source].measurement, fact.measurement
+            if outer and (inner is None or (outer.pieces and not inner.pieces)):
+                _describe(values[source], fact)
+            values.append(Value())
+        return parts
 
-    def _add_block(self, call: Call, part: Part, role: str, placements: tuple[Placement, ...]) -> None:
-        diagram, facts = self.diagram, self._facts[call.made.start : call.made.stop]
+    def _block(self, call: Call, part: Part, role: str) -> Block:
+        facts = self._facts[call.made.start : call.made.stop]
         for fact in facts:
             sources = tuple(self._same[source] for source in fact.sources)
-            value = Value(
-                len(diagram.blocks), _form(fact.known), _inert(fact), sources, fact.weighted, fact.measurement
-            )
-            diagram.values.append(value)
-        read = {index for fact in facts for index in fact.reads}
-        operands = self._ports(_operands(call), among=read)
+            value = Value(sources=sources, weighted=fact.weighted, passed=sources[0] if fact.passed else None)
+            self.diagram.values.append(_describe(value, fact))
+        part.operands = self._ports(_operands(call), among={index for fact in facts for index in fact.reads})
         part.results = self._ports(call.result)
-        diagram.blocks.append(Block(**vars(part), role=role, operands=operands, placements=placements))
+        return Block(**vars(part), role=role, made=tuple(call.made), step=call.step)
 
     def _ports(self, table: Any, among: set[int] | None = None) -> tuple[Port, ...]:
         pairs = [(place, leaf.index) for place, leaf in _places(table) if isinstance(leaf, Ref)]
         return tuple(Port(place, self._same[index]) for place, index in pairs if among is None or index in among)
 
-    def _part(self, call: Call, box: int | None) -> Part:
+    def _part(self, call: Call, site: str | None) -> Part:
+        """The layers of a container have its `site`."""
         entry, target = call.entry, call.target
         marks = entry.marks if entry else Marks()
         is_input = isinstance(entry.target if entry else target, Declared)
         part = Part(call.path or call.name, call.name, "Input" if is_input else caption(target, call.args, call.kwargs))
-        part.box, part.weights = box, self._weights_of((target, call.args, call.kwargs))
-        part.site = str(entry.site) if entry and entry.site else None if box is None else self.diagram.boxes[box].site
+        part.weights = self._weights_of((target, call.args, call.kwargs))
+        part.site = str(entry.site) if entry and entry.site else site
         part.description, part.attributes = marks.description, marks.attributes
         part.pin, part.recompute = marks.device, marks.recompute
         if isinstance(target, DataParallelTable):
@@ -165,6 +140,8 @@ class _Builder:
         key, frozen, device = len(self._weights), not parameter.requires_grad, str(parameter.device)
         if nn.parameter.is_lazy(parameter):
             return Weight(key, "", None, 0, 0, frozen, device)
-        grad = parameter.grad if self.diagram.differentiated else None
-        size, measured = parameter.numel(), None if grad is None else norm(grad)
-        return Weight(key, "", tuple(parameter.shape), size, size * parameter.element_size(), frozen, device, measured)
+        size, flaw = parameter.numel(), flaw_of(parameter) if self._run else None
+        grad = reading([parameter.grad]) if self.diagram.differentiated and parameter.grad is not None else None
+        return Weight(
+            key, "", tuple(parameter.shape), size, size * parameter.element_size(), frozen, device, flaw, grad
+        )

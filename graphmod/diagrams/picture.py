@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 
 
-class Tone(enum.Enum):
+class Tone(enum.StrEnum):
     """What a line of text is for."""
 
     PLAIN = enum.auto()
@@ -12,6 +12,10 @@ class Tone(enum.Enum):
     REMARK = enum.auto()
     MARK = enum.auto()
     GRADIENT = enum.auto()
+    COUNT = enum.auto()  # Of a repeated block.
+    MOVE = enum.auto()  # Bytes that change workers.
+    FLAW = enum.auto()  # A NaN or infinity.
+    ALARM = enum.auto()  # Where things first went wrong.
 
 
 @dataclass(frozen=True)
@@ -22,10 +26,9 @@ class Line:
 
 @dataclass(frozen=True)
 class Chip:
-    """Some words in a worker's colour. Where a device is named more than once, `turn` tells its workers apart."""
+    """Some words in a worker's colour, or in none if they are about many."""
 
-    device: str
-    turn: int
+    worker: int | None
     text: str
 
 
@@ -40,24 +43,48 @@ class Card:
     box: int | None = None
     tooltip: str = ""
     attributes: tuple[tuple[str, str], ...] = ()
+    workers: tuple[int, ...] = ()  # It has the colour of one, or a stripe with those of several.
     weighted: bool = False
     idle: bool = False  # No gradient passes through it.
-    spread: bool = False  # It is a data-parallel table.
+    spread: bool = False  # It is a data-parallel table or region.
+    stacked: bool = False  # It stands for several copies.
+
+    @property
+    def label(self) -> str:
+        return dict(self.attributes).get("label", self.title)
+
+    @property
+    def alarmed(self) -> bool:
+        return any(line.tone is Tone.ALARM for line in self.lines)
 
 
 @dataclass
 class Arrow:
-    """From one card to another, the way that the data flows."""
+    """From a value's maker to its reader. In the backward view, the head is at the maker's end."""
 
-    source: int
-    target: int
+    maker: int
+    reader: int
     lines: list[Line] = field(default_factory=list)
     idle: bool = False
+    carried: bool = False  # To the next copy of a repeated block.
+
+    def has(self, tone: Tone) -> bool:
+        return any(line.tone is tone for line in self.lines)
 
 
 @dataclass
 class Picture:
+    """Cards are in the order of the forward pass, and a box comes before those in it."""
+
     view: str  # "forward" or "backward".
-    cards: list[Card]
-    boxes: list[Card]
-    arrows: list[Arrow]
+    cards: list[Card] = field(default_factory=list)
+    boxes: list[Card] = field(default_factory=list)
+    arrows: list[Arrow] = field(default_factory=list)
+
+    def boxes_around(self, card: Card) -> list[int]:
+        """From the outermost inwards."""
+        around = []
+        while card.box is not None:
+            around.append(card.box)
+            card = self.boxes[card.box]
+        return around[::-1]

@@ -1,41 +1,92 @@
 """From DOT to the bytes of a file, with the Graphviz that pygraphviz's wheels hold."""
 
+import contextlib
 import math
 import os
 import re
 import secrets
 import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
-FORMATS = ("svg", "png", "pdf", "dot")
+FORMATS = ("svg", "png", "pdf", "dot", "html")
 
 _GRAPHVIZ = threading.Lock()  # It keeps global state.
 _PNG_DPI, _MOST_PIXELS, _LONGEST_SIDE = 144, 100e6, 32_000
-_SVG_SIZE = re.compile(rb'<svg width="(\d+)pt" height="(\d+)pt"')
+_PADDING = 0.5  # Inches, at most, on both sides together.
 _PDF_DATE = re.compile(rb"/CreationDate \([^)]*\)")
 
 
-def render(source: str, format: str) -> bytes:
-    if format == "dot":
-        return source.encode()
+class Curve(NamedTuple):
+    """The control points of a chain of cubic Bézier curves, and the tips of arrows at its start `s` or end `e`."""
+
+    points: list[complex]
+    tips: dict[str, complex]
+
+
+@dataclass
+class Positions:
+    """A layout, in points from its lower left corner. Nodes are given by name, and edges by their `id`."""
+
+    size: complex
+    centres: dict[str, complex] = field(default_factory=dict)
+    sizes: dict[str, complex] = field(default_factory=dict)
+    curves: dict[str, Curve] = field(default_factory=dict)
+    labels: dict[str, complex] = field(default_factory=dict)  # Of edges, and beside nodes.
+
+
+@contextlib.contextmanager
+def _laid_out(source: str) -> Iterator[Any]:
     import pygraphviz
 
-    dpi = _dpi(render(source, "svg")) if format == "png" else None
     with _GRAPHVIZ:
         graph = pygraphviz.AGraph(string=source)
         try:
-            if dpi:
-                graph.graph_attr["dpi"] = f"{dpi:.2f}"
-            data = graph.draw(format=format, prog="dot")
+            graph.layout(prog=graph.graph_attr.get("layout") or "dot")
+            yield graph
         finally:
             graph.close()
+
+
+def _point(text: str) -> complex:
+    return complex(*map(float, text.split(",")[-2:]))
+
+
+def positions_of(source: str) -> Positions:
+    with _laid_out(source) as graph:
+        found = Positions(_point(graph.graph_attr["bb"]))
+        for node in graph.nodes():
+            name, known = str(node), node.attr
+            found.centres[name] = _point(known["pos"])
+            found.sizes[name] = complex(float(known["width"]), float(known["height"])) * 72
+            if known.get("xlp"):
+                found.labels[name] = _point(known["xlp"])
+        for known in (edge.attr for edge in graph.edges()):
+            if words := (known.get("pos") or "").split():
+                tips = {word[0]: _point(word) for word in words if word[0] in "se"}
+                found.curves[known["id"]] = Curve([_point(word) for word in words[len(tips) :]], tips)
+            if known.get("lp"):
+                found.labels[known["id"]] = _point(known["lp"])
+        return found
+
+
+def render(source: str, format: str) -> bytes:
+    """As SVG, PNG or PDF."""
+    with _laid_out(source) as graph:
+        graph.graph_attr["layout"] = "nop2"  # Everything stays where it now is.
+        if format == "png":
+            graph.graph_attr["dpi"] = f"{_dpi(graph.graph_attr['bb']):.2f}"
+        data = graph.draw(format=format, prog="nop2")
     # Blanks of the same length keep the file's offsets right.
     return _PDF_DATE.sub(lambda date: b" " * len(date[0]), data) if format == "pdf" else data
 
 
-def _dpi(svg: bytes) -> float:
+def _dpi(bounds: str) -> float:
     """At the usual resolution, the bitmap of a very large picture would take gigabytes."""
-    width, height = [int(points) / 72 for points in _SVG_SIZE.findall(svg)[0]]
+    left, bottom, right, top = [float(points) / 72 for points in bounds.split(",")]
+    width, height = right - left + _PADDING, top - bottom + _PADDING
     return min(_PNG_DPI, math.sqrt(_MOST_PIXELS / (width * height)), _LONGEST_SIDE / max(width, height))
 
 
@@ -43,7 +94,7 @@ def format_of(path: Path) -> str:
     """The format that a path asks for. Checked first, since a large drawing takes a while."""
     if (format := path.suffix.lower().removeprefix(".")) not in FORMATS:
         problem = f"the suffix {path.suffix!r} is unknown" if path.suffix else "it has no suffix"
-        raise ValueError(f"cannot draw to {str(path)!r}: {problem}. Use .svg, .png, .pdf or .dot.")
+        raise ValueError(f"cannot draw to {str(path)!r}: {problem}. Use .svg, .png, .pdf, .dot or .html.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot draw to {str(path)!r}: the folder {str(path.parent)!r} does not exist.")
     if path.is_dir():

@@ -1,14 +1,20 @@
 """Reading whatever can be drawn or summarised."""
 
+import dataclasses
 from typing import Any
 
 from torch import nn
 
+from graphmod.diagrams import placing
+from graphmod.diagrams.closing import limit_depth
+from graphmod.diagrams.flaws import mark_flaws
+from graphmod.diagrams.gradients import trace_gradients
 from graphmod.diagrams.measuring import RunReader
 from graphmod.diagrams.model import Diagram
 from graphmod.diagrams.modules import read_module
-from graphmod.diagrams.plans import placements_of, read_plan
+from graphmod.diagrams.plans import read_plan
 from graphmod.graph.node import Node
+from graphmod.parallel.fingerprints import check_plan
 from graphmod.parallel.model import ParallelModel
 from graphmod.planner.plan import Plan
 from graphmod.runtime.run import Run
@@ -16,24 +22,44 @@ from graphmod.runtime.run import Run
 Subject = nn.Module | Plan | Run
 
 
-def read(subject: Any, depth: int | None, *, gradients: bool) -> Diagram:
-    """With `gradients`, also find out which operands each gradient reaches."""
-    if depth is not None and (type(depth) is not int or depth < 0):
-        raise ValueError(f"depth is the number of levels to open, 0 or more, or None for all; not {depth!r}.")
-    if isinstance(subject, Run):
-        run = RunReader(subject)
-        diagram = read_module(run.module, depth, gradients=gradients, run=run, placements=run.placements())
-        diagram.workers = run.workers
-        return diagram
-    if isinstance(subject, Plan):
-        plan, diagram = subject, read_plan(subject, depth)
-    elif isinstance(subject, ParallelModel):
-        plan = subject.plan
-        diagram = read_module(subject.module, depth, gradients=gradients, placements=placements_of(plan))
-    elif isinstance(subject, nn.Module):
-        return read_module(subject, depth, gradients=gradients)
-    else:
+def check(subject: Any, depth: Any, plan: Any = None) -> None:
+    if not isinstance(subject, Subject):
         hint = " Make a graph of it first: gm.Graph(inputs, node)." if isinstance(subject, Node) else ""
         raise TypeError(f"expected a Graph or other module, a Plan or a Run, received {type(subject).__name__}.{hint}")
-    diagram.workers, diagram.owned_bytes = plan.devices, plan.owned_bytes
-    return diagram
+    if depth is not None and (type(depth) is not int or depth < 0):
+        raise ValueError(f"depth is the number of levels to open, 0 or more, or None for all; not {depth!r}.")
+    if plan is not None:
+        if not isinstance(plan, Plan):
+            raise TypeError(f"`plan` is what graphmod.plan returns, not {type(plan).__name__}.")
+        if not isinstance(subject, nn.Module) or isinstance(subject, ParallelModel):
+            raise TypeError(f"`plan` goes with a graph or plain module, not with a {type(subject).__name__}.")
+        check_plan(plan, subject)
+
+
+def plan_of(subject: Subject) -> Plan | None:
+    if isinstance(subject, Run):
+        return RunReader(subject).plan
+    return subject if isinstance(subject, Plan) else subject.plan if isinstance(subject, ParallelModel) else None
+
+
+def read(subject: Subject, depth: int | None, *, gradients: bool, plan: Plan | None = None) -> Diagram:
+    """Boxes below `depth` are marked as closed. With `gradients`, also find out where those go."""
+    if isinstance(subject, Run):
+        run = RunReader(subject)
+        diagram = read_module(run.module, gradients=gradients, run=run)
+        diagram.devices, diagram.ranks, diagram.microbatches = run.devices, run.ranks, run.microbatches
+        placing.place(diagram, run.placements())
+        placing.derive_moves(diagram)
+    elif isinstance(subject, Plan):
+        placing.apply_plan(diagram := read_plan(subject), subject)
+    elif isinstance(subject, ParallelModel):
+        placing.apply_plan(diagram := read_module(subject.module, gradients=gradients), subject.plan)
+    else:
+        diagram = read_module(subject, gradients=gradients)
+        if plan:
+            placing.apply_plan(diagram, plan)
+    placing.hoist_gathers(diagram)
+    if gradients:
+        trace_gradients(diagram)
+    mark_flaws(diagram)
+    return diagram if depth is None else dataclasses.replace(diagram, parts=limit_depth(diagram.parts, depth))

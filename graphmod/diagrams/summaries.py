@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from graphmod.diagrams.model import Block, Diagram, Part, Placement
-from graphmod.diagrams.subjects import Subject, read
+from graphmod.diagrams.closing import collapse
+from graphmod.diagrams.model import Block, Diagram, Part, Placement, walk
+from graphmod.diagrams.subjects import Subject, check, read
+from graphmod.diagrams.wording import shares, worker_names
+from graphmod.planner.plan import Plan
 from graphmod.text import columns, format_bytes, printable
 
 _HEADINGS = ("node", "layer", "output", "parameters", "devices", "notes")
@@ -23,13 +26,14 @@ class Summary(str):
         printer.text(str(self))
 
 
-def summary(subject: Subject, *, depth: int | None = None) -> Summary:
+def summary(subject: Subject, *, depth: int | None = None, plan: Plan | None = None) -> Summary:
     """A table of the nodes, layers, shapes, parameters and devices of a graph or other module, a model, plan or run.
 
     It is a string, and nothing is printed. A shared parameter counts at its first use. `depth` is how many levels of
-    nested graphs and containers to list, by default all.
+    nested graphs and containers to list, by default all. With `plan`, a graph's nodes are listed where that puts them.
     """
-    diagram = read(subject, depth, gradients=False)
+    check(subject, depth, plan)
+    diagram = read(subject, depth, gradients=False, plan=plan)
     rows = list(_rows(diagram))
     filled = [place for place in range(len(_HEADINGS)) if place == 0 or any(row[place] for row in rows)]
     table = columns([[row[place] for place in filled] for row in [_HEADINGS, *_align_counts(rows)]])
@@ -38,16 +42,20 @@ def summary(subject: Subject, *, depth: int | None = None) -> Summary:
 
 
 def _rows(diagram: Diagram) -> Iterator[tuple[str, ...]]:
-    listed: set[int] = set()
     first_user: dict[int, str] = {}
-    for block in diagram.blocks:
+    for block in walk(collapse(diagram.parts)):
+        if not isinstance(block, Block):
+            yield (
+                block.path,
+                block.layer,
+                _output(diagram, block),
+                "",
+                block.spread_over or "",
+                ", ".join(_marks(block)),
+            )
+            continue
         if block.role == "output":
             continue
-        for box in diagram.boxes_around(block):
-            if box not in listed:
-                listed.add(box)
-                part = diagram.boxes[box]
-                yield part.path, part.layer, _output(diagram, part), "", part.spread_over or "", ", ".join(_marks(part))
         own = [weight for weight in block.weights if weight.key not in first_user]
         borrowed = [weight for weight in block.weights if weight.key in first_user]
         first_user |= {weight.key: block.path for weight in own}
@@ -70,7 +78,9 @@ def _align_counts(rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
 
 
 def _marks(part: Part) -> list[str]:
-    return [f"pinned to {part.pin}"] * bool(part.pin) + ["recomputed"] * part.recompute
+    placements = part.placements if isinstance(part, Block) else ()
+    recomputed = part.recompute or any(each.recomputed for each in placements)
+    return [f"pinned to {part.pin}"] * bool(part.pin) + ["recomputed"] * recomputed + [a.text for a in part.alarms]
 
 
 def _output(diagram: Diagram, part: Part) -> str:
@@ -82,16 +92,17 @@ def _output(diagram: Diagram, part: Part) -> str:
     return ", ".join(forms[:_MOST_RESULTS] + [f"{len(forms) - _MOST_RESULTS} more"] * (len(forms) > _MOST_RESULTS))
 
 
-def _place(placement: Placement) -> str:
+def _place(diagram: Diagram, placement: Placement) -> str:
+    devices = worker_names(diagram, placement.workers)
     if placement.kind == "split":
-        return f"{', '.join(placement.devices)} ({'+'.join(map(str, placement.rows))} rows)"
-    return ", ".join(placement.devices) + " (copied)" * (placement.kind == "copied") or placement.kind
+        return f"{devices} ({shares(placement.rows)})"
+    return devices + " (copied)" * (placement.kind == "copied") or placement.kind
 
 
 def _devices(diagram: Diagram, block: Block) -> str:
     """Where it runs if that is known, and otherwise where its weights or its measured results are."""
     if block.placements:
-        return "; ".join(dict.fromkeys(map(_place, block.placements)))
+        return "; ".join(dict.fromkeys(_place(diagram, each) for each in block.placements))
     measurements = [diagram.values[port.value].measurement for port in block.results]
     found = [device for each in measurements if each for device in each.devices]
     return block.spread_over or ", ".join(dict.fromkeys([weight.device for weight in block.weights] or found))

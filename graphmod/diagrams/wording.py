@@ -1,22 +1,17 @@
-"""The phrases that the two views and the summary share."""
+"""The phrases that the views and the summary share."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-from graphmod.diagrams.model import Block, Diagram, Part, Placement, Weight
-from graphmod.diagrams.picture import Card, Chip, Line, Tone
+from graphmod.diagrams.model import Diagram, Move, Placement, Reading, Weight
+from graphmod.diagrams.picture import Chip, Line, Tone
 from graphmod.errors import count
+from graphmod.planner.report import format_ranges
+from graphmod.text import format_bytes
 
-_MOST_ENTRIES = 6  # On one edge.
-_SYMMETRIC = ("add", "mul", "maximum", "minimum")  # The order of their operands says nothing.
-
-
-def turns(devices: Iterable[str]) -> Iterator[tuple[str, int]]:
-    """Each device, with how often it has come before."""
-    seen = Counter[str]()
-    for device in devices:
-        yield device, seen[device]
-        seen[device] += 1
+MOST_CHIPS = 4  # In a row. More workers than that are named together.
+_MOST_LINES = 8  # On one edge.
+_MOST_IN_LEGEND = 16
+_MIRRORED = {"scatter": "gather", "gather": "scatter"}
 
 
 def sizes(shape: Sequence[int]) -> str:
@@ -32,57 +27,75 @@ def parameter_count(weights: Sequence[Weight]) -> str:
     return text + ("" if not frozen else ", frozen" if frozen == total else f", {frozen:,} frozen")
 
 
-def sharing(diagram: Diagram) -> dict[int, str]:
-    """For each block whose weights another one uses too, a phrase that says which."""
-    users, phrases = diagram.users_of_weights(), {}
-    for index, block in enumerate(diagram.blocks):
-        groups = [users[weight.key] for weight in block.weights if len(users[weight.key]) > 1]
-        if groups:
-            group = max(groups, key=len)
-            first = diagram.blocks[group[1] if group[0] == index else group[0]].path
-            some = "weights" if len(groups) == len(block.weights) else "some weights"
-            phrases[index] = f"shares {some} with {first}" + (f" and {len(group) - 2} more" if len(group) > 2 else "")
-    return phrases
+def norms(readings: Iterable[Reading | None]) -> Line | None:
+    """`norm 3.52`, or for several copies the least and the greatest. A flaw is named instead."""
+    found = [each for each in readings if each]
+    if flaws := sorted({each.flaw for each in found if each.flaw}):
+        return Line(f"holds {' and '.join(flaws)}", Tone.FLAW)
+    ends = [f"{pick(each.norm for each in found):.3g}" for pick in (min, max)] if found else []
+    return Line(f"norm {' … '.join(dict.fromkeys(ends))}", Tone.DETAIL) if ends else None
 
 
-def placement_chips(placement: Placement) -> list[Chip]:
-    how = [count(rows, "row") for rows in placement.rows] or [placement.kind] * len(placement.devices)
-    pairs = zip(turns(placement.devices), how, strict=False)
-    return [Chip(device, turn, f"{device}: {text}") for (device, turn), text in pairs]
+def worker_name(diagram: Diagram, worker: int) -> str:
+    """`cuda:1`; `cpu #1` where a device is named twice; `rank 1` where workers are processes."""
+    device = diagram.devices[worker]
+    return f"rank {worker}" if diagram.ranks else f"{device} #{worker}" if diagram.devices.count(device) > 1 else device
 
 
-def heading(part: Part) -> Card:
-    """A card with what both views say of a block or box."""
-    role = part.role if isinstance(part, Block) else "box"
-    tooltip = part.path + (f" ({part.site})" if part.site else "")
-    card = Card(role, part.name, box=part.box, tooltip=tooltip, attributes=part.attributes)
-    card.weighted, card.spread = bool(part.weights), part.spread_over is not None
-    if part.layer and part.layer != part.name and role != "input":
-        card.lines.append(Line(part.layer.replace(" -> ", " → ")))
-    if part.spread_over is not None:
-        where = "all devices" if part.spread_over == "auto" else part.spread_over
-        card.lines.append(Line(f"split over {where}", Tone.MARK))
-    if part.pin:
-        card.lines.append(Line(f"pinned to {part.pin}", Tone.MARK))
-    if part.recompute:
-        card.lines.append(Line("recomputed in backward", Tone.MARK))
-    return card
+def worker_names(diagram: Diagram, workers: Sequence[int]) -> str:
+    if len(workers) > MOST_CHIPS or (diagram.ranks and len(workers) > 1):
+        return f"{'ranks' if diagram.ranks else 'workers'} {format_ranges(workers)}"
+    return ", ".join(worker_name(diagram, worker) for worker in workers)
 
 
-def origin_label(diagram: Diagram, value: int) -> str:
-    """A value's place in the table that it comes from, if it does."""
-    results = diagram.blocks[diagram.values[value].block].results
-    place = next((port.place for port in results if port.value == value), "")
-    return f"from {place}: " if place and len(results) > 1 else ""
+def shares(rows: Sequence[int]) -> str:
+    """`3+2 rows`, or of many, `2 or 3 rows each`."""
+    if len(rows) <= MOST_CHIPS:
+        return f"{'+'.join(map(str, rows))} rows" if rows else "split"
+    return f"{' or '.join(map(str, sorted(set(rows))))} row{'s' * (max(rows) > 1)} each"
 
 
-def entry_labels(diagram: Diagram, reader: Block) -> list[str]:
-    """For each operand, its place in the table that is read, or else in the table that it comes from."""
-    ordered = reader.layer not in _SYMMETRIC
-    return [f"{p.place}: " if p.place and ordered else origin_label(diagram, p.value) for p in reader.operands]
+def placement_chips(diagram: Diagram, placement: Placement) -> list[Chip]:
+    workers = placement.workers
+    if len(workers) > MOST_CHIPS:
+        return [
+            Chip(
+                None,
+                f"{worker_names(diagram, workers)}: {shares(placement.rows) if placement.rows else placement.kind}",
+            )
+        ]
+    if len(workers) == 1:
+        return [Chip(workers[0], worker_name(diagram, workers[0]))]
+    how = [count(rows, "row") for rows in placement.rows] or [placement.kind] * len(workers)
+    return [Chip(worker, f"{worker_name(diagram, worker)}: {text}") for worker, text in zip(workers, how, strict=False)]
 
 
-def abridged(lines: list[Line]) -> list[Line]:
-    if len(lines) <= _MOST_ENTRIES:
+def move_line(move: Move, tone: Tone, *, backward: bool = False) -> Line:
+    """A gradient goes back the way that its value came."""
+    return Line(f"{_MIRRORED.get(move.kind, move.kind) if backward else move.kind} {format_bytes(move.nbytes)}", tone)
+
+
+def abridged(entries: list[list[Line]]) -> list[Line]:
+    """The lines of each value on an edge. Of many, the first and last stay, and whatever moves or has a flaw."""
+    if len(entries) > 2 and len(entries[0]) == 1 and all(entry == entries[0] for entry in entries):
+        return [Line(f"{len(entries):,} \N{MULTIPLICATION SIGN} {entries[0][0].text}", entries[0][0].tone)]
+    lines = [line for entry in entries for line in entry]
+    if len(lines) <= _MOST_LINES or len(entries) < 4:
         return lines
-    return [*lines[: _MOST_ENTRIES - 2], Line(f"... {len(lines) - _MOST_ENTRIES + 1} more", Tone.DETAIL), lines[-1]]
+    hidden = [line for entry in entries[2:-1] for line in entry if line.tone in (Tone.MOVE, Tone.FLAW)]
+    gap = Line(f"… {len(entries) - 3:,} more", Tone.DETAIL)
+    return [*entries[0], *entries[1], gap, *list(dict.fromkeys(hidden))[:2], *entries[-1]]
+
+
+def legend(diagram: Diagram) -> list[Chip]:
+    """Past the palette's end, colours come round again, and the rest are named together."""
+    workers = range(len(diagram.devices))
+    named = workers if len(workers) <= _MOST_IN_LEGEND else workers[: _MOST_IN_LEGEND - 1]
+    chips = [Chip(w, worker_name(diagram, w) + f" ({diagram.devices[w]})" * diagram.ranks) for w in named]
+    return chips + [Chip(None, f"{len(workers) - len(named)} more")] * (len(named) < len(workers))
+
+
+def footnote(diagram: Diagram) -> str | None:
+    if diagram.microbatches == 1:
+        return None
+    return f"{diagram.microbatches} micro-batches. Rows and bytes are those of a whole step."

@@ -4,9 +4,10 @@ import functools
 import keyword
 import linecache
 import math
+import operator
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace, TracebackType
 from typing import Any
 
@@ -68,7 +69,7 @@ class Code(Leaf):
         return self._compile(lines)
 
     def _compile(self, lines: list[str]) -> Callable[..., Any]:
-        scope = self._globals | {"__observe": observers.Observation}
+        scope: dict[str, Any] = self._globals | {"__observe": observers.Observation}
         exec(compile("".join(lines), self._file, "exec"), scope)
         return scope["forward"].__get__(self._attributes)
 
@@ -143,6 +144,11 @@ class Builder:
             return self.function(call_with, self.attribute(callee, name, path), list(args), kwargs, name=name)
         target = self._key(callee, name) + path
         return self.graph.create_node("call_module", target, args, kwargs, name=identifier(result or name))
+
+    def unpack(self, node: fx.Node, refs: Sequence[Ref]) -> None:
+        """`node` gives the values of `refs`, in order."""
+        for place, ref in enumerate(refs):
+            self.values[ref] = self.function(operator.getitem, node, place, name=self._names[ref])
 
     def attribute_to(self, step: Step, node: fx.Node, operands: list[fx.Node] | None = None) -> fx.Node:
         """Blame errors at `node` on `step`."""

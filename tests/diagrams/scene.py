@@ -1,5 +1,7 @@
 """Reading a rendered SVG back, as the words and connections that a reader sees."""
 
+import itertools
+import re
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
@@ -17,10 +19,57 @@ class Item:
     dashed: bool
     top: float
     bottom: float
+    outline: list[tuple[float, float]]  # The corners of a node or box, or points along an edge.
+    words: list[tuple[float, float, float, float]]  # For each line, a rectangle that it surely covers.
+
+    @property
+    def bounds(self):
+        xs, ys = zip(*self.outline, strict=True)
+        return min(xs), min(ys), max(xs), max(ys)
+
+    def holds(self, other):
+        (left, top, right, bottom), (a, b, c, d) = self.bounds, other.bounds
+        return left <= a and top <= b and c <= right and d <= bottom
 
     @property
     def text(self):
         return " ".join(self.lines)
+
+
+def names(devices):
+    """As diagrams spell workers."""
+    return [f"{each} #{place}" if devices.count(each) > 1 else each for place, each in enumerate(devices)]
+
+
+def _outline(group):
+    shape = next((each for each in group.iter() if each.tag[len(SVG) :] in ("path", "polygon", "ellipse")), None)
+    if shape is None:
+        return []
+    if shape.get("rx"):
+        x, y, radius = (float(shape.get(key)) for key in ("cx", "cy", "rx"))
+        return [(x - radius, y - radius), (x + radius, y + radius)]
+    points = [
+        complex(*map(float, pair))
+        for pair in re.findall(r"(-?[\d.]+),(-?[\d.]+)", shape.get("d") or shape.get("points"))
+    ]
+    if group.get("class") == "edge":
+        curves = [points[start : start + 4] for start in range(0, len(points) - 3, 3)]
+        shares = [(turn / 20, 1 - turn / 20) for turn in range(21)]
+        points = [
+            u**3 * a + 3 * u * u * t * b + 3 * u * t * t * c + t**3 * d for a, b, c, d in curves for t, u in shares
+        ]
+    return [(point.real, point.imag) for point in points]
+
+
+def _covered(text):
+    x, y, size = (float(text.get(key)) for key in ("x", "y", "font-size"))
+    width = len(text.text) * size * 0.48
+    left = x - width / 2 * (text.get("text-anchor") == "middle")
+    return left + 1, y - size * 0.7, left + width, y
+
+
+def _meet(one, other):
+    return one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3]
 
 
 def _item(group):
@@ -35,6 +84,8 @@ def _item(group):
         any(each.get("stroke-dasharray") for each in group.iter()),
         min(heights),
         max(heights),
+        _outline(group),
+        [_covered(text) for text in texts if text.text and text.text.strip()],
     )
 
 
@@ -55,7 +106,7 @@ class Scene:
 
     def node(self, name):
         """By its title, or its dotted name."""
-        found = [node for node in self.nodes if node.tooltip.split(" (")[0] == name]
+        found = [node for node in self.nodes if node.tooltip and re.split(r" \(|, and ", node.tooltip)[0] == name]
         (node,) = found or [node for node in self.nodes if node.lines[0] == name]
         return node
 
@@ -72,6 +123,28 @@ class Scene:
         """The titles of the nodes at the other end of its edges toward the outputs."""
         titles, start = {node.id: node.lines[0] for node in self.nodes}, f"{self.node(name).id}->"
         return sorted(titles[edge.id.removeprefix(start)] for edge in self.edges if edge.id.startswith(start))
+
+    def overlaps(self):
+        """Pairs of things that get in each other's way. Edges may cross each other and the borders of boxes."""
+        solid = [(node, node.bounds) for node in self.nodes]
+        solid += [(item, area) for item in (*self.boxes, *self.edges) for area in item.words]
+        found = [
+            (a.id, b.id)
+            for (a, one), (b, other) in itertools.combinations(solid, 2)
+            if a is not b and _meet(one, other)
+        ]
+        for (item, area), edge in itertools.product(solid, self.edges):
+            if (
+                item is not edge
+                and item.id not in edge.id.split("->")
+                and any(_meet(area, point * 2) for point in edge.outline)
+            ):
+                found.append((item.id, edge.id))
+        for (item, area), box in itertools.product(solid, [box for box in self.boxes if box.outline]):
+            left, top, right, bottom = box.bounds
+            sides = [(x, top, x, bottom) for x in (left, right)] + [(left, y, right, y) for y in (top, bottom)]
+            found += [(item.id, box.id) for side in sides if _meet(area, side)]
+        return found
 
     @property
     def titles(self):

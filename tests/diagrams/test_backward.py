@@ -4,7 +4,7 @@ from torch import nn
 
 import graphmod as gm
 from graphmod import layers
-from tests.diagrams.scene import Scene
+from tests.diagrams.scene import Scene, names
 from viz.gallery import three_inputs
 
 
@@ -128,10 +128,10 @@ def test_a_run_shows_the_norms_and_each_devices_piece(workers):
 
     scene, grad_x = backward(run), grad[:, :2] @ dense.weight.detach().cpu()
     assert scene.between("join_table", "gradOutput").lines == ["float32[5, 4]", norm(grad)]
-    assert scene.between("x", "trunk.module.0").lines == ["float32[5, 3]", norm(grad_x)]
+    assert scene.between("x", "trunk.module.0").lines == ["float32[5, 3]", norm(grad_x), "gather 60 B"]
     assert f"∂ weight [2, 3], {norm(grad[:, :2].T @ inputs[0])}" in scene.node("trunk.module.0").lines
     for name, whole in [("x", grad_x), ("y", grad[:, 2:]), ("trunk.module.0", grad[:, :2])]:
-        pairs = zip(devices, whole.split([3, 2]), strict=True)
+        pairs = zip(names(devices), whole.split([3, 2]), strict=True)
         assert scene.node(name).lines[-4:] == [s for d, p in pairs for s in (f"{d}: {list(p.shape)}", norm(p))]
 
 
@@ -142,13 +142,22 @@ def test_sparse_complex_and_nan_gradients():
     run.backward([torch.ones(2, 4), torch.ones(2, dtype=torch.complex64)])
     scene = backward(run)
     assert "∂ weight [4, 4], norm 4" in scene.node("embed").lines
-    assert scene.between("z", "exp").lines == ["complex64[2]", "norm nan"]
+    assert scene.between("z", "exp").lines == ["complex64[2]", "holds NaN"]
 
 
 def test_a_plan_has_a_backward_view():
-    scene = backward(gm.plan(three_inputs(), devices=["cpu", "cpu"]))
+    scene = backward(gm.plan(three_inputs(), devices=["cpu", "cpu"], strategy="data"))
     assert scene.below("b") == ["Σ"]
     assert not any(edge.dashed for edge in scene.edges)
+
+
+def test_a_sum_of_reads_inside_and_outside_a_box_is_in_the_box():
+    x = gm.Input(2)
+    shared = x.tanh().annotate("shared")
+    inner, y = gm.Graph(x, [shared, shared.sin()]), gm.Input(2)
+    first, second = (y >> inner).annotate("inner").unpack(2)
+    scene = backward(gm.Graph(y, first * second))
+    assert scene.below("inner.shared") == ["Σ"] and scene.box("inner").holds(scene.node("Σ"))
 
 
 def test_both_holds_the_two_views():

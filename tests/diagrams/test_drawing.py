@@ -19,7 +19,8 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    ("suffix", "start"), [("svg", b"<?xml"), ("PNG", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digraph")]
+    ("suffix", "start"),
+    [("svg", b"<?xml"), ("PNG", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digraph"), ("html", b"<!DOCTYPE html>")],
 )
 def test_the_suffix_gives_the_format_and_the_same_graph_the_same_file(tmp_path, suffix, start):
     files = [tmp_path / f"{name}.{suffix}" for name in ("one", "zwei ü")]
@@ -49,7 +50,9 @@ def test_another_process_gives_the_same_dot_and_imports_the_libraries_only_to_dr
         ("a", {}, ValueError, "no suffix"),
         ("missing/a.svg", {}, FileNotFoundError, "missing' does not exist"),
         ("a.svg", {"view": "sideways"}, ValueError, "'sideways' is unknown"),
-        ("a.svg", {"view": "timeline"}, ValueError, "'timeline' is not available"),
+        ("a.svg", {"view": "timeline"}, ValueError, "ReLU has no plan"),
+        ("a.svg", {"fold": 3}, ValueError, "fold is"),
+        ("a.svg", {"plan": "data"}, TypeError, "`plan` is"),
         ("a.svg", {"depth": -1}, ValueError, "depth is"),
     ],
 )
@@ -101,7 +104,7 @@ def test_names_and_descriptions_stay_text(text, capfd):
     assert not [line for line in capfd.readouterr().err.splitlines() if line.startswith(("Error", "Warning"))]
 
 
-@pytest.mark.parametrize("suffix", ["svg", "png", "pdf", "dot"])
+@pytest.mark.parametrize("suffix", ["svg", "png", "pdf", "dot", "html"])
 def test_every_format_takes_any_text(tmp_path, suffix):
     for text in [" ".join(AWKWARD) + "\0\ud800\uffff\n\n", " ", "\n", "w" * 20_000]:
         draw(annotated(text), tmp_path / f"a.{suffix}", view="both")
@@ -170,9 +173,39 @@ def test_a_graph_deeper_than_the_recursion_limit(tmp_path):
     for _ in range(length := sys.getrecursionlimit() + 200):
         node = node.tanh()
     graph = gm.Graph(x, node)
-    draw(graph, tmp_path / "a.svg", view="backward")
+    draw(graph, tmp_path / "a.svg", view="backward", fold=False)
     assert (tmp_path / "a.svg").read_text().count('class="node"') == length + 2
     assert f"tanh_{length - 1}" in summary(graph)
+
+
+def test_graphs_models_plans_and_runs_show_inline():
+    graph = gallery.three_inputs()
+    model = gm.parallelize(graph, devices=["cpu", "cpu"])
+    run = graph.run(torch.randn(4, 20), torch.randn(4, 10), torch.randn(4, 10))
+    for subject in (graph, model, model.plan, run):
+        assert subject._repr_svg_() == draw(subject)._repr_svg_()
+    run.backward(torch.ones(4, 10))
+    assert run._repr_svg_() == draw(run, view="both")._repr_svg_()
+
+
+def test_a_drawing_keeps_what_it_saw():
+    graph = gallery.lstm_cell()
+    drawing, expected = draw(graph), draw(graph).source
+    graph.requires_grad_(False)
+    assert drawing.source == expected != draw(graph).source
+
+
+def test_the_dot_is_whole_and_graphviz_can_lay_it_out_alone():
+    import pygraphviz
+
+    graph = pygraphviz.AGraph(string=draw(gallery.three_inputs(), view="both").source)
+    assert b"gradInput a" in graph.draw(format="svg", prog="dot")
+
+
+@pytest.mark.parametrize("view", ["forward", "backward", "both"])
+@pytest.mark.parametrize("make", [gallery.three_inputs, gallery.lstm_cell, gallery.nan_hunt, gallery.u_net])
+def test_nothing_overlaps(make, view):
+    assert Scene(make(), view=view).overlaps() == []
 
 
 def test_the_gallery_shows_what_its_script_draws(tmp_path):

@@ -4,7 +4,8 @@ from torch import nn
 
 import graphmod as gm
 from graphmod import layers
-from tests.diagrams.scene import Scene
+from graphmod.diagrams.palette import lighter
+from tests.diagrams.scene import Scene, names
 from viz.gallery import lstm_cell, three_inputs
 
 
@@ -121,7 +122,7 @@ def test_a_run_shows_measured_shapes_also_inside_containers():
     run = graph.run(torch.randn(7, 3))
     assert Scene(graph).between("x", "stack.0").text == ""
     scene = Scene(run)
-    assert scene.between("stack.0", "stack.1").text == "float32[7, 4]"
+    assert scene.between("stack.0", "stack.1").lines == ["float32[7, 4]", f"norm {run.value('stack.0').norm():.3g}"]
     assert scene.between("found", "output").text == f"int64[{len(run.output)}, 2]"
 
 
@@ -140,21 +141,21 @@ def test_where_each_node_runs(kind, workers):
     model = gm.parallelize(graph, (torch.randn(7, 3),), devices=[first, second], strategy="data")
     subject = {"model": lambda: model, "plan": lambda: model.plan, "run": lambda: model.run(torch.randn(7, 3))}[kind]()
     scene = Scene(subject)
-    dense, mix = scene.node("dense"), scene.node("mix")
+    (first, second), dense, mix = names([first, second]), scene.node("dense"), scene.node("mix")
     assert dense.lines[-2:] == [f"{first}: 4 rows", f"{second}: 3 rows"]
     assert f"whole, as it {model.plan.nodes[1].reason}" in mix.text
-    assert mix.lines[-1] == f"{first}: whole"
-    assert dense.fills[-2] == mix.fills[-1] != dense.fills[-1]
-    assert [text.split(",")[0] for text in scene.footer] == ["Devices", first, second]
+    assert mix.lines[-1] == first
+    assert dense.fills[-2] != dense.fills[-1] and lighter(dense.fills[-2]) in mix.fills
+    assert scene.footer == ["Devices", first, second]
     assert scene.below("x") == ["dense"]
 
 
 def test_a_run_of_a_plain_module_under_a_plan():
-    model = gm.parallelize(nn.Linear(3, 2), (torch.randn(4, 3),), devices=["cpu", "cpu"])
+    model = gm.parallelize(nn.Linear(3, 2), (torch.randn(4, 3),), devices=["cpu", "cpu"], strategy="data")
     scene = Scene(model.run(torch.randn(6, 3)))
-    assert scene.node("linear").lines[-2:] == ["cpu: 3 rows"] * 2
-    assert scene.between("linear", "output").text == "float32[6, 2]"
-    assert scene.footer == ["Devices", "cpu, worker 0", "cpu, worker 1"]
+    assert scene.node("linear").lines[-2:] == ["cpu #0: 3 rows", "cpu #1: 3 rows"]
+    assert scene.between("linear", "output").lines[::2] == ["float32[6, 2]", "gather 48 B"]
+    assert scene.footer == ["Devices", "cpu #0", "cpu #1"]
 
 
 def test_the_layers_of_a_recomputed_node_run_where_it_does():
@@ -162,17 +163,17 @@ def test_the_layers_of_a_recomputed_node_run_where_it_does():
     graph = gm.Graph(x, (x >> nn.Sequential(nn.Linear(3, 3), nn.Tanh())).recompute().annotate("block"))
     scene = Scene(gm.parallelize(graph, devices=["cpu", "cpu"]))
     assert "recomputed in backward" in scene.box("block").text
-    assert scene.node("block.1").lines[-2:] == ["cpu: 4 rows"] * 2
+    assert scene.box("block").lines[-2:] == ["cpu #0: 4 rows", "cpu #1: 4 rows"]
 
 
 def test_a_plan_read_from_json_has_its_boxes_and_edges():
     plan = gm.Plan.from_json(gm.plan(three_inputs(), devices=["cpu", "cpu"]).to_json())
     scene = Scene(plan)
-    assert len(scene.boxes) == 3
+    assert [box.lines[0] for box in scene.boxes] == ["data-parallel", "trunk", "module", "0"]
     assert scene.below("b") == ["join_table", "join_table_1"]
     assert scene.below("joined") == ["output"]
     closed = Scene(plan, depth=0)
-    assert (closed.boxes, closed.below("a"), closed.below("trunk")) == ([], ["trunk"], ["join_table"])
+    assert (len(closed.boxes), closed.below("a"), closed.below("trunk")) == (1, ["trunk"], ["join_table"])
 
 
 def test_a_plan_keeps_apart_the_steps_that_have_one_name():

@@ -5,6 +5,7 @@ from torch import nn
 
 import graphmod as gm
 from graphmod.diagrams import summary
+from tests.diagrams.scene import names
 from viz.gallery import three_inputs
 
 
@@ -44,7 +45,10 @@ def test_shared_parameters_count_once_and_frozen_ones_show():
 def test_models_plans_and_runs_say_where_nodes_run(workers):
     first, second = workers(2)
     x, value = gm.Input(3), torch.randn(5, 3)
-    model = gm.parallelize(gm.Graph(x, x >> nn.Linear(3, 3) >> nn.Softmax(0)), (value,), devices=[first, second])
+    model = gm.parallelize(
+        gm.Graph(x, x >> nn.Linear(3, 3) >> nn.Softmax(0)), (value,), devices=[first, second], strategy="data"
+    )
+    first, second = names([first, second])
     for subject in (model, model.plan, model.run(value)):
         table = rows(summary(subject))
         assert table["linear"]["devices"] == f"{first}, {second} (3+2 rows)"

@@ -1,0 +1,160 @@
+"""Closing boxes: to the depth that was asked for, and further until a diagram is small enough to lay out and read."""
+
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Iterator
+
+from graphmod.diagrams.model import (
+    Block,
+    Box,
+    Diagram,
+    Part,
+    Port,
+    blocks_in,
+    distinct_weights,
+    makers_in,
+    summed,
+    walk,
+)  # fmt: skip
+
+_LONGEST_CONTENTS = 36
+_MOST_BLOCKS, _MOST_GROUPS = 400, 60
+_MOST_LENGTH = 2000
+_MOST_EDGES = 6  # For each block.
+_FEWEST_BLOCKS = 12  # With fewer, closing boxes has hidden too much, and groups tell more.
+_GROUPS = (20, 12, 6)  # To cut a long list into: fewer where the groups are densely connected.
+
+
+def limit_depth(parts: list[Part], depth: int) -> list[Part]:
+    """Mark as closed each box that is inside `depth` others."""
+    return [
+        dataclasses.replace(part, parts=limit_depth(part.parts, depth - 1), closed=part.closed or depth <= 0)
+        if isinstance(part, Box)
+        else part
+        for part in parts
+    ]
+
+
+def collapse(parts: list[Part]) -> list[Part]:
+    """With a block in place of each box that is marked as closed."""
+    return [
+        part
+        if not isinstance(part, Box)
+        else as_block(part)
+        if part.closed
+        else dataclasses.replace(part, parts=collapse(part.parts))
+        for part in parts
+    ]
+
+
+def as_block(box: Box) -> Block:
+    blocks = blocks_in(box.parts)
+    made = tuple(value for block in blocks for value in block.made)
+    inside, reads = set(made), dict[tuple[int, bool], list[Port]]()
+    for port in (port for block in blocks for port in block.operands if port.value not in inside):
+        reads.setdefault((port.value, port.carried), []).append(port)
+    # An operand that has a place among the box's own keeps it, and its turn.
+    places = {port.value: port.place for port in reversed(box.operands)}
+    turns = {port.value: turn for turn, port in reversed(list(enumerate(box.operands)))}
+    operands = [_as_one(ports, places.get(value, "")) for (value, _), ports in reads.items()]
+    operands.sort(key=lambda port: turns.get(port.value, len(turns)))
+    fields = {each.name: getattr(box, each.name) for each in dataclasses.fields(Part)}
+    moves = [move for each in blocks for port in each.operands if port.value in inside for move in port.moves]
+    block = Block(**fields, made=made, moves=summed([*moves, *[move for each in blocks for move in each.moves]]))
+    block.name, block.contents = box.name or _span(box.parts), _contents(blocks)
+    block.operands, block.placements = tuple(operands), tuple(dict.fromkeys(p for b in blocks for p in b.placements))
+    block.alarms += tuple(
+        dataclasses.replace(alarm, text=f"{part.path}: {alarm.text}")
+        for part in walk(box.parts)
+        for alarm in part.alarms
+    )
+    if not box.path:
+        block.weights, block.results = distinct_weights(box.parts), tuple(Port("", value) for value in made)
+        block.role = blocks[0].role if len({each.role for each in blocks}) == 1 else "call"
+    return block
+
+
+def _span(parts: list[Part]) -> str:
+    blocks = blocks_in(parts)
+    first, last = parts[0] if parts[0].path else blocks[0], parts[-1] if parts[-1].path else blocks[-1].originals[-1]
+    return f"{first.name} … {last.name}"
+
+
+def _contents(blocks: list[Block]) -> str:
+    """The kinds of its layers, or of many their number."""
+    nodes = sum(len(block.originals) for block in blocks)
+    kinds = ", ".join(re.split(r"[ (]", block.layer)[0] for block in blocks) if nodes == len(blocks) else ""
+    return kinds if 0 < len(kinds) <= _LONGEST_CONTENTS else f"{nodes:,} node{'s' * (nodes > 1)}"
+
+
+def _as_one(ports: list[Port], place: str) -> Port:
+    """Several reads of one value. The sum of their gradients is made inside."""
+    blocked = ports[0].blocked if all(port.blocked for port in ports) else None
+    copies = tuple(dict.fromkeys(value for port in ports for value in port.copies))
+    moves = summed(move for port in ports for move in port.moves)
+    return dataclasses.replace(ports[0], place=place, blocked=blocked, moves=moves, copies=copies)
+
+
+def fit(diagram: Diagram, length: int = _MOST_LENGTH) -> Diagram:
+    """With boxes marked as closed, the innermost first, and if need be with new ones around long lists of parts.
+
+    `length` bounds that of all edges together, in rows.
+    """
+    if _is_small(collapse(diagram.parts), _MOST_BLOCKS, length):
+        return diagram
+    parts, fewest = _deepest_small(diagram.parts, _MOST_BLOCKS, length), _FEWEST_BLOCKS
+    for groups in _GROUPS:
+        if _is_small(shown := collapse(parts), _MOST_BLOCKS, length) and len(blocks_in(shown)) >= fewest:
+            break
+        parts, fewest = _deepest_small(_grouped(diagram.parts, groups), _MOST_GROUPS, length), 0
+    return dataclasses.replace(diagram, parts=parts)
+
+
+def _deepest_small(parts: list[Part], blocks: int, length: int) -> list[Part]:
+    best = limit_depth(parts, 0)
+    for depth in range(1, _depth(parts) + 1):
+        if not _is_small(collapse(deeper := limit_depth(parts, depth)), blocks, length):
+            break
+        best = deeper
+    return best
+
+
+def _depth(parts: list[Part]) -> int:
+    return max((1 + _depth(part.parts) for part in parts if isinstance(part, Box)), default=0)
+
+
+def _is_small(parts: list[Part], most_blocks: int, most_length: int) -> bool:
+    if len(blocks := blocks_in(parts)) > most_blocks:
+        return False
+    makers, rows, length, edges = makers_in(parts), dict[Block, int](), 0, 0
+    for block in blocks:
+        above = {makers[port.value] for port in block.operands if not port.carried}
+        rows[block] = max((rows[each] + 1 for each in above), default=0)
+        edges += len(above)
+        length += sum(rows[block] - rows[each] for each in above)
+    return length <= most_length and (edges <= _MOST_EDGES * len(blocks) or edges <= _MOST_BLOCKS // 4)
+
+
+def _grouped(parts: list[Part], groups: int) -> list[Part]:
+    inner = [dataclasses.replace(p, parts=_grouped(p.parts, groups)) if isinstance(p, Box) else p for p in parts]
+    return _shortened(inner, groups)
+
+
+def _shortened(parts: list[Part], groups: int) -> list[Part]:
+    if len(parts) <= groups * 1.5:
+        return parts
+    runs = _runs(parts, math.ceil(len(parts) / groups))
+    return [run[0] if len(run) == 1 else _group(run, groups) for run in runs]
+
+
+def _group(run: list[Part], groups: int) -> Box:
+    return Box("", _span(run), parts=_shortened(run, groups))
+
+
+def _runs(parts: list[Part], size: int) -> Iterator[list[Part]]:
+    """Inputs and outputs are kept apart from calls."""
+    for _, alike in itertools.groupby(parts, lambda part: part.role if isinstance(part, Block) else "call"):
+        run = list(alike)
+        yield from (run[start : start + size] for start in range(0, len(run), size))

@@ -1,0 +1,147 @@
+"""Adding to a diagram where its steps run, and what goes from one worker to another."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from graphmod.diagrams.model import (
+    Block,
+    Box,
+    Diagram,
+    Move,
+    Part,
+    Placement,
+    Value,
+    blocks_in,
+    makers_in,
+    summed,
+    workers_on,
+)  # fmt: skip
+from graphmod.planner.plan import NodePlan, Plan, Transfer
+
+_OF_WEIGHTS = ("broadcast", "reduce", "exchange")
+
+
+def apply_plan(diagram: Diagram, plan: Plan) -> None:
+    diagram.devices, diagram.ranks = list(plan.devices), plan.ranks
+    diagram.microbatches, diagram.owned_bytes = plan.microbatches, plan.owned_bytes
+    place(diagram, [(node.name, _placement(diagram, node, plan.scheduled)) for node in plan.nodes])
+    _attach(diagram, plan.transfers)
+
+
+def _placement(diagram: Diagram, node: NodePlan, scheduled: bool) -> Placement:
+    kind, workers = node.placement, node.workers
+    if scheduled and kind != "undecided" and (kind == "whole" or len(workers) == 1):
+        kind, workers = "whole", workers[:1]
+    elif not scheduled and tuple(diagram.devices[worker] for worker in workers[: len(node.devices)]) != node.devices:
+        workers = workers_on(diagram.devices, node.devices)
+    elif node.devices or not scheduled:  # It may have too few rows for all of its seat.
+        workers = workers[: len(node.devices)]
+    rows = node.rows if len(node.rows) == len(workers) else ()
+    return Placement(kind, workers, rows, node.reason, node.sharding, node.span is not None)
+
+
+def _names(parts: list[Part], around: tuple[str, ...] = ()) -> Iterator[tuple[Block, tuple[str, ...]]]:
+    """Each block with the names that its step may have: its own, or that of a box which runs as one step."""
+    for part in parts:
+        if isinstance(part, Box):
+            own_steps = any(isinstance(inner, Block) and inner.step == part.path for inner in part.parts)
+            yield from _names(part.parts, around if own_steps else (part.path, *around))
+        elif isinstance(part, Block):
+            yield part, (part.step or part.path, *around)
+
+
+def place(diagram: Diagram, placements: Iterable[tuple[str, Placement]]) -> None:
+    """`placements` are by the names of steps, in order. The steps that a container makes itself share its name."""
+    found: dict[str, list[Placement]] = {}
+    for name, placement in placements:
+        found.setdefault(name, []).append(placement)
+    for block, names in _names(diagram.parts):
+        known = next((found[name] for name in names[: None if block.step else 1] if name in found), None)
+        if known and block.role == "call":
+            block.placements = (known.pop(0) if len(known) > 1 else known[0],)
+
+
+def _attach(diagram: Diagram, transfers: Iterable[Transfer]) -> None:
+    names, makers = dict(_names(diagram.parts)), makers_in(diagram.parts)
+    named: dict[str, list[Block]] = {}
+    for block, aliases in names.items():
+        for name in aliases if block.role == "call" else ():
+            named.setdefault(name, []).append(block)
+    outputs = [block for block in names if block.role == "output"]
+
+    def comes_from(value: int | None, name: str) -> bool:
+        while value is not None and name not in names[makers[value]]:
+            value = diagram.values[value].passed
+        return value is not None
+
+    for transfer in transfers:
+        move = Move(transfer.kind, transfer.bytes)
+        if transfer.kind in _OF_WEIGHTS:
+            if blocks := named.get(transfer.reader):
+                block = next((each for each in blocks if each.weights), blocks[0])
+                block.moves = summed([*block.moves, move])
+            continue
+        # A reader that the graph lacks is the loss, or the caller.
+        readers = [*named.get(transfer.reader, ()), *outputs]
+        slots = ((b, s) for b in readers for s, port in enumerate(b.operands) if comes_from(port.value, transfer.value))
+        if found := next(slots, None):
+            _add(*found, move)
+
+
+def hoist_gathers(diagram: Diagram) -> None:
+    """Show a gather where its value leaves the region, and not after the nodes that only hand it on."""
+    makers, blocks = makers_in(diagram.parts), blocks_in(diagram.parts)
+    reads = Counter(port.value for block in blocks for port in block.operands)
+    for block in reversed(blocks):
+        for slot, port in enumerate(block.operands):
+            maker, passed = makers[port.value], diagram.values[port.value].passed
+            earlier = next((place for place, each in enumerate(maker.operands) if each.value == passed), None)
+            gathers = port.moves and all(move.kind == "gather" for move in port.moves)
+            if gathers and earlier is not None and reads[port.value] == 1 and not maker.placements:
+                block.operands = (
+                    *block.operands[:slot],
+                    dataclasses.replace(port, moves=()),
+                    *block.operands[slot + 1 :],
+                )
+                for move in port.moves:
+                    _add(maker, earlier, move)
+
+
+def _add(block: Block, slot: int, move: Move) -> None:
+    ports = list(block.operands)
+    ports[slot] = dataclasses.replace(ports[slot], moves=summed([*ports[slot].moves, move]))
+    block.operands = tuple(ports)
+
+
+def derive_moves(diagram: Diagram) -> None:
+    """What a run moved follows from where its steps ran, and from the sizes that it measured."""
+    makers, sent, copied = makers_in(diagram.parts), set[tuple[int, tuple[int, ...]]](), set[int]()
+    for block in blocks_in(diagram.parts):
+        own = block.placements[0].workers if block.placements else ()
+        for slot, port in enumerate(block.operands):
+            value, origin = diagram.values[port.value], diagram.origin(port.value)
+            sources = makers[origin].placements[0].workers if makers[origin].placements else ()
+            targets = (0,) if block.role == "output" and len(sources) > 1 else own
+            if targets and value.nbytes and sources != targets and (origin, targets) not in sent:
+                sent.add((origin, targets))
+                if kind := _kind(diagram, value, sources, targets):
+                    _add(block, slot, Move(kind, value.nbytes))
+        weights = [weight for weight in block.weights if weight.key not in copied]
+        if weights and len(own) > 1 and not block.placements[0].sharding:
+            copied.update(weight.key for weight in weights)
+            whole, trained = (
+                sum(each.nbytes for each in weights),
+                sum(each.nbytes for each in weights if not each.frozen),
+            )
+            sizes = {"reduce": 2 * trained} if diagram.ranks else {"broadcast": whole, "reduce": trained}
+            block.moves = tuple(Move(kind, size * (len(own) - 1)) for kind, size in sizes.items() if size)
+
+
+def _kind(diagram: Diagram, value: Value, sources: tuple[int, ...], targets: tuple[int, ...]) -> str | None:
+    """With no `sources` the value is the caller's. Every rank has that, and one worker may."""
+    if not sources:
+        there = value.measurement.devices if value.measurement else ()
+        if diagram.ranks or (len(targets) == 1 and there in [(), (diagram.devices[targets[0]],)]):
+            return None
+    return "scatter" if len(targets) > max(1, len(sources)) else "gather" if len(sources) > len(targets) else "send"

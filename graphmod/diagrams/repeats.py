@@ -1,0 +1,252 @@
+"""Drawing a repeated block once.
+
+Copies are neighbours in a box that differ only in the numbers in their names and arguments, and that are wired alike:
+within each copy, and from each to the next. Copies that run elsewhere, or where something went wrong, are kept apart.
+"""
+
+import dataclasses
+import itertools
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy
+
+from graphmod.diagrams.model import (
+    Block,
+    Box,
+    Diagram,
+    Part,
+    Port,
+    Repeat,
+    blocks_in,
+    distinct_weights,
+    makers_in,
+    summed,
+    walk,
+)  # fmt: skip
+
+_FEWEST_HIDDEN = {2: 24}  # Blocks that folding must save, by the number of copies. Two are often a coincidence.
+_USUALLY_HIDDEN = 7
+_MOST_PHASES = 16
+_NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e-?\d+)?)")
+_COUNTER = re.compile(r"_?\d+")
+
+Wire = tuple[int, int] | None  # Where an operand is made: 0 for this copy or 1 for the last, and which of its values.
+
+
+class _Run(NamedTuple):
+    start: int
+    period: int
+    copies: int
+
+
+def fold_repeats(diagram: Diagram) -> Diagram:
+    folder = _Folder(diagram)
+    parts = folder.fold([diagram.parts])
+    return dataclasses.replace(diagram, parts=folder.rewired(parts)) if folder.alias else diagram
+
+
+def spanning(texts: Sequence[str]) -> str:
+    """One text for several that differ in their numbers: `entry 0…99 of 100`."""
+    columns = [_NUMBER.split(text) for text in texts]
+    if len({tuple(column[::2]) for column in columns}) > 1:
+        return f"{texts[0]} … {texts[-1]}"
+    return "".join(each[0] if len(set(each)) == 1 else _range(each) for each in zip(*columns, strict=True))
+
+
+def _range(numbers: Sequence[str]) -> str:
+    return f"{min(numbers, key=float)}…{max(numbers, key=float)}"
+
+
+class _Folder:
+    def __init__(self, diagram: Diagram) -> None:
+        self._values = diagram.values
+        self.alias: dict[int, int] = {}  # For each value of a copy, that of the first copy.
+        self._turns: dict[Block, dict[int, int]] = {}  # For each repeat around a block, the copy that it is in.
+        self._stacks: set[int] = set()  # Repeats that only pass one value along, which needs no edge.
+        self._repeats = itertools.count()
+        self._originals = makers_in(diagram.parts)
+        self._readers: dict[int, set[Block]] = {}
+        for block in blocks_in(diagram.parts):
+            for port in block.operands:
+                self._readers.setdefault(port.value, set()).add(block)
+
+    def fold(self, rows: list[list[Part]]) -> list[Part]:
+        """One list for several alike: those of all the copies that the repeats further out have."""
+        folded, done = list[Part](), 0
+        for start, period, copies in [*sorted(_Finder(rows[0], self._values).runs()), _Run(len(rows[0]), 0, 0)]:
+            folded += [self._merged([row[place] for row in rows]) for place in range(done, start)]
+            done = start + period * copies
+            if copies:
+                cuts = range(start, done, period)
+                folded.append(self._repeat([[row[cut : cut + period] for cut in cuts] for row in rows]))
+        return folded
+
+    def _repeat(self, rows: list[list[list[Part]]]) -> Part:
+        number, copies = next(self._repeats), rows[0]
+        for turn, copy in (pair for row in rows for pair in enumerate(row)):
+            for block in blocks_in(copy):
+                self._turns.setdefault(block, {})[number] = turn
+        reads = [_outside_reads(copy) for copy in copies]
+        carried = reads[1] & makers_in(copies[0]).keys()
+        first_two = set(blocks_in([*copies[0], *copies[1]]))
+        private = all(self._readers.get(value, set()) <= first_two for value in makers_in(copies[0]))
+        if private and reads[1] == carried and len(reads[0]) == len(carried) == 1:
+            self._stacks.add(number)
+        keys = [[weight.key for weight in distinct_weights(copy)] for copy in copies]
+        weights = distinct_weights(part for copy in copies for part in copy)
+        repeat = Repeat(len(copies), bool(carried), weights, all(each == keys[0] for each in keys))
+        body = self.fold([copy for row in rows for copy in row])
+        if len(body) == 1 and body[0].repeat is None:
+            return dataclasses.replace(body[0], name=spanning([copy[0].name for copy in copies]), repeat=repeat)
+        return Box("", "", parts=body, repeat=repeat)
+
+    def _merged(self, parts: list[Any]) -> Part:
+        first = parts[0]
+        if isinstance(first, Box):
+            merged: Part = dataclasses.replace(first, parts=self.fold([part.parts for part in parts]))
+        elif len(parts) == 1:
+            return first
+        else:
+            merged = dataclasses.replace(first, copies=tuple(parts))
+            merged.moves = summed(move for part in parts for move in part.moves)
+            self.alias |= {value: own for part in parts for value, own in zip(part.made, first.made, strict=True)}
+        merged.layer = spanning([part.layer for part in parts])
+        merged.description = first.description and spanning([part.description for part in parts])
+        return merged
+
+    def rewired(self, parts: list[Part]) -> list[Part]:
+        """With each operand taken from the copy that is shown."""
+        return [
+            dataclasses.replace(part, parts=self.rewired(part.parts))
+            if isinstance(part, Box)
+            else dataclasses.replace(part, operands=self._operands(part))
+            for part in parts
+        ]
+
+    def _operands(self, block: Any) -> tuple[Port, ...]:
+        groups: dict[Hashable, list[Port]] = {}
+        for original in block.originals:
+            for slot, port in enumerate(original.operands):
+                own, other = self._turns.get(original, {}), self._turns.get(self._originals[port.value], {})
+                crossed = [number for number, turn in own.items() if other.get(number, turn) != turn]
+                if not self._stacks.intersection(crossed):
+                    value = self.alias.get(port.value, port.value)
+                    if block.copies:
+                        key: Hashable = (slot, self._originals[value], bool(crossed), port.blocked)
+                    else:
+                        key = (value, port.blocked) if port.value in self.alias else slot
+                    groups.setdefault(key, []).append(dataclasses.replace(port, carried=bool(crossed)))
+        return tuple(
+            dataclasses.replace(
+                ports[0],
+                place=spanning([port.place for port in ports]),
+                value=self.alias.get(ports[0].value, ports[0].value),
+                copies=tuple(port.value for port in ports),
+                moves=summed(move for port in ports for move in port.moves),
+            )
+            for ports in groups.values()
+        )
+
+
+def _outside_reads(parts: list[Part]) -> set[int]:
+    return {port.value for block in blocks_in(parts) for port in block.operands} - makers_in(parts).keys()
+
+
+class _Finder:
+    """Finds the repeats in one list of parts, those that hide the most first."""
+
+    def __init__(self, parts: list[Part], values: list[Any]) -> None:
+        self._parts, self._values = parts, values
+        self._blocks = [blocks_in([part]) for part in parts]
+        self._before = [0, *itertools.accumulate(map(len, self._blocks))]
+        self._made: dict[int, tuple[int, int]] = {}  # Each value's part, and its turn among all values made here.
+        self._first: list[int] = []
+        for place, blocks in enumerate(self._blocks):
+            self._first.append(len(self._made))
+            for value in (value for block in blocks for value in block.made):
+                self._made[value] = (place, len(self._made))
+
+    def runs(self) -> Iterator[_Run]:
+        if len(self._parts) < 2 or self._before[-1] <= _USUALLY_HIDDEN:
+            return
+        taken = numpy.zeros(len(self._parts), bool)
+        for start, stop, period in self._candidates():
+            while (free := start + numpy.flatnonzero(~taken[start:stop])).size >= 2 * period:
+                start = int(free[0])
+                end = start + int(numpy.argmax(numpy.append(taken[start:stop], True)))
+                run = self._best(start, end, period)
+                if worth := self._is_worth(run):
+                    taken[run.start : run.start + period * run.copies] = True
+                    yield from self._by_state(run)
+                start = min(end, run.start + period * (run.copies if worth else max(1, run.copies - 1)))
+
+    def _candidates(self) -> list[tuple[int, int, int]]:
+        """Stretches in which the parts, wiring aside, recur with some period."""
+        numbers: dict[Hashable, int] = {}
+        kinds = numpy.array([numbers.setdefault(self._kind(part), len(numbers)) for part in self._parts])
+        found, periods = [], dict[tuple[int, int], int]()
+        for period in range(1, len(kinds) // 2 + 1):
+            edges = numpy.flatnonzero(numpy.diff(kinds[:-period] == kinds[period:], prepend=False, append=False))
+            starts, stops = edges[::2], edges[1::2] + period
+            for start, stop in zip(
+                *[each[stops - starts >= 2 * period].tolist() for each in (starts, stops)], strict=True
+            ):
+                # Wiring may have a longer period than the parts, but hardly one that is many times longer.
+                if period <= _MOST_PHASES * periods.setdefault((start, stop), period):
+                    found.append((start, stop, period))
+        return sorted(found, key=lambda each: (self._before[each[0] + each[2]] - self._before[each[1]], each[2]))
+
+    def _best(self, start: int, stop: int, period: int) -> _Run:
+        """Of the places to begin at, the one with the most copies and the fewest edges between them."""
+        ranked = []
+        for first in range(start, min(start + min(period, _MOST_PHASES), stop - 2 * period + 1)):
+            wiring, end = self._wiring(first, first + period, period) or [], first + period
+            if self._wiring(first, first, period) == [wire if wire and not wire[0] else None for wire in wiring]:
+                while end + period <= stop and self._wiring(first, end, period) == wiring:
+                    end += period
+            copies, carried = (end - first) // period, len({wire for wire in wiring if wire and wire[0]})
+            ranked.append(((-copies, carried, not self._parts[first].weights), _Run(first, period, copies)))
+        return min(ranked)[1] if ranked else _Run(stop, period, 0)
+
+    def _wiring(self, first: int, start: int, period: int) -> list[Wire] | None:
+        """Of the copy at `start`, in a run that begins at `first`. None if it reads further back in the run."""
+        wires: list[Wire] = []
+        for port in (p for blocks in self._blocks[start : start + period] for block in blocks for p in block.operands):
+            place, turn = self._made.get(port.value, (-1, 0))
+            if first <= place < start - period:
+                return None
+            back = int(place < start)
+            wires.append((back, turn - self._first[start - back * period]) if place >= first else None)
+        return wires
+
+    def _is_worth(self, run: _Run) -> bool:
+        if run.copies < 2:
+            return False
+        hidden = self._before[run.start + run.period * run.copies] - self._before[run.start + run.period]
+        return hidden >= _FEWEST_HIDDEN.get(run.copies, _USUALLY_HIDDEN)
+
+    def _by_state(self, run: _Run) -> Iterator[_Run]:
+        starts = range(run.start, run.start + run.period * run.copies, run.period)
+        for _, group in itertools.groupby(starts, lambda at: self._state(self._parts[at : at + run.period])):
+            if len(alike := list(group)) > 1:
+                yield _Run(alike[0], run.period, len(alike))
+
+    def _kind(self, part: Any) -> Hashable:
+        layer = part.layer if part.weights else _NUMBER.sub("0", part.layer)
+        words = (_COUNTER.sub("", part.name), layer, _NUMBER.sub("0", part.description or ""), part.attributes)
+        if isinstance(part, Box):
+            return words, part.spread_over, tuple(map(self._kind, part.parts))
+        forms = tuple(self._values[value].form for value in part.made)
+        return words, part.role, len(part.operands), forms, tuple(weight.shape for weight in part.weights)
+
+    def _state(self, parts: list[Part]) -> list[Any]:
+        state: list[Any] = []
+        for part in walk(parts):
+            state += [part.pin, part.recompute, part.alarms and part, [weight.frozen for weight in part.weights]]
+            if isinstance(part, Block):
+                values = [self._values[port.value] for port in part.results]
+                readings = [r for value in values if (seen := value.measurement) for r in (seen.value, seen.grad)]
+                state += [part.placements, [value.reached for value in values], [r and r.flaw for r in readings]]
+        return state

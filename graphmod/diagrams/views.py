@@ -1,0 +1,148 @@
+"""What the forward and the backward view have in common: a card for each part, in the same boxes."""
+
+import abc
+
+from graphmod.diagrams import wording
+from graphmod.diagrams.model import Block, Box, Diagram, Part, Placement, Port, Repeat, blocks_in, makers_in
+from graphmod.diagrams.picture import Arrow, Card, Line, Picture, Tone
+
+_SYMMETRIC = ("add", "mul", "maximum", "minimum")  # The order of their operands says nothing.
+_SHARDINGS = {"columns": "weights sharded by columns", "rows": "weights sharded by rows", "gathered": "weights sharded"}
+_MOST_ALARMS = 3
+
+
+class View(abc.ABC):
+    """Makes `picture`. `blocks` and `boxes` give each part's place among its cards or boxes."""
+
+    name: str
+
+    def __init__(self, diagram: Diagram) -> None:
+        self.diagram, self.picture = diagram, Picture(self.name)
+        self.blocks: dict[Block, int] = {}
+        self.boxes: dict[Box, int] = {}
+        self._makers = makers_in(diagram.parts)
+        self._places = {p.value: p.place for b in blocks_in(diagram.parts) if len(b.results) > 1 for p in b.results}
+        self._users: dict[int, dict[Block, None]] = {}
+        for block in blocks_in(diagram.parts):
+            for weight in (weight for original in block.originals for weight in original.weights):
+                self._users.setdefault(weight.key, {})[block] = None
+        self._entries: dict[tuple[int, int, bool, bool], list[list[Line]]] = {}
+        self._add_parts(diagram.parts, None, None)
+        self._add_arrows()
+        self.picture.arrows = [
+            Arrow(maker, reader, wording.abridged(entries), idle, carried)
+            for (maker, reader, idle, carried), entries in self._entries.items()
+        ]
+
+    def card(self, block: Block, region: Placement | None = None) -> Card:
+        """In a `region`, the box says how the rows are shared."""
+        card = self._heading(block, block.role)
+        card.stacked = block.repeat is not None
+        if block.contents:
+            card.lines.insert(min(len(card.lines), bool(block.layer)), Line(block.contents, Tone.DETAIL))
+        teams = dict.fromkeys(placement.workers for placement in block.placements)
+        card.workers = next(iter(teams)) if len(teams) == 1 else ()
+        for placement in block.placements:
+            told = region and (placement.kind, placement.rows) == (region.kind, region.rows)
+            if not told and (chips := wording.placement_chips(self.diagram, placement)) and chips not in card.chips:
+                card.chips.append(chips)
+        self._complete(card, block)
+        marks = [_SHARDINGS[each.sharding] for each in block.placements if each.sharding]
+        marks += ["recomputed in backward" for each in block.placements if each.recomputed and not block.recompute]
+        card.lines += [Line(mark, Tone.MARK) for mark in dict.fromkeys(marks)]
+        card.lines += self._remarks(block)
+        return card
+
+    @abc.abstractmethod
+    def _complete(self, card: Card, block: Block) -> None:
+        """Add what this view says of a block."""
+
+    @abc.abstractmethod
+    def _add_arrows(self) -> None: ...
+
+    def _add_block(self, block: Block, box: int | None, region: Placement | None) -> None:
+        self.blocks[block] = len(self.picture.cards)
+        self.picture.cards.append(card := self.card(block, region))
+        card.box = box
+
+    def _add_parts(self, parts: list[Part], box: int | None, region: Placement | None) -> None:
+        for part in parts:
+            if isinstance(part, Block):
+                self._add_block(part, box, region)
+            elif isinstance(part, Box):
+                self.boxes[part] = len(self.picture.boxes)
+                self.picture.boxes.append(card := self._box_card(part))
+                card.box = box
+                self._add_parts(part.parts, self.boxes[part], part.region or region)
+
+    def _box_card(self, box: Box) -> Card:
+        card = self._heading(box, "box")
+        card.stacked = box.repeat is not None
+        if box.region:
+            card.title, card.spread = card.title or "data-parallel", True
+            card.chips = [wording.placement_chips(self.diagram, box.region)]
+            card.lines = [line for line in card.lines if not line.text.startswith("split over ")]
+        card.lines += self._remarks(box)
+        return card
+
+    def _heading(self, part: Part, role: str) -> Card:
+        tooltip = (part.path or part.name) + (f" ({part.site})" if part.site else "")
+        card = Card(role, part.name, tooltip=tooltip, attributes=part.attributes)
+        if isinstance(part, Block) and part.copies:
+            card.tooltip += f", and {len(part.copies) - 1:,} more up to {part.copies[-1].path}"
+        card.weighted, card.spread = bool(part.weights), part.spread_over is not None
+        if part.layer and part.name != (part.layer.lower() if role == "box" else part.layer) and role != "input":
+            card.lines.append(Line(part.layer.replace(" -> ", " → ")))
+        if part.repeat:
+            card.lines += _repeat_lines(part.repeat)
+        if part.spread_over is not None:
+            where = "all devices" if part.spread_over == "auto" else part.spread_over
+            card.lines.append(Line(f"split over {where}", Tone.MARK))
+        if part.pin:
+            card.lines.append(Line(f"pinned to {part.pin}", Tone.MARK))
+        if part.recompute:
+            card.lines.append(Line("recomputed in backward", Tone.MARK))
+        return card
+
+    def _remarks(self, part: Part) -> list[Line]:
+        """What went wrong in the other pass is only mentioned."""
+        lines = [Line(part.description, Tone.REMARK)] if part.description else []
+        alarms = part.alarms[:_MOST_ALARMS]
+        return lines + [Line(each.text, Tone.ALARM if each.view == self.name else Tone.FLAW) for each in alarms]
+
+    def _sharing(self, block: Block) -> str | None:
+        """A phrase that says which other blocks use its weights, if any do."""
+        own = {self._makers[value] for value in block.made} if block.weights else set()
+        users = [self._users.get(weight.key, {}) for weight in block.weights]
+        others = [len(each) - len(each.keys() & own) for each in users]
+        if not any(others):
+            return None
+        most = max(others)
+        first = next(each for each in users[others.index(most)] if each not in own)
+        some = "weights" if all(others) else "some weights"
+        return f"shares {some} with {first.path or first.name}" + f" and {most - 1} more" * (most > 1)
+
+    def _connect(
+        self, maker: int, reader: int, lines: list[Line], *, idle: bool = False, carried: bool = False
+    ) -> None:
+        self._entries.setdefault((maker, reader, idle, carried), []).extend([lines] if lines else [])
+
+    def _place_in_reader(self, reader: Block, port: Port) -> str:
+        return "" if reader.layer in _SYMMETRIC else port.place
+
+    def _place_in_maker(self, port: Port, word: str) -> str:
+        place = self._places.get(port.value)
+        return f"{word} {place}" if place else ""
+
+    def _form(self, place: str, value: int) -> list[Line]:
+        text = ": ".join(filter(None, [place, self.diagram.values[value].form]))
+        return [Line(text)] if text else []
+
+
+def _repeat_lines(repeat: Repeat) -> list[Line]:
+    lines = [Line(f"\N{MULTIPLICATION SIGN} {repeat.count:,}{' in a row' * repeat.chained}", Tone.COUNT)]
+    if repeat.weights and repeat.tied:
+        lines.append(Line("sharing their weights", Tone.MARK))
+    elif repeat.weights:
+        lines.append(Line(f"{wording.parameter_count(repeat.weights)} in all", Tone.DETAIL))
+    return lines
