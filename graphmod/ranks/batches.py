@@ -9,10 +9,13 @@ import torch
 from graphmod.analysis.forms import Axis, Cut, Form
 from graphmod.devices import CPU
 from graphmod.errors import describe
+from graphmod.ranks.session import Session
+from graphmod.ranks.wire import wire_of
 from graphmod.ranks.world import World
 from graphmod.runtime.shards import Shards
 from graphmod.tables import Leaf, children, leaves, map_leaves, map_type, outline, rebuild, refill
 
+READING = "reading a batch from model.loader"
 _SMALL = 1 << 14  # A tensor of at most this many bytes in all, such as the labels, is sent to every rank at once.
 
 
@@ -36,7 +39,8 @@ class Batch(Shards):
         assert self.form.cut
         if CPU not in self._whole:
             own = torch.cat([piece.to(CPU) for piece in self.pieces if piece is not None] or [torch.empty(0)])
-            self._whole[CPU] = torch.cat(in_order(self._world.all_gather_object(own), self.form.cut, self._world))
+            parts = Session(wire_of(self._world)).roll_call("gathering a batch from model.loader", own)
+            self._whole[CPU] = torch.cat(in_order(parts, self.form.cut, self._world))
         device = device or self.form.device
         if device not in self._whole:
             self._whole[device] = self._whole[CPU].to(device)
@@ -135,7 +139,7 @@ def assemble(own: Any, cut: Cut, world: World) -> Any:
     own = _mark_texts(own)
     values: list[Any] = [each.items if isinstance(each, _Texts) else each for each in leaves(own)]
     account = None if own is None else refill(own, [_Column(value, cut.rows) for value in values])
-    accounts = world.all_gather_object(account)
+    accounts = Session(wire_of(world)).roll_call(READING, account)
     first = accounts[cut.workers[0]]
     for rank in dict.fromkeys(cut.workers):
         if outline(accounts[rank], operator.attrgetter("row")) != outline(first, operator.attrgetter("row")):

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from graphmod.devices import CPU
 from graphmod.errors import count, describe
 from graphmod.ranks import batches
 from graphmod.ranks.launch.settings import RandomState
+from graphmod.ranks.session import Session
+from graphmod.ranks.wire import wire_of
 from graphmod.ranks.world import World
 
 _VERSION = 1
@@ -132,7 +134,15 @@ class Loader:
         return self._epoch(self._seed, self._position)
 
     def _agree(self, value: Any) -> Any:
-        return self._world.broadcast_object(value) if self._world else value
+        """Rank 0's value."""
+        if self._world is None:
+            return value
+        Session(wire_of(self._world)).roll_call("going through model.loader")
+        return self._world.broadcast_object(value)
+
+    def _together(self) -> AbstractContextManager[None]:
+        """A sample that cannot be read is an error on every rank."""
+        return Session(wire_of(self._world)).together() if self._world else nullcontext()
 
     def _epoch(self, seed: int, start: int) -> Iterator[Any]:
         self._workers.manual_seed(seed)
@@ -146,7 +156,7 @@ class Loader:
         reads = self._world is None or self._world.rank == 0 or self._world.rehearsal
         source = iter(self._plain if reads else ())
         for number in itertools.count():
-            with _borrowed_generators():
+            with self._together(), _borrowed_generators():
                 _seed(hash((seed, number)) % (1 << 62))
                 found = list(itertools.islice(source, 1))
             if number >= start:
@@ -168,7 +178,9 @@ class Loader:
             requests.append((order, hash((seed, number)) % (1 << 62)))
         self._requests[:] = requests
         parts = iter(self._reading)
-        for batch, (_, batch_seed), own in zip(indices[start:], requests, parts, strict=True):
+        for batch, (_, batch_seed) in zip(indices[start:], requests, strict=True):
+            with self._together():
+                own = next(parts)
             if world is None:
                 yield own
             elif self._collate is None:
@@ -179,7 +191,7 @@ class Loader:
     def _collated(self, own: list[Any], cut: Cut, seed: int, world: World) -> Any:
         """A user's function may pad or mix samples, so it is given all of them, with the same seed on every rank."""
         assert self._collate
-        shards = batches.in_order(world.all_gather_object(own), cut, world)
+        shards = batches.in_order(Session(wire_of(world)).roll_call(batches.READING, own), cut, world)
         with _borrowed_generators():
             _seed(seed)
             return self._collate([sample for shard in shards for sample in shard])

@@ -49,7 +49,7 @@ def _check_alike(tensors: Sequence[Slots], world: World) -> None:
                 "  Declare the same graph on every rank."
             )
     if lazy := [slots for slots in tensors if nn.parameter.is_lazy(slots.tensor)]:
-        raise PlanError(f"{lazy[0].names[0]!r} has no shape yet.\n  Pass an example, or call the graph once before.")
+        raise PlanError(f"{lazy[0].names[0]!r} has no shape yet.\n  Call the graph once before parallelize.")
 
 
 def _place(slots: Slots, wanted: Mapping[str, Place], world: World) -> Place:

@@ -38,6 +38,8 @@ class Slots:
         tensor.grad = None
         if not tensor.is_meta:
             with contextlib.suppress(RuntimeError):
+                if data.shape != tensor.shape:  # Autograd forgets the shape that earlier calls saw only with the dtype.
+                    tensor.data = tensor.new_empty(0, dtype=torch.half if data.dtype != torch.half else torch.float)
                 tensor.data = data
                 return tensor
         fresh = self.dressed(data)

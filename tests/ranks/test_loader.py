@@ -168,3 +168,12 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match="Leave out DistributedSampler"):
         loader(dataset, sampler=data.DistributedSampler(dataset, 2, 0))
     assert list(loader(Samples(0))) == []
+
+
+def test_a_sample_that_cannot_be_read_is_an_error_on_every_rank():
+    def check():
+        with pytest.raises(KeyError, match="3"):
+            list(loader({0: 0.0, 1: 1.0, 2: 2.0, 4: 4.0}))
+        return len(list(loader(Samples())))
+
+    assert on_ranks(2, check) == [3, 3]

@@ -88,6 +88,17 @@ def test_placing_again_gathers_from_the_former_holders():
     on_ranks(3, check)
 
 
+def test_a_slice_gets_its_gradient_while_an_earlier_output_lives():
+    def check():
+        layer = nn.Linear(4, 6)
+        earlier = layer(torch.ones(4))
+        weight = place_weights(layer, {"weight": ((0, 1, 2), 0)}, current_world())[0].own
+        weight.sum().backward()
+        assert earlier.grad_fn and torch.equal(weight.grad, torch.ones(2, 4))
+
+    on_ranks(3, check)
+
+
 def test_only_rank_zero_needs_real_weights():
     def check():
         with torch.device("meta" if dist.get_rank() else "cpu"):

@@ -1,7 +1,7 @@
 """The process that starts a job's ranks, watches them, and stops them.
 
-It is a fresh interpreter that imports PyTorch once and has touched no device, so it can fork the ranks safely. The
-caller's script is never run again.
+It is a fresh interpreter, so the caller's script is never run again. It has no threads, so it can import PyTorch once
+and fork the ranks. Those on accelerators are spawned: an import may have woken a driver, which no fork survives.
 """
 
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch.multiprocessing
 
+from graphmod.devices import CPU
 from graphmod.ranks.launch import rank
 from graphmod.ranks.launch.failures import Failure, death
 from graphmod.ranks.launch.job import GRACE, Job
@@ -70,7 +71,9 @@ def supervise(folder: str) -> None:
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
-    method = "fork" if sys.platform == "linux" else "spawn"
+    method = "fork" if sys.platform == "linux" and set(job.devices) == {CPU} else "spawn"
+    if method == "fork" and len(job.devices) > 2:
+        torch.optim.SGD([torch.empty(0)])  # The first optimizer imports the compiler, which each rank would repeat.
     ranks = torch.multiprocessing.start_processes(
         rank.live, (job,), len(job.devices), join=False, start_method=method
     ).processes

@@ -66,7 +66,7 @@ class Contents:
         given = ({} if optimizer is None else {"optimizer": optimizer}) | extras
         self.modules = {"model": Weights(model, user)}
         self.modules |= {name: Weights(each, user) for name, each in given.items() if isinstance(each, nn.Module)}
-        self.team = Team(next((each.world for each in self.modules.values() if each.world), None))
+        self.team = Team(next((each.world for each in self.modules.values() if each.world), None), f"in {user}")
         self.devices = generators.accelerators_of(model, self.modules["model"].world)
         self._optimizers = {name: each for name, each in given.items() if isinstance(each, torch.optim.Optimizer)}
         rest = {name: each for name, each in given.items() if name not in self.modules | self._optimizers}
@@ -74,9 +74,8 @@ class Contents:
         self.values = {name: each for name, each in rest.items() if name not in self.stateful}
 
     def optimizers(self) -> dict[str, OptimizerState]:
-        modules = self.modules.items()
-        parameters = {f"{name}.{key}": entry for name, each in modules for key, entry in each.parameters.items()}
-        return {name: OptimizerState(name, each, parameters, self.team.rank) for name, each in self._optimizers.items()}
+        given = self._optimizers.items()
+        return {name: OptimizerState(name, each, self.modules, self.team.rank) for name, each in given}
 
 
 def _is_stateful(value: Any) -> bool:

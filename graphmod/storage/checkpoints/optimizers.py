@@ -8,24 +8,28 @@ import torch
 from graphmod.analysis.forms import is_dense
 from graphmod.errors import describe
 from graphmod.ranks.traffic import Share
-from graphmod.storage.checkpoints.weights import Entry, Piece
+from graphmod.storage.checkpoints.weights import Entry, Piece, Weights
 from graphmod.storage.limits import Refusal
 
 _LOCAL = ("params", "param_names", "foreach", "fused", "capturable")  # These stay as the loading optimizer has them.
 
 
 class OptimizerState:
-    """`parameters` has those of every module in the checkpoint."""
+    """`modules` are all those in the checkpoint, by name."""
 
-    def __init__(self, name: str, optimizer: torch.optim.Optimizer, parameters: Mapping[str, Entry], rank: int) -> None:
+    def __init__(self, name: str, optimizer: torch.optim.Optimizer, modules: Mapping[str, Weights], rank: int) -> None:
         self.name, self.optimizer, self.rank = name, optimizer, rank
         self.kind = type(optimizer).__name__
         self.packed = optimizer.state_dict()
-        known = {id(entry.value): (key, entry) for key, entry in reversed(list(parameters.items()))}
+        known: dict[int, tuple[str, Entry]] = {}
+        for title, weights in modules.items():
+            for key, entry in weights.parameters.items():
+                known.setdefault(id(entry.value), (f"{title}.{key}", entry))
+        expected = {*known, *(id(weights.spare) for weights in modules.values())}
         self.groups: list[dict[int, tuple[str, Entry]]] = []  # What this rank holds, by the optimizer's numbers.
         for group, packed in zip(optimizer.param_groups, self.packed["param_groups"], strict=True):
             pairs = list(zip(packed["params"], group["params"], strict=True))
-            if strays := [each for _, each in pairs if id(each) not in known and each.numel()]:
+            if strays := [each for _, each in pairs if id(each) not in expected]:
                 raise Refusal(
                     f"{name} has a parameter, {describe(strays[0])}, that is not the model's.\n"
                     "  Make the optimizer after parallelize, and pass any other module that it trains as a keyword."

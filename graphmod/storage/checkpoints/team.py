@@ -6,13 +6,19 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from graphmod.ranks.launch.failures import Failure
+from graphmod.ranks.session import Session
+from graphmod.ranks.wire import wire_of
 from graphmod.ranks.world import World
 
 Value = TypeVar("Value")
 
 
 class Team:
-    def __init__(self, world: World | None) -> None:
+    """A rank that is busy with another `occasion`, as after `if rank == 0:`, is an error on all."""
+
+    def __init__(self, world: World | None, occasion: str) -> None:
+        if world:
+            Session(wire_of(world)).roll_call(occasion)
         self.world = world
         self.rank, self.size = (world.rank, world.size) if world else (0, 1)
 

@@ -1,6 +1,6 @@
 """A module's state as this process holds it, and `gather_state_dict`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from graphmod.analysis.forms import is_dense
 from graphmod.devices import CPU
 from graphmod.errors import GraphError, describe
 from graphmod.parallel.model import ParallelModel
+from graphmod.parallel.ranked import RankedModel
 from graphmod.ranks import states, traffic
 from graphmod.ranks.holdings import Holding
 from graphmod.ranks.traffic import Share
@@ -69,14 +70,18 @@ class Weights:
     def __init__(self, model: nn.Module, user: str) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"{user} needs a model, and was given {describe(model)} in its place.")
+        if isinstance(model, RankedModel):
+            model._register.refresh()
         self.module = model.module if isinstance(model, ParallelModel) else model
         self.world: World | None = getattr(model, "_world", None)
         self.holdings: Sequence[Holding] = getattr(model, "_holdings", ())
+        self._homes: Mapping[nn.Module | None, int] = getattr(model, "_homes", {})
+        self.spare = getattr(model, "_spare", None)  # What a rank with nothing to train gives its optimizer.
+        named = {name: holding for holding in self.holdings for name in holding.names}
         behind = states.holdings_by_key(self.module, self.holdings)
         with states.showing_own(self.module, self.holdings):
             self.state = self.module.state_dict(keep_vars=True)
-            owned = {id(holding.own): holding for holding in self.holdings}
-            self.parameters = {name: Entry(each, owned.get(id(each))) for name, each in self.module.named_parameters()}
+            self.parameters = {name: Entry(each, named.get(name)) for name, each in self.module.named_parameters()}
         self.entries = {key: Entry(value, behind.get(key)) for key, value in self.state.items()}
         if absent := [key for key, value in self.state.items() if isinstance(value, torch.Tensor) and value.is_meta]:
             raise GraphError(
@@ -93,12 +98,13 @@ class Weights:
         }
 
     def others(self, rank: int) -> dict[str, Any]:
-        """What is no dense tensor, such as a module's extra state, from the first rank that holds that module."""
-        homes = {key.rpartition(".")[0]: each for key, each in self.entries.items() if each.holding}
-        found = {}
+        """What is no dense tensor, such as a module's extra state, from the first rank that runs that module."""
+        modules, found = dict(self.module.named_modules(remove_duplicate=False)), {}
         for key, entry in self.entries.items():
-            home = entry if entry.holding else homes.get(key.rpartition(".")[0], entry)
-            if not entry.dense and rank == (min(home.holding.ranks) if home.holding else 0):
+            home = (
+                min(entry.holding.ranks) if entry.holding else self._homes.get(modules.get(key.rpartition(".")[0]), 0)
+            )
+            if not entry.dense and rank == home:
                 found[key] = map_type(torch.Tensor, lambda each: each.detach().to(CPU, copy=True), entry.value)
         return found
 
@@ -130,7 +136,7 @@ def gather_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str
     Across ranks, all must call it, and each gets all of it. With `rank0_only`, the others get an empty dict.
     """
     weights = Weights(model, "gather_state_dict")
-    team, state = Team(weights.world), weights.state
+    team, state = Team(weights.world, "in gather_state_dict" + " with rank0_only" * rank0_only), weights.state
     others = {key: value for part in team.gather(weights.others(team.rank)) for key, value in part.items()}
     for key, first in weights.first_keys().items():
         if key in others or key != first:
