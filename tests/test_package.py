@@ -17,8 +17,8 @@ ORDER = ["", *PACKAGES.split()]
 NAMES = """
     Input Node apply declare name_nodes Graph DataParallelTable GraphError PlanError plan Plan parallelize ParallelModel
     launch Run verify rowwise per_shard_statistics draw debug summary save load NarrowTable SelectTable JoinTable
-    SplitTable FlattenTable ConcatTable ParallelTable MapTable CAddTable CSubTable CMulTable CDivTable CMaxTable CMinTable
-    MixtureTable DotProduct CosineDistance PairwiseDistance MM MV Narrow Select Concat DepthConcat Parallel
+    SplitTable FlattenTable ConcatTable ParallelTable MapTable CAddTable CSubTable CMulTable CDivTable CMaxTable
+    CMinTable MixtureTable DotProduct CosineDistance PairwiseDistance MM MV Narrow Select Concat DepthConcat Parallel
     from_module
     gather_state_dict save_checkpoint load_checkpoint
     Hardware
