@@ -404,3 +404,37 @@ def test_a_call_leaves_nothing_for_the_garbage_collector(place):
                 assert gone() is None
         finally:
             gc.enable()
+
+
+@everywhere()
+def test_verify_compares_with_one_device_and_leaves_no_trace(place):
+    net = nn.Sequential(mlp(), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4)).float()
+    model, twin = place(net, [(0,), (0, 1), (2,)], 2, loss=nn.MSELoss())
+    x, target = torch.randn(6, 4).float(), torch.randn(6, 4).float()
+    assert gm.verify(model, x, target=target).ok
+    assert_same_state(model, twin, 0)
+    lie = nn.Sequential(nn.Linear(4, 4), gm.rowwise(Function(lambda x: x.softmax(0))))
+    assert gm.verify(place(lie, [(0,), (1, 2)])[0], x.double()).node == "1"
+
+
+@everywhere()
+@cases("whole", "split", "span")
+def test_each_workers_share_is_compiled(place, kind):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(sum(node.target is F.linear for node in graph.graph.nodes))
+        return graph
+
+    def block(self, x):
+        return self.layer(x.mul_(2)).sin()
+
+    x = gm.Input(4)
+    first = x >> nn.Linear(4, 4) >> nn.ReLU(inplace=True)
+    last = (first >> Function(block, layer=nn.Linear(4, 4))) + first >> nn.BatchNorm1d(4) >> nn.Linear(4, 4)
+    seats = {"whole": [(0,)] * 4 + [(1,)] * 3, "split": [(0, 1)], "span": [{"workers": (1, 2), "span": 0}]}[kind]
+    torch.compiler.reset()
+    model, twin = place(gm.Graph(x, last), seats, loss=nn.MSELoss(), compile={"backend": backend})
+    for _ in range(3):
+        assert_same_step(model, twin, torch.randn(8, 4), target=torch.randn(8, 4))
+    assert sorted(everyones(graphs)) == ([1, 2] if kind == "whole" else [1, 1, 2, 2])

@@ -57,6 +57,7 @@ class Verdict(Leaf):
     # For each size of shard. Empty where nothing needs following: the step is standard, and shards keep to themselves.
     scripts: dict[int, list[Line]] = field(default_factory=dict)
     meets: bool = False
+    asks: bool = False  # It reads a tensor's numbers, or calls what was declared row-wise.
     additive: bool = False  # It returns a standard loss, and shards meet nowhere else: they can simply be added up.
     strays: bool = False  # It reads a tensor that needs a gradient, and that neither its modules nor its operands hold.
     buffers: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # Those that it updates.
@@ -206,8 +207,8 @@ class _Trial:
         )
         if verdict.meets and self.conditions.serial:
             raise _Unsplittable("needs all shards at once, and saved-tensor hooks or a dispatch mode keep them in turn")
-        delicate = any(op.random or op.name == UNIT or op.name in calls.READS for op in whole.ops)
-        if verdict.meets or delicate or not self.standard:
+        verdict.asks = any(op.name == UNIT or op.name in calls.READS for op in whole.ops)
+        if verdict.meets or verdict.asks or any(op.random for op in whole.ops) or not self.standard:
             for rows in self.cut.sizes:
                 ops = enumerate(traces.get(rows, whole).ops)
                 verdict.scripts[rows] = [Line(op.key, op.random, place in proof.meetings) for place, op in ops]

@@ -29,10 +29,11 @@ class ParallelModel(internals.Facade):
     plan: Plan
     module: nn.Module
     """The graph."""
+    _compile: dict[str, Any] | None
 
-    def __init__(self, module: nn.Module, plan: Plan) -> None:
+    def __init__(self, module: nn.Module, plan: Plan, compile: dict[str, Any] | None = None) -> None:
         super().__init__(module)
-        vars(self).update(plan=plan, _executor=None, _foreseen="")
+        vars(self).update(plan=plan, _compile=compile, _executor=None, _foreseen="")
 
     @property
     def code(self) -> str:
@@ -136,8 +137,8 @@ class ParallelModel(internals.Facade):
 
     def _new_executor(self) -> Executor:
         plan, devices = self.plan, find_devices(self.plan.devices, "the plan")
-        if plan.scheduled:
-            return FlowExecutor(self.module, devices, plan)
+        if plan.scheduled or self._compile is not None:
+            return FlowExecutor(self.module, devices, plan, self._compile)
         return Executor(self.module, devices, data=plan.strategy == "data" and len(devices) > 1, plan=plan)
 
 

@@ -1,14 +1,16 @@
 """`parallelize`: placing a graph's weights as a plan says, in one process or across ranks."""
 
 import dataclasses
+import itertools
 from typing import Any
 
+import torch
 from torch import nn
 
+from graphmod import internals
 from graphmod.analysis.verdict import Conditions
 from graphmod.devices import find_devices
 from graphmod.errors import PlanError, count
-from graphmod.ir.steps import Kind
 from graphmod.parallel import planning
 from graphmod.parallel.examples import bind_example
 from graphmod.parallel.model import ParallelModel
@@ -16,8 +18,9 @@ from graphmod.parallel.ranked import RankedModel
 from graphmod.planner.plan import Plan
 from graphmod.ranks import agreement
 from graphmod.ranks.initial import materialise
-from graphmod.ranks.placing import place_weights
-from graphmod.ranks.wishes import wanted_places
+from graphmod.ranks.session import Session
+from graphmod.ranks.wire import wire_of
+from graphmod.ranks.wishes import wishes_of
 from graphmod.ranks.world import World, current_world
 from graphmod.runtime.binding import Mode
 from graphmod.runtime.executor import Executor
@@ -29,16 +32,27 @@ _EXAMPLE = {"example_kwargs", "example_target"}
 
 
 def parallelize(
-    graph: nn.Module, example: Any = None, *, plan: Plan | None = None, **plan_options: Any
+    graph: nn.Module,
+    example: Any = None,
+    *,
+    plan: Plan | None = None,
+    compile: bool | dict[str, Any] = False,
+    **plan_options: Any,
 ) -> ParallelModel:
     """Place a graph's own parameters, as `.to()` would, and return a model that runs it under a plan.
 
     Takes a ready `plan`, or the options of `graphmod.plan`. A ready plan can still be given its `loss`. Any module may
     stand for the graph, and its weights may be on the meta device. Make the optimizer afterwards. Under `launch` or
     `torchrun` every rank calls this, and gets its share of rank 0's weights.
+
+    With `compile`, which is True or a dict of `torch.compile`'s options, each worker's share is compiled.
     """
     if isinstance(graph, ParallelModel):
         graph = graph.module
+    options, world = _compile_options(compile), current_world()
+    given = (example, plan_options.get("example_kwargs") or {}, plan_options.get("example_target"))
+    if world and any(map(internals.is_lazy, graph.modules())):
+        _initialise_lazy(graph, *given[:2])
     if plan is None:
         plan = planning.plan(graph, example, **plan_options)
     elif not isinstance(plan, Plan):
@@ -47,16 +61,15 @@ def parallelize(
         raise PlanError(f"a ready plan cannot be combined with {', '.join(extra)}: give those to graphmod.plan.")
     elif "loss" in plan_options:
         plan = dataclasses.replace(plan, loss=plan_options["loss"])
-    given = (example, plan_options.get("example_kwargs") or {}, plan_options.get("example_target"))
-    if world := current_world():
-        return _across_ranks(graph, plan, given, world)
+    if world:
+        return _across_ranks(graph, plan, options, given, world)
     if plan.ranks:
         raise PlanError(
             f"this plan is for {count(len(plan.devices), 'rank')}, and this is one process.\n"
             "  Call parallelize under launch or torchrun, or plan again."
         )
     planning.check_plan(plan, graph)
-    model = ParallelModel(graph, plan)
+    model = ParallelModel(graph, plan, options)
     executor = model._own_executor()
     program, values, bound = _lowered(executor, plan, *given)
     vars(model)["_foreseen"] = program.foreseen(values, Conditions()) if bound else ""
@@ -73,35 +86,53 @@ def _lowered(executor: Executor, plan: Plan, example: Any, keywords: dict[str, A
     return *executor.program(args, kwargs, Mode(loss=None if target is None else plan.loss), target), bool(bound)
 
 
-def _across_ranks(graph: nn.Module, plan: Plan, given: tuple[Any, Any, Any], world: World) -> RankedModel:
+def _across_ranks(graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, Any, Any], world: World) -> RankedModel:
     """Whatever is wrong on one rank is raised on all, before any weight is touched."""
-    failure, wanted, first = None, {}, world.ranks
-    try:
+    session = Session(wire_of(world))
+    with session.together():
         if len(plan.devices) != world.size:
             raise PlanError(
                 f"this plan has {count(len(plan.devices), 'worker')}, and the job has {count(world.size, 'rank')}."
             )
         planning.check_plan(plan, graph)
         program, *_ = _lowered(FlowExecutor(graph, (world.device,) * world.size, plan), plan, *given)
-        lowered, seats = program.lowered, program.seating.seats
-        wanted = wanted_places(graph, lowered, program.seating)
-        readers = (
-            step for step in lowered.steps if step.kind is Kind.CALL and set(lowered.inputs[:1]) & {*step.operands}
-        )
-        first = next((seats[step.ref].workers for step in readers), first)
-    except Exception as error:
-        failure = error
+        wishes = wishes_of(graph, program.lowered, program.seating, world.ranks)
+        steps = agreement.describe_steps(program.lowered.steps)
     seating = [plan.microbatches, [(node.name, node.workers, node.span, node.sharding) for node in plan.nodes]]
-    accounts = world.all_gather_object((failure and str(failure), agreement.digest(seating)))
-    if failure:
-        raise failure
-    for rank, (problem, digest) in enumerate(accounts):
-        if problem:
-            raise PlanError(f"on rank {rank}, {problem}")
-        if digest != accounts[0][1]:
+    digests = session.roll_call(
+        "in parallelize", [agreement.digest(each) for each in (seating, [text for _, text in steps])]
+    )
+    for rank, (plan_digest, graph_digest) in enumerate(digests):
+        if plan_digest != digests[0][0]:
             raise PlanError(f"rank {rank} has another plan than rank 0.\n  Give every rank the same plan, or none.")
-    wanted, first = world.broadcast_object((wanted, first))
-    plan = dataclasses.replace(plan, ranks=True)
-    model = RankedModel(graph, plan, world, place_weights(graph, wanted, world), first)
-    model._own_executor()  # It makes process groups, which all ranks must do together.
-    return model
+        if graph_digest != digests[0][1]:
+            pairs = itertools.zip_longest(*world.all_gather_object(steps)[: rank + 1 : rank], fillvalue=("", "nothing"))
+            (title, first), (_, other) = next(pair for pair in pairs if pair[0][1] != pair[1][1])
+            raise PlanError(
+                f"the ranks have different graphs, at {title}.\n  rank 0: {first[:300]}\n  rank {rank}: {other[:300]}"
+            )
+    return RankedModel(graph, dataclasses.replace(plan, ranks=True), compile, world, world.broadcast_object(wishes))
+
+
+def _initialise_lazy(graph: nn.Module, example: Any, keywords: dict[str, Any]) -> None:
+    """Ranks can share out a weight only once it has a shape, which takes a call."""
+    if example is None and not keywords:
+        return
+    modes = {module: module.training for module in graph.modules()}
+    args, kwargs = bind_example(Executor(graph), example, keywords, 1) or ((), {})
+    try:
+        with torch.no_grad():
+            graph.eval()(*args, **kwargs)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _compile_options(compile: Any) -> dict[str, Any] | None:
+    if not isinstance(compile, bool | dict):
+        raise PlanError(f"`compile` is True, False or a dict of torch.compile's options, not {compile!r}.")
+    if compile is False:
+        return None
+    options = {} if compile is True else dict(compile)
+    torch.compile(lambda: None, **options)  # It refuses a wrong option now, and not in the first call.
+    return options

@@ -14,8 +14,10 @@ from graphmod.ranks import states
 from graphmod.ranks.executor import RankExecutor
 from graphmod.ranks.holdings import Holding
 from graphmod.ranks.loader import Loader
+from graphmod.ranks.placing import place_weights
 from graphmod.ranks.register import Register
 from graphmod.ranks.run import RankRun
+from graphmod.ranks.wishes import Wishes
 from graphmod.ranks.world import World
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.run import Run
@@ -24,26 +26,25 @@ _SPARE = "<none>"
 
 
 class RankedModel(ParallelModel):
-    """Its parameters, buffers and `state_dict` are this rank's own. All ranks must make the same calls of it.
-
-    `first` are the workers that read the graph's first input.
-    """
+    """Its parameters, buffers and `state_dict` are this rank's own. All ranks must make the same calls of it."""
 
     _world: World
     _holdings: list[Holding]
     _register: Register
     _spare: nn.Parameter | None
     _first: tuple[int, ...]
+    _homes: dict[nn.Module, int]
 
-    def __init__(
-        self, module: nn.Module, plan: Plan, world: World, holdings: list[Holding], first: tuple[int, ...]
-    ) -> None:
-        super().__init__(module, plan)
+    def __init__(self, module: nn.Module, plan: Plan, compile: Any, world: World, wishes: Wishes) -> None:
+        super().__init__(module, plan, compile)
+        holdings = place_weights(module, wishes.places, world)
         # An optimizer refuses an empty list, and a `GradScaler` must see an overflow on every rank.
         trains = any(each.own.requires_grad and each.own.numel() and world.rank in each.ranks for each in holdings)
         spare = None if trains else nn.Parameter(torch.zeros(1, device=world.device))
         register = Register(module, holdings, world)
-        vars(self).update(_world=world, _holdings=holdings, _register=register, _spare=spare, _first=first)
+        vars(self).update(_world=world, _holdings=holdings, _register=register, _spare=spare, _first=wishes.first)
+        vars(self)["_homes"] = {module.get_submodule(path): rank for path, rank in wishes.homes.items()}
+        self._own_executor()  # It makes process groups, which all ranks must do together.
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         return self._call_executor(inputs, named)
@@ -108,4 +109,4 @@ class RankedModel(ParallelModel):
         return Cut.over(rows, self._first, self._own_executor().devices, microbatches)
 
     def _new_executor(self) -> Executor:
-        return RankExecutor(self.module, self.plan, self._register, self._spare)
+        return RankExecutor(self.module, self.plan, self._register, self._spare, self._compile)

@@ -19,9 +19,12 @@ from graphmod.ir.steps import Kind
 from graphmod.ir.structure import Ref
 from graphmod.parallel.model import ParallelModel
 from graphmod.parallel.steady import Steady
+from graphmod.ranks.executor import RankExecutor
+from graphmod.ranks.run import RankRun
 from graphmod.runtime.binding import Mode
 from graphmod.runtime.executor import Executed, Executor
 from graphmod.runtime.run import Run
+from graphmod.runtime.shards import Shards
 from graphmod.runtime.transfers import move
 from graphmod.tables import leaves, map_type
 
@@ -84,17 +87,22 @@ def _doubled(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def _borrowed(modules: list[nn.Module], device: torch.device | None, convert: Convert) -> Iterator[Steady]:
-    """Let modules work on copies of their tensors, and then undo all that they did."""
+def _borrowed(
+    modules: list[nn.Module], device: torch.device | None, convert: Convert, source: Callable[[torch.Tensor], Any]
+) -> Iterator[Steady]:
+    """Let modules work on copies of their tensors, and then undo all that they did.
+
+    `source` gives what to copy for a tensor, or None to leave it in place.
+    """
     inside = [inner for module in modules for inner in module.modules()]
     snapshot, attributes, copies, present = Snapshot(modules), attributes_of(inside), {}, accelerators()
     try:
         for table in [table for inner in dict.fromkeys(inside) for table in internals.tensor_tables(inner)]:
             for name, own in table.items():
-                if own is not None and id(own) not in copies:
-                    copy = convert(move(own.detach(), device or own.device)).clone()
+                if own is not None and id(own) not in copies and (values := source(own)) is not None:
+                    copy = convert(move(values.detach(), device or own.device)).clone()
                     copies[id(own)] = nn.Parameter(copy, own.requires_grad) if isinstance(own, nn.Parameter) else copy
-                table[name] = copies.get(id(own))
+                table[name] = copies.get(id(own), own)
         with torch.random.fork_rng(present, device_type=present[0].type if present else "cpu"), Steady() as steady:
             yield steady
     finally:
@@ -112,7 +120,14 @@ def _observe(
         with internals.no_function_modes():
             return torch.randn(output.shape, dtype=output.dtype, generator=generator) if output.requires_grad else None
 
-    run = Run(executor, inputs, named, mode, target)
+    register = executor.register if isinstance(executor, RankExecutor) else None
+
+    def whole(tensor: torch.Tensor, part: Callable[[torch.Tensor], Any]) -> Any:
+        holding = register and register.find(tensor)
+        return register.whole(holding, part(holding.own)) if register and holding else part(tensor)
+
+    given = (inputs, named, mode, target)
+    run = RankRun(executor, *given) if isinstance(executor, RankExecutor) else Run(executor, *given)
     grad_inputs = run.backward(None if mode.loss else map_type(torch.Tensor, noise, run.output))
     names = list(run._lowered.taps)
     seen = {("value", name): run.value(name) for name in names}
@@ -120,8 +135,12 @@ def _observe(
     seen |= {("gradient", name): run.grad(name) for name in reversed(names)}
     if not names:
         seen["gradient", "input"] = grad_inputs
-    seen |= {("parameter gradient", name): weight.grad for name, weight in module.named_parameters()}
-    seen |= {("buffer", name): buffer for name, buffer in module.named_buffers()}
+    if register:
+        register.refresh()
+    seen |= {
+        ("parameter gradient", name): whole(weight, lambda own: own.grad) for name, weight in module.named_parameters()
+    }
+    seen |= {("buffer", name): whole(buffer, lambda own: own) for name, buffer in module.named_buffers()}
     return {key: [each.detach().cpu() for each in leaves(value, torch.Tensor)] for key, value in seen.items()}, run
 
 
@@ -160,10 +179,20 @@ def _compare(executor: Executor, loss: Any, call: tuple[Any, Any, Any], convert:
         inputs, named, target = map_type(torch.Tensor, lambda tensor: convert(tensor.detach()).clone(), call)
         return _observe(runner, inputs, named, mode, target)
 
-    with _borrowed(modules, first, convert) as steady:
-        expected, _ = observe(Executor(executor.module, (first,)), Mode(True, loss, spread=False))
-    with _borrowed(modules, None, convert):
-        actual, run = observe(executor.fresh(), Mode(True, loss))
+    register = executor.register if isinstance(executor, RankExecutor) else None
+
+    def whole(tensor: torch.Tensor) -> Any:
+        holding = register and register.find(tensor)
+        return register.whole(holding, holding.own) if register and holding else tensor
+
+    def unplaced(tensor: torch.Tensor) -> Any:
+        return None if register and register.find(tensor) else tensor
+
+    with register.on_copies(convert) if register else contextlib.nullcontext():
+        with _borrowed(modules, first, convert, whole) as steady:
+            expected, _ = observe(Executor(executor.module, (first,)), Mode(True, loss, spread=False))
+        with _borrowed(modules, None, convert, unplaced):
+            actual, run = observe(executor.fresh(), Mode(True, loss))
     loosest = max((_TOLERANCES.get(dtype, 0) for dtype in steady.precisions), default=0)
     largest: dict[str, float] = {}
     for (kind, _), tensors in expected.items():
@@ -189,7 +218,7 @@ def verify(model: nn.Module, /, *inputs: Any, target: Any = None, **named: Any) 
 
     `model` comes from `parallelize`, or is a graph or `DataParallelTable`. With a `target`, the plan's loss is checked
     too. Dropout is off and noise is constant in both runs. The whole batch must fit on the first device. No weight,
-    gradient, buffer, attribute or random state is changed.
+    gradient, buffer, attribute or random state is changed. Across ranks, each calls it and needs room for the model.
     """
     if not isinstance(model, ParallelModel | Executed):
         raise GraphError(
@@ -198,8 +227,9 @@ def verify(model: nn.Module, /, *inputs: Any, target: Any = None, **named: Any) 
     executor, loss = model._own_executor(), None
     if target is not None and (loss := model.plan.loss if isinstance(model, ParallelModel) else None) is None:
         raise GraphError("verify was given a target, but the model has no loss.")
+    inputs, named, target = map_type(Shards, lambda batch: batch.whole(), (inputs, named, target))
     report = _compare(executor, loss, (inputs, named, target), torch.Tensor.detach)
-    given = leaves([*model.parameters(), inputs, named], torch.Tensor)
+    given = leaves([*executor.module.parameters(), inputs, named], torch.Tensor)
     if all(each.dtype.to_real() is torch.float64 for each in given if _is_inexact(each)):
         return report
     # Rounding hides a small fault, and flips a ReLU here and there, which looks like a large one in its gradient.

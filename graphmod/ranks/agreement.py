@@ -6,8 +6,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from graphmod.analysis.bytecode import names_written
+from graphmod.analysis.mirror import settings_of
 from graphmod.errors import PlanError, describe
+from graphmod.ir.labels import label_of
+from graphmod.ir.steps import Kind, Step
+from graphmod.ir.structure import Ref
 from graphmod.runtime.shards import Shards
 from graphmod.tables import LITERALS, leaves
 
@@ -28,6 +34,25 @@ class Intent(NamedTuple):
 
 def digest(value: Any) -> int:
     return zlib.crc32(repr(value).encode())
+
+
+def _settings(module: nn.Module) -> str:
+    """Text may name the rank's device, and what `forward` writes may be up to date on only one rank."""
+    written = names_written(code) if (code := getattr(module.forward, "__code__", None)) else frozenset()
+    numbers = {name: value for name, value in settings_of(module).items() if isinstance(value, int | float)}
+    shown = [f"{name}={value}" for name, value in numbers.items() if name not in written and name != "training"]
+    return f"{type(module).__name__}({', '.join(shown)})"
+
+
+def describe_steps(steps: Sequence[Step]) -> list[tuple[str, str]]:
+    """Each step's title, and what it computes as far as its names and numbers tell."""
+
+    def account(step: Step) -> str:
+        parts = [_settings(inner) for module in step.modules for inner in module.modules()]
+        given = [repr(leaf) for leaf in leaves((step.args, step.kwargs), (int, float, Ref))]
+        return f"{' '.join(parts) or label_of(step.target)} of {', '.join(given)}"
+
+    return [(step.title, account(step)) for step in steps if step.kind is Kind.CALL]
 
 
 def describe_inputs(inputs: Sequence[Any]) -> str:
@@ -66,6 +91,7 @@ def check(intents: Sequence[Intent], names: Sequence[str]) -> None:
             )
         if other.training != first.training:
             raise PlanError(f"ranks 0 and {rank} differ in train() and eval(). Call those on every rank.")
+    for rank, other in enumerate(intents):
         for name, (one, size), (two, _) in zip(names, first.checks, other.checks, strict=True):
             if not math.isclose(one, two, rel_tol=1e-12, abs_tol=1e-4 * size):
                 raise PlanError(

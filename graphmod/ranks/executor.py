@@ -27,6 +27,7 @@ from graphmod.runtime.call import Call, Team
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.flows import gates
 from graphmod.runtime.flows.context import Context
+from graphmod.runtime.flows.executor import FlowExecutor
 from graphmod.runtime.flows.layout import Limits
 from graphmod.runtime.flows.program import FlowProgram
 from graphmod.runtime.randomness import Seed, draw, next_draw
@@ -126,15 +127,18 @@ class RankProgram(FlowProgram):
         return [each for _, each in answers]
 
 
-class RankExecutor(Executor):
+class RankExecutor(FlowExecutor):
     """`spare` is the parameter of a rank that has no other to train."""
 
-    plan: Plan
-
-    def __init__(self, module: nn.Module, plan: Plan, register: Register, spare: nn.Parameter | None) -> None:
+    def __init__(
+        self, module: nn.Module, plan: Plan, register: Register, spare: nn.Parameter | None, compile: Any = None
+    ) -> None:
         world = register.world
-        super().__init__(module, (world.device,) * world.size, plan=plan)
+        super().__init__(module, (world.device,) * world.size, plan, compile)
         self.register, self._spare, self._wire = register, spare, wire_of(world)
+
+    def fresh(self) -> Executor:
+        return RankExecutor(self.module, self.plan, self.register, None)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if self._wire.unfinished:  # The user's own backward failed on this rank, and the others are waiting.

@@ -120,6 +120,9 @@ class Ledger:
         weight = self._trained.get(id(tensor))
         return weight is not None and (len(weight.ranks) > 1 or self.scaled)
 
+    def shares_any(self) -> bool:
+        return any(len(weight.ranks) > 1 for weight in self.sums.weights)
+
     def stream(self, streamed: bool) -> None:
         """In a streamed flow each micro-batch has a backward of its own, and adds to a leaf."""
         if streamed or self._streamed:

@@ -1,10 +1,12 @@
 """Looking up who holds a tensor that a module has, and keeping that right while users and modules replace tensors."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
 
+from graphmod.devices import CPU
 from graphmod.errors import PlanError
 from graphmod.ranks.holdings import Holding
 from graphmod.ranks.slots import find_slots
@@ -51,6 +53,28 @@ class Register:
                 tensor.data = function(tensor.detach()).to(self.world.device)
             if holding.seen is not holding.own:
                 holding.seen.data = holding.seen.detach().to(holding.own.dtype)
+
+    def whole(self, holding: Holding, own: torch.Tensor | None) -> torch.Tensor | None:
+        """Put a tensor or its gradient together on every rank's host, from each one's `own` part."""
+        suppliers = holding.ranks if self.is_sliced(holding) else holding.ranks[:1]
+        given = own.detach().to(CPU, copy=True) if own is not None and self.world.rank in suppliers else None
+        parts = [part for part in self.world.all_gather_object(given) if part is not None]
+        return None if not parts else torch.cat(parts, holding.dim or 0) if len(parts) > 1 else parts[0]
+
+    @contextlib.contextmanager
+    def on_copies(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+        """Within the block every tensor has converted data of its own, and no gradient."""
+        self.refresh()
+        tensors = {id(tensor): tensor for each in self.holdings for tensor in (each.own, each.seen)}.values()
+        saved = [(tensor, tensor.data, tensor.grad) for tensor in tensors]
+        try:
+            for tensor in tensors:
+                tensor.grad, tensor.data = None, convert(tensor.detach()).clone()
+            yield
+        finally:
+            for tensor, data, grad in saved:
+                tensor.grad, tensor.data = None, data
+                tensor.grad = grad
 
     def number(self, tensor: torch.Tensor) -> int | None:
         return self._numbers.get(id(tensor))

@@ -34,9 +34,9 @@ def _grad(tensor: torch.Tensor) -> torch.Tensor | None:
 class RankRun(Run):
     """What it shows of a node is a copy of all ranks' pieces, each a leaf with its gradient."""
 
-    def __init__(self, executor: RankExecutor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, executor: RankExecutor, args: tuple[Any, ...], kwargs: dict[str, Any], *rest: Any) -> None:
         self._world = executor.register.world
-        super().__init__(executor, *map_type(Shards, lambda batch: batch.whole(), (args, kwargs)))
+        super().__init__(executor, *map_type(Shards, lambda batch: batch.whole(), (args, kwargs, *rest)))
 
     def _value_of(self, ref: Ref) -> Any:
         value, home = self._execution.values[ref], self._execution.homes.get(ref, ANYWHERE)

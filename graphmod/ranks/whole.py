@@ -24,6 +24,7 @@ from graphmod.runtime.flows.layout import Unknown
 from graphmod.runtime.flows.venue import Aid, Venue
 from graphmod.runtime.flows.whole import WholeFlow
 from graphmod.runtime.shards import forms_of
+from graphmod.runtime.whole import Compiled
 from graphmod.tables import LITERALS, leaves, map_type
 
 
@@ -119,7 +120,7 @@ class WholeRun:
         shared = [each for each in tensors if id(each) not in elsewhere and ledger.is_shared(each)]
         own = dict(zip(map(id, shared), ledger.lend(shared), strict=True))
         own |= {id(each): elsewhere[id(each)] for each in tensors if id(each) in elsewhere}
-        redirects = modes and not step.is_standard()
+        redirects = not step.is_standard() and (modes or (isinstance(step.target, Compiled) and ledger.shares_any()))
         aid = functools.partial(_within, step, own, self._venue.seed, self._device, redirects, [self])
         return aid, [own.get(id(each), each) for each in stored]
 

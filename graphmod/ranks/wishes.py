@@ -1,10 +1,12 @@
 """From the seats of a program's steps to the ranks that are to hold each weight."""
 
+from typing import NamedTuple
+
 import torch
 from torch import nn
 
 from graphmod.analysis.verdict import held_tensors
-from graphmod.ir.steps import Lowered
+from graphmod.ir.steps import Kind, Lowered
 from graphmod.ir.structure import Ref
 from graphmod.ranks.placing import Place
 from graphmod.ranks.sliced import sliced_dims
@@ -13,7 +15,23 @@ from graphmod.runtime.flows.seating import Seating
 from graphmod.tables import leaves
 
 
-def wanted_places(module: nn.Module, lowered: Lowered, seating: Seating) -> dict[str, Place]:
+class Wishes(NamedTuple):
+    places: dict[str, Place]  # Of weights and buffers, by name.
+    homes: dict[str, int]  # For each module, by its path, the rank on which it runs when it runs whole.
+    first: tuple[int, ...]  # The ranks that read the first input.
+
+
+def wishes_of(module: nn.Module, lowered: Lowered, seating: Seating, ranks: tuple[int, ...]) -> Wishes:
+    calls = [(step, seating.seats[step.ref].workers) for step in lowered.steps if step.kind is Kind.CALL]
+    homes = {inner: workers[0] for step, workers in calls[::-1] for each in step.modules for inner in each.modules()}
+    return Wishes(
+        _places(module, lowered, seating),
+        {path: homes[inner] for path, inner in module.named_modules() if inner in homes},
+        next((workers for step, workers in calls if set(lowered.inputs[:1]).intersection(step.operands)), ranks),
+    )
+
+
+def _places(module: nn.Module, lowered: Lowered, seating: Seating) -> dict[str, Place]:
     """Every rank that uses a weight holds it. It is sliced only if all of its uses would slice it alike."""
     stored = {each.ref: each.read() for each in lowered.stored}
     wishes: dict[int, set[Place]] = {}

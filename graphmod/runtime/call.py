@@ -26,7 +26,8 @@ Trail = list[tuple[Step, list[Any]]]
 class Team:
     """The threads and replicas of one model."""
 
-    def __init__(self) -> None:
+    def __init__(self, compile: dict[str, Any] | None = None) -> None:
+        self.compile = compile  # The options of `torch.compile`, if each worker's share is to be compiled.
         self.crew = Crew()
         self.lock = threading.RLock()  # Two callers must not lend weights to one replica.
         self.warned: set[str] = set()  # The tables that have been reported as idle.

@@ -54,7 +54,7 @@ class Worker:
     trail: list[Any] | None = None
     autocast: bool = False
     lender: Callable[[list[torch.Tensor]], list[torch.Tensor]] | None = None  # Of copies that it does not have yet.
-    replay: dict[Step, Callable[..., Any]] | None = None  # In a span, how to repeat each step that has run.
+    replay: dict[Any, Callable[..., Any]] | None = None  # In a span, how to repeat each step that has run.
     loss: Step | None = None  # The step whose shards do not meet, and are added up afterwards.
     counted: exact.Counted | None = None  # What that step's mean is over.
 
@@ -97,6 +97,7 @@ class Guard(TorchFunctionMode):
         self._worker, self._step, self._copies, self._minutes = worker, step, copies, minutes
         self._script: Iterator[Line] = iter(script)
         self.lessons = Lessons()
+        self.helped = False  # It has swapped or moved a tensor, and so the step would not run rightly without it.
         self._draws = self._meetings = 0
         self._units: list[bool] = []  # For each declared call that is under way, whether it keeps to its shard.
 
@@ -136,7 +137,8 @@ class Guard(TorchFunctionMode):
         else:
             line = self._follow(calls.call_key(name, args, kwargs))
             meets, random = line.meets, line.random
-        args, kwargs = colocate(func, name, args, kwargs, self._worker.device)
+        given, (args, kwargs) = args, colocate(func, name, args, kwargs, self._worker.device)
+        self.helped |= args is not given
         if meets and func is functional.batch_norm:
             return exact.batch_norm(self._share, losses.bind(func, args, kwargs))
         if meets and self._worker.loss is self._step:
@@ -166,7 +168,9 @@ class Guard(TorchFunctionMode):
 
     def _own(self, value: Any) -> Any:
         """Code that reaches the original module, through a closure or a bound method, still gets this shard's copy."""
-        return self._copies.get(id(value), value)
+        own = self._copies.get(id(value), value)
+        self.helped |= own is not value
+        return own
 
     def _follow(self, key: Any) -> Line:
         line = next(self._script, None)

@@ -113,6 +113,12 @@ class Protection:
         safe = not step.recompute and all(ref in self.private and ref not in kept for ref in step.operands[:1])
         return not safe and standard.writes_first_operand(step.target, step.args, step.kwargs)
 
+    def endangered(self, step: Step) -> list[Ref]:
+        """The operands that a step may overwrite and must not, where no trial can show that it does."""
+        if step.is_standard():
+            return list(step.operands[:1]) if self.needs_copy(step, step.operands) else []
+        return [ref for ref in step.operands if ref not in self.stored and ref not in self.lent]
+
     def function(self, step: Step, kept: Collection[Ref] = ()) -> Function:
         """A step's call, as a function of its operands. Those that are `kept` will be needed again."""
         if step.is_standard():

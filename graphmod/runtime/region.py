@@ -18,7 +18,7 @@ from graphmod.ir.codegen import Code
 from graphmod.ir.steps import Invocation
 from graphmod.runtime.call import Call, mark_trail
 from graphmod.runtime.guard import Guard, Minutes, Surprise, Worker
-from graphmod.runtime.protection import on_copies
+from graphmod.runtime.protection import copy_operands
 from graphmod.runtime.randomness import Seed
 from graphmod.runtime.recompute import checkpointed
 from graphmod.runtime.replicas import Replicas, State, commit_buffers
@@ -49,15 +49,14 @@ class ShardCall:
 
     def __init__(self, verdict: Verdict, cut: Cut, replicas: dict[int, Replicas], copied: list[int]) -> None:
         self.verdict, self.state = verdict, State(verdict)
-        self._step, self._replicas = verdict.step, replicas
+        self._step, self.replicas, self.copied = verdict.step, replicas, copied
+        self.needs_no_guard: bool | None = verdict.step.is_standard() or None  # Until it has been seen to run.
         self._expected = {rows: _expected(verdict.outputs, rows) for rows in set(cut.sizes)}
         self.sync()
-        self._functions = {
-            worker: on_copies(Invocation(self._step, own.of), copied) for worker, own in replicas.items()
-        }
+        self._functions = {worker: Invocation(self._step, own.of) for worker, own in replicas.items()}
 
     def sync(self) -> None:
-        for own in self._replicas.values():
+        for own in self.replicas.values():
             own.sync(self.verdict, self.state.modules)
 
     def __call__(self, worker: Worker, *operands: Any) -> Any:
@@ -86,7 +85,7 @@ class ShardCall:
         """The call that is about to be made, to repeat in backward."""
         copies = {id(tensor): worker.copies[id(tensor)] for tensor in originals}
         before = {id(tensor): copies[id(tensor)].clone() for tensor in self.state.updated()}
-        alone, replicas = worker.alone(), self._replicas[worker.number]
+        alone, replicas = worker.alone(), self.replicas[worker.number]
         attributes = replicas.attributes(self.state.modules)
 
         def again(*values: Any) -> Any:
@@ -103,10 +102,11 @@ class ShardCall:
         self, worker: Worker, originals: list[torch.Tensor], copies: dict[int, Any], minutes: Minutes, operands: Any
     ) -> Any:
         function, script = self._functions[worker.number], self.verdict.scripts.get(worker.rows)
+        operands = copy_operands(operands, self.copied) if self.copied else operands
         guard = Guard(worker, self._step, script or [], copies, minutes)
         if worker.autocast:
             guard.lessons.operands = [each.dtype for each in leaves(operands, torch.Tensor) if each.is_floating_point()]
-        with self.state.bound(self._replicas[worker.number], originals, copies):
+        with self.state.bound(self.replicas[worker.number], originals, copies):
             outer, following.mode = following.mode, guard
             try:
                 with contextlib.nullcontext() if script is None else guard:
@@ -114,6 +114,7 @@ class ShardCall:
             finally:
                 following.mode = outer
         guard.finish(self.verdict.meets and not self._step.is_standard())
+        self.needs_no_guard = self.needs_no_guard is not False and not guard.helped
         if shapes_key(result) != self._expected[worker.rows]:
             raise guard.surprise()
         return map_type(torch.Tensor, lambda tensor: move(tensor, worker.device), result)  # As from `torch.ones(n)`.

@@ -1,6 +1,5 @@
 """Generating the fx code of a stage: its scatters, its region, and its gathers and whole steps."""
 
-import operator
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -188,8 +187,7 @@ class StageWriter:
         states = builder.attribute(region.states, "weights")
         weights = builder.function(broadcast_and_reduce, states, cut_node, name="weights")
         results = builder.call(region, "region", call, weights, *scattered)
-        for place, ref in enumerate(outputs):
-            builder.values[ref] = builder.function(operator.getitem, results, place, name=self._names[ref])
+        builder.unpack(results, outputs)
         return region
 
 

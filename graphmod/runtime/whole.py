@@ -61,6 +61,10 @@ def leave_table(call: Call, value: Any, batch: Any) -> Any:
     return value if leaves(value, Shards) else gather(call, value, batch.home, keep_lengths=True)
 
 
+class Compiled(nn.Module):
+    """The base of a module that runs compiled code of graphmod's making."""
+
+
 class WholeCall:
     """`devices` are those of the plan or table, if there is one, and `stored` the places of a graph's own tensors."""
 
@@ -79,7 +83,9 @@ class WholeCall:
         self._tables = [table for each in inner for table in internals.tensor_tables(each) if table]
         packs = step.target is nn.utils.rnn.pack_padded_sequence
         self.keeps_lengths = packs or any(isinstance(module, nn.RNNBase) for module in inner)
-        self._compiled = any(internals.is_compiled(module) or internals.has_compiled_call(module) for module in inner)
+        self._compiled = isinstance(step.target, Compiled) or any(
+            internals.is_compiled(module) or internals.has_compiled_call(module) for module in inner
+        )
         self._encodes = any(isinstance(module, nn.TransformerEncoder) for module in inner)
         self._may_stray = (packs or not step.is_standard()) and bool(accelerators())
 

@@ -226,3 +226,21 @@ def test_a_buffer_that_a_module_replaces_and_python_random_numbers():
         assert_same_call(model, twin, torch.randn(6, 4))
     assert len(set(everyones([random.random()]))) == 1
     assert math.isclose(gm.gather_state_dict(model)["0.seen"], 18)
+
+
+@on_three_ranks
+def test_ranks_whose_layers_have_other_settings_are_refused():
+    with pytest.raises(gm.PlanError, match=r"different graphs, at node '1'(.|\n)*negative_slope=2.5"):
+        place(nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(2.5 if dist.get_rank() == 2 else 0.5)), [ALL])
+
+
+@on_three_ranks
+def test_lazy_layers_take_their_shapes_from_the_example():
+    x = torch.randn(6, 5)
+    model = gm.parallelize(
+        nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()), (x,), strategy="data", costs="estimate"
+    )
+    twin = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4))
+    twin.load_state_dict(gm.gather_state_dict(model))
+    assert_same_call(model, twin, x)
+    assert twin[1].num_batches_tracked == 1

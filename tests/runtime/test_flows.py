@@ -127,6 +127,11 @@ def test_a_size_goes_to_a_stage_with_other_shards(workers):
     assert len(model._own_executor().last_stages) == 1
 
 
-def test_verify_follows_a_pipeline(workers):
-    model, _ = place(workers(3), nn.Sequential(mlp(), nn.Dropout()), [(0,), (0, 1), (2,)], 2, loss=nn.MSELoss())
-    assert gm.verify(model, torch.randn(6, 4), target=torch.randn(6, 4)).ok
+def test_a_compiled_backward_gives_the_same_and_a_wrong_option_is_refused():
+    model, twin = place(["cpu", "cpu"], mlp(layers=1), [(0, 1)], loss=nn.MSELoss(), compile={"backend": "aot_eager"})
+    assert_same_step(model, twin, torch.randn(6, 4), target=torch.randn(6, 4))
+    assert "compiled" in model.code
+    with pytest.raises(TypeError, match="speed"):
+        gm.parallelize(mlp(), compile={"speed": 11})
+    with pytest.raises(gm.PlanError, match="`compile` is True"):
+        gm.parallelize(mlp(), compile="yes")

@@ -29,6 +29,7 @@ class Context:
     ) -> None:
         self.lowered, self.names, self.seats = lowered, lowered.names, seating.seats
         self.specialise: Specialise = specialise or (lambda call: call)
+        self.compile = team.compile
         self.protection = Protection(lowered)
         self.stored = self.protection.stored
         self.last_read = lowered.last_reads()

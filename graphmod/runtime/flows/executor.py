@@ -7,6 +7,7 @@ from torch import nn
 
 from graphmod.planner.plan import Plan
 from graphmod.runtime.binding import Request, Runnable
+from graphmod.runtime.call import Team
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.flows.program import FlowProgram
 
@@ -14,10 +15,13 @@ from graphmod.runtime.flows.program import FlowProgram
 class FlowExecutor(Executor):
     plan: Plan
 
-    def __init__(self, module: nn.Module, devices: tuple[torch.device, ...], plan: Plan) -> None:
+    def __init__(
+        self, module: nn.Module, devices: tuple[torch.device, ...], plan: Plan, compile: dict[str, Any] | None = None
+    ) -> None:
         super().__init__(module, devices, plan=plan)
+        self._team = Team(compile)
 
-    def fresh(self) -> Any:
+    def fresh(self) -> Executor:
         return FlowExecutor(self.module, self.devices, self.plan)
 
     def _lower(self, request: Request) -> Runnable:

@@ -21,13 +21,13 @@ class Seating:
         self._within = {outer: node for node in reversed(nodes) for outer in _outer_names(node.name)}
         self.seats: dict[Ref, Seat] = {}
         self.shardings: dict[Ref, str] = {}
-        first = nodes[0].workers if nodes else (0,)
+        first = (nodes[0].workers if nodes else ()) or (0,)
         for step in lowered.steps:
             if step.kind is Kind.CALL and (node := self._node(step.origin.name)):
                 if node.sharding:
                     self.shardings[step.ref] = node.sharding
                 once = node.sharding or self._may_grow_a_table(step, lowered)
-                self.seats[step.ref] = Seat(node.workers, None if once else node.span)
+                self.seats[step.ref] = Seat(node.workers or first, None if once else node.span)
                 continue
             made = [ref for ref in step.operands if ref in self.seats]
             seat = self.seats[max(made, key=lambda ref: ref.index)] if made else Seat(first)

@@ -1,6 +1,7 @@
 """Generating the fx code of a split flow's segments, and the routes between them."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,10 @@ from graphmod.analysis.splitting import Decision
 from graphmod.analysis.verdict import held_tensors
 from graphmod.errors import count
 from graphmod.ir.codegen import Builder, Code
+from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.planner.schedule import Seat, Segment, form_segments
+from graphmod.runtime.flows.compiling import CompiledShards, Stretch, stretches
 from graphmod.runtime.flows.context import Context
 from graphmod.runtime.flows.layout import FlowLayout
 from graphmod.runtime.flows.post import Port
@@ -180,7 +183,7 @@ class Wiring:
         cut, inside = layout.cuts[region[0][0].ref], {step.ref for step, _ in region}
         builder = Builder(context.names)
         worker = builder.placeholder("worker")
-        operands, nodes = [], dict[Hashable, Any]()
+        operands, nodes = [], dict[tuple[Ref, Hashable], Any]()
         for step, decision in region:
             for ref in step.operands:
                 wanted = decision.operands[ref] if decision else layout.forms[ref]
@@ -188,32 +191,63 @@ class Wiring:
                     nodes[ref, _axes(wanted)] = builder.placeholder(context.names[ref])
                     operands.append(self._operand(ref, wanted, cut))
 
-        calls = []
-        for step, decision in region:
-            given = []
-            for ref in step.operands:
-                held = _axes(layout.forms[ref])
-                axes = _axes(decision.operands[ref]) if decision else held
-                node = builder.values[ref] if ref in inside else nodes[ref, axes]
-                if ref in inside and axes != held:
-                    missing = tuple(None if old else new for old, new in zip(held, axes, strict=True))
-                    node = builder.function(own_rows, worker, node, builder.attribute(missing, "axes"))
-                given.append(node)
-            name = step.origin.name
-            if decision is None:
-                builder.values[step.ref] = builder.function(tap, *given, name=name)
+        decisions = dict(region)
+        calls = {step: self._shard_call(decision, inside) for step, decision in region if decision}
+        callees = {step: context.specialise(call) for step, call in calls.items()}
+        variants = Counter(ref for ref, _ in nodes)
+
+        def node_of(ref: Ref, decision: Decision | None) -> Any:
+            held = _axes(layout.forms[ref])
+            axes = _axes(decision.operands[ref]) if decision else held
+            if ref not in inside:
+                return nodes[ref, axes]
+            missing = tuple(None if old else new for old, new in zip(held, axes, strict=True))
+            node = builder.values[ref]
+            return (
+                node if axes == held else builder.function(own_rows, worker, node, builder.attribute(missing, "axes"))
+            )
+
+        def compilable(step: Step) -> bool:
+            if context.compile is None or (decision := decisions[step]) is None or callees[step] is not calls[step]:
+                return False
+            verdict, wanted = decision.verdict, decision.operands
+            as_held = all(
+                _axes(wanted[ref]) == _axes(layout.forms[ref]) if ref in inside else variants[ref] == 1
+                for ref in wanted
+            )
+            return as_held and not (verdict.meets or verdict.asks or verdict.buffers or step.recompute)
+
+        for item in stretches(list(decisions), compilable, exported):
+            if isinstance(item, Stretch):
+                readers = {ref: decisions[step] for step in item.steps for ref in step.operands}
+                compiled = CompiledShards(
+                    item, [calls[step] for step in item.steps], context.names, context.compile or {}
+                )
+                node = builder.call(
+                    compiled, f"compiled {item.name}", worker, *[node_of(ref, readers[ref]) for ref in item.operands]
+                )
+                builder.unpack(node, item.results)
                 continue
-            safe = set() if step.recompute else context.protection.private & inside
-            copied = [place for place, ref in enumerate(step.operands) if ref in decision.verdict.overwrites - safe]
-            calls.append(call := ShardCall(decision.verdict, cut, context.replicas(cut), copied))
-            callee = context.specialise(call)
-            if (decision.verdict.meets and step is not layout.loss) or callee is not call:
-                node = builder.function(with_reduce, builder.attribute(callee, name), worker, *given, name=name)
+            name, given = item.origin.name, [node_of(ref, decisions[item]) for ref in item.operands]
+            if item not in calls:
+                builder.values[item.ref] = builder.function(tap, *given, name=name)
+                continue
+            if (calls[item].verdict.meets and item is not layout.loss) or callees[item] is not calls[item]:
+                node = builder.function(with_reduce, builder.attribute(callees[item], name), worker, *given, name=name)
             else:
-                node = builder.call(callee, name, worker, *given)
-            builder.values[step.ref] = builder.attribute_to(step, node, given)
+                node = builder.call(calls[item], name, worker, *given)
+            builder.values[item.ref] = builder.attribute_to(item, node, given)
         results = {step.ref: self._made.setdefault(step.ref, []) for step, _ in region if step.ref in exported}
-        return SplitSegment(outline, cut, builder.finish(list(results)), calls, operands, results, context.names)
+        return SplitSegment(
+            outline, cut, builder.finish(list(results)), [*calls.values()], operands, results, context.names
+        )
+
+    def _shard_call(self, decision: Decision, inside: set[Ref]) -> ShardCall:
+        """What came from outside the segment must stay as it is: others may read it, or the segment may run again."""
+        step, context = decision.verdict.step, self._context
+        safe = set() if step.recompute else context.protection.private & inside
+        copied = [place for place, ref in enumerate(step.operands) if ref in decision.verdict.overwrites - safe]
+        return ShardCall(decision.verdict, decision.cut, context.replicas(decision.cut), copied)
 
 
 def _axes(forms: Any) -> tuple[Axis | None, ...]:

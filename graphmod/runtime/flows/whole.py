@@ -13,6 +13,7 @@ from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.planner.schedule import Seat, form_segments, order_actions
 from graphmod.runtime.call import Call, gather, mark_trail
+from graphmod.runtime.flows.compiling import Share, Stretch, stretches
 from graphmod.runtime.flows.context import Context
 from graphmod.runtime.flows.layout import FlowLayout
 from graphmod.runtime.flows.venue import Venue
@@ -32,11 +33,13 @@ class Turn:
 class SeatedCall:
     """A whole step on its worker. A weight that lives elsewhere is copied to it."""
 
-    def __init__(self, step: Step, worker: int, device: torch.device, context: Context, kept: Collection[Ref]) -> None:
+    def __init__(
+        self, step: Step, worker: int, device: torch.device, context: Context, function: Callable[..., Any]
+    ) -> None:
         self._step, self._worker, self._device = step, worker, device
         self._stored = [place for place, ref in enumerate(step.operands) if ref in context.stored]
         self._lent = [place for place, ref in enumerate(step.operands) if ref in context.protection.lent]
-        self._whole = WholeCall(step, context.protection.function(step, kept), device, (), [], borrowed=True)
+        self._whole = WholeCall(step, function, device, (), [], borrowed=True)
 
     def __call__(self, turn: Turn, *operands: Any) -> Any:
         if turn.venue is None:
@@ -131,7 +134,8 @@ class WholeFlow:
             earlier not in outlines[later].needs and made[earlier].worker != made[later].worker
             for earlier, later in itertools.pairwise(order)
         )
-        self.threads: bool | None = None  # Whether the workers of one process run it side by side, once that is known.
+        # Whether the workers of one process run it side by side, once that is known. No mode can seed compiled code.
+        self.threads: bool | None = None if context.compile is None else False
         self.workers = sorted(set(self.makers.values()))
         self._last_use: dict[tuple[Ref, int], WholeSegment] = {}
         linked: set[tuple[Hashable, int]] = set()
@@ -196,14 +200,29 @@ class WholeFlow:
         turn = builder.placeholder("turn")
         for ref in operands:
             builder.input(ref)
-        for step in steps:
+        context, kept = self._context, operands if span else ()
+
+        def compilable(step: Step) -> bool:
+            changes = not step.is_standard() and not set(step.operands).isdisjoint(self._changeable)
+            return context.compile is not None and step.kind is Kind.CALL and not step.recompute and not changes
+
+        for step in stretches(steps, compilable, exported):
+            if isinstance(step, Stretch):
+                plain = step.function(context.names, context.protection.endangered, lambda module: module)
+                joined = Share(step, plain, context.compile or {}).as_step(step)
+                seated = SeatedCall(joined, worker, devices[worker], context, joined.target)
+                node = builder.call(
+                    seated, f"compiled {step.name}", turn, *[builder.values[ref] for ref in step.operands]
+                )
+                builder.unpack(builder.attribute_to(joined, node), step.results)
+                continue
             name, given = step.origin.name, [builder.values[ref] for ref in step.operands]
             if step.kind is Kind.CHECK:
                 node = builder.call(step.target, f"check_{name}", *builder.argument(step.args))
             elif step.kind is Kind.TAP:
                 node = builder.function(tap, *given, name=name)
             else:
-                seated = SeatedCall(step, worker, devices[worker], self._context, operands if span else ())
+                seated = SeatedCall(step, worker, devices[worker], context, context.protection.function(step, kept))
                 node = builder.attribute_to(step, builder.call(seated, name, turn, *given))
             builder.values[step.ref] = node
         results = [step.ref for step in steps if step.ref in exported]
