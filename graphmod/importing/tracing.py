@@ -1,10 +1,8 @@
 """Following one way through one module's `forward`, on real tensors. Its sub-modules are called, not looked into."""
 
 import contextlib
-import dis
 import enum
 import operator
-import os
 import sys
 import types
 from collections import Counter
@@ -22,6 +20,7 @@ from graphmod.analysis import calls
 from graphmod.analysis.snapshot import Snapshot
 from graphmod.importing import glue
 from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, choose, picks_of, walk
+from graphmod.importing.frames import line_tests_identity, raised_at, user_site
 from graphmod.importing.interception import current
 from graphmod.importing.source import Source, without_cache
 from graphmod.importing.symbols import Integer, Other, Sizes, Symbol, map_values, spelled_out
@@ -29,7 +28,6 @@ from graphmod.ir.structure import Held, Method, Site
 from graphmod.runtime.randomness import MAY_DRAW
 from graphmod.tables import LITERALS, children, leaves, map_type, rebuild
 
-_PLUMBING = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__), contextlib.__file__)
 _CONSTANTS = (*LITERALS, range, enum.Enum, type, torch.memory_format, torch.layout, types.BuiltinFunctionType)
 _RANKS = calls.words("dim ndim ndimension")
 _SIZES = calls.words("numel nelement __len__")
@@ -71,25 +69,6 @@ class Path:
     settings: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)  # The plain attributes that it read.
     reads_ranks: bool = False
     writes_arguments: bool = False
-
-
-def _user_site() -> Site | None:
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not Tracer.run.__code__:
-        file = frame.f_code.co_filename
-        if not file.startswith(_PLUMBING) or frame.f_code.co_name == "forward":
-            return Site(file, frame.f_lineno)
-        frame = frame.f_back
-    return None
-
-
-def _raised_at(error: Exception) -> Site | None:
-    last: Any = error.__traceback__
-    while last.tb_next:
-        last = last.tb_next
-    code = last.tb_frame.f_code
-    explicit = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return Site(code.co_filename, last.tb_lineno) if explicit else None
 
 
 def _portable(func: Any) -> Any:
@@ -140,11 +119,13 @@ class Tracer(TorchFunctionMode):
                 output = self._module(*args, **kwargs)
             path.output = self._expressions(output, "returns")
         except Exception as error:
-            path.error, path.raised_at = error, None if error is self._failure else _raised_at(error)
+            path.error, path.raised_at = error, None if error is self._failure else raised_at(error)
         finally:
             wrote = self._snapshot.restore()
         if path.error:
             return path
+        if self._failure:
+            raise CannotOpen(f"catches an error ({type(self._failure).__name__}) that may not arise in another call")
         if self._unfixable:
             raise CannotOpen(self._unfixable)
         if wrote or tables.outline((args, list(kwargs.values())), id) != nesting:
@@ -175,7 +156,7 @@ class Tracer(TorchFunctionMode):
             yield
 
     def _refuse(self, reason: str) -> NoReturn:
-        site = _user_site()
+        site = user_site()
         raise CannotOpen(f"{reason} ({site})" if site else reason)
 
     # From values to expressions, and back.
@@ -185,7 +166,7 @@ class Tracer(TorchFunctionMode):
     ) -> Expression:
         kwargs, tensor = kwargs or {}, bool(leaves(value, torch.Tensor))
         self._clock += 1
-        new = Expression(target, args, kwargs, tensor, draws, (len(self.path.calls), 0, self._clock), _user_site())
+        new = Expression(target, args, kwargs, tensor, draws, (len(self.path.calls), 0, self._clock), user_site())
         if not tensor or isinstance(target, Held):
             return self._pool.get(new)
         self._repeats[key := Pool.key(target, args, kwargs)] += 1
@@ -241,7 +222,7 @@ class Tracer(TorchFunctionMode):
             if isinstance(leaf, torch.Tensor):
                 return self._expression_of(leaf)
             if isinstance(leaf, PackedSequence):
-                parts = leaf._make(map(visit, leaf))
+                parts = rebuild(leaf, list(map(visit, leaf)))
                 return self._packed[id(leaf)][1] if id(leaf) in self._packed else parts
             if verb == "passes" and isinstance(leaf, nn.Module) and id(leaf) in self._source.keys:
                 return Held(self._source.keys[id(leaf)])
@@ -313,8 +294,8 @@ class Tracer(TorchFunctionMode):
             return symbol._value
         with self._aside():
             if not symbol._from_sizes:
-                self._unfixable = f"needs a number, dtype or device as a plain Python value ({_user_site()})"
-            message = f"needs a size as a plain Python number ({_user_site()}), and that was {symbol._value!r}"
+                self._unfixable = f"needs a number, dtype or device as a plain Python value ({user_site()})"
+            message = f"needs a size as a plain Python number ({user_site()}), and that was {symbol._value!r}"
             same = self._express(operator.eq, symbol._expression, symbol._value)
             self._effect(self._express(choose, same, None, self._express(glue.unforeseen, message)))
             return symbol._value
@@ -346,6 +327,11 @@ class Tracer(TorchFunctionMode):
                 return self._sizes(args[0], *args[1:], **kwargs)
             if name in _AUTOGRAD:
                 self._refuse("assigns to a tensor's attribute" if name == "__set__" else f"uses autograd's {name}")
+            if name in ("__repr__", "__format__"):
+                self._unfixable = f"turns a tensor into text ({user_site()})"
+                return func(*args, **kwargs)
+            if name == "dtype" and line_tests_identity():
+                self._refuse("compares a dtype with `is`, where `==` could be followed")
             if name in calls.BULK_READS | calls.POINTER_READS:
                 self._refuse(f"reads a tensor with {name}")
             if name == "data":  # The same, but writes through it would not be counted.
@@ -416,7 +402,7 @@ class Tracer(TorchFunctionMode):
                 self._refuse(f"has {type(module).__name__} change a list or dict")
             if self._snapshot.restore():
                 self._stateful.update(module.modules())
-            self.path.calls.append(Call(module, given, sample, _user_site()))
+            self.path.calls.append(Call(module, given, sample, user_site()))
             self._clock = 0
             whole = self._express(Result(len(self.path.calls) - 1), value=result)
             if any(leaf is None for leaf in leaves(result)):

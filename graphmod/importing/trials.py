@@ -1,7 +1,9 @@
 """Holding an imported graph against its model: in both modes, with gradients, and at other sizes."""
 
+import functools
 import itertools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,13 +31,13 @@ class Trial:
         return f"in {'train' if self.training else 'eval'}() on {shapes}"
 
 
-def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float, floor: float) -> bool:
+def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float, floor: Callable[[], float]) -> bool:
     if (ours.shape, ours.dtype, ours.layout) != (theirs.shape, theirs.dtype, theirs.layout):
         return True
     ours, theirs = ours.to_dense(), theirs.to_dense()
-    if not (ours.is_floating_point() or ours.is_complex()):
-        return not torch.equal(ours, theirs)
-    return not torch.allclose(ours, theirs, 0, tolerance * max(floor, _magnitude(theirs)), equal_nan=True)
+    if (equal := torch.equal(ours, theirs)) or not (ours.is_floating_point() or ours.is_complex()):
+        return not equal
+    return not torch.allclose(ours, theirs, 0, tolerance * max(floor(), _magnitude(theirs)), equal_nan=True)
 
 
 def _magnitude(tensor: torch.Tensor) -> float:
@@ -95,8 +97,9 @@ class Trials:
         tensors = [each for each in leaves((theirs, self._source.tensors), torch.Tensor) if each.is_floating_point()]
         tolerance = max([_TOLERANCES.get(each.dtype, 0.1) for each in tensors], default=1e-3)
         # A gradient that should be zero is all rounding, so gradients are measured against the largest.
-        floor = 1e-2 * max(map(_magnitude, leaves(theirs[1], torch.Tensor)), default=0.0)
-        for what, a, b, least in zip(("results", "gradients"), ours, theirs, (0.0, floor), strict=True):
+        floor = functools.cache(lambda: 1e-2 * max(map(_magnitude, leaves(theirs[1], torch.Tensor))))
+        floors: list[Callable[[], float]] = [lambda: 0.0, floor]
+        for what, a, b, least in zip(("results", "gradients"), ours, theirs, floors, strict=True):
             pairs = zip(leaves(a, torch.Tensor), leaves(b, torch.Tensor), strict=True)
             if _nesting(a) != _nesting(b) or any(_differ(*pair, tolerance, least) for pair in pairs):
                 return f"gives other {what} as a graph {trial}"

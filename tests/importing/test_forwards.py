@@ -152,6 +152,13 @@ def packed(m, x):
     return rnn.pad_packed_sequence(hidden, True)[0], m.b(last[-1])
 
 
+def catching(m, x):
+    try:
+        return m.a(x[:, 6])
+    except IndexError:
+        return m.a(x[:, 0])
+
+
 def mixed_precision(m, x):
     with torch.autocast("cpu", enabled=False):
         return m.a(x)
@@ -175,6 +182,7 @@ OPEN = {
     "item": lambda m, x: m.a(x) / x.abs().max().item(),
     "selection": lambda m, x: m.a(x[x[..., 0] > -9]),
     "packed sequences": packed,
+    "a distribution": lambda m, x: torch.distributions.Normal(m.a(x), m.b(x).exp()).entropy() + m.a(x),
     "an assertion": checked,
     "a module that is made on the spot": lambda m, x: nn.MSELoss()(m.a(x), x),
     "tables": lambda m, x: {"pair": Pair(m.a(x), None), "all": [*m.gru(x), x, m.gain, x.shape[1]], "max": x.max(1)},
@@ -197,6 +205,8 @@ CLOSED = {
     "an alias of an autograd.Function": lambda m, x: m.b(reverse(m.a(x))),
     "torch.utils.checkpoint": lambda m, x: checkpoint(m.a, x, use_reentrant=False),
     "draws random numbers in a branch": noise_used_twice,
+    "catches an error": catching,
+    "compares a dtype with `is`": lambda m, x: m.a(x) * (2 if x.dtype is torch.float32 else 3),
     "uses autocast": mixed_precision,
     "gives other results": lambda m, x: m.a(x) * (2 if type(x.size(0)) is int else 3),
     "gives other results as a graph in": lambda m, x: m.a(x) * (2 if torch.is_grad_enabled() else 3),

@@ -1,0 +1,60 @@
+"""What Python's frames say about the code that is being traced."""
+
+import contextlib
+import dis
+import functools
+import itertools
+import os
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from graphmod.ir.structure import Site
+
+_PLUMBING = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+)
+_TRACER = os.path.join(os.path.dirname(__file__), "tracing.py")
+
+
+def _user_frame() -> FrameType | None:
+    """The innermost frame of the model's own code, short of the one that began the trace."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and ((code := frame.f_code).co_filename, code.co_name) != (_TRACER, "run"):
+        if not code.co_filename.startswith(_PLUMBING) or code.co_name == "forward":
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def user_site() -> Site | None:
+    frame = _user_frame()
+    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+@functools.lru_cache(maxsize=256)
+def _identity_tests(code: CodeType) -> frozenset[int | None]:
+    """The lines that use `is`, other than with a constant such as None."""
+    steps = list(dis.get_instructions(code))
+    tests = [step for last, step in itertools.pairwise(steps) if step.opname == "IS_OP" and last.opname != "LOAD_CONST"]
+    return frozenset(step.positions.lineno for step in tests if step.positions)
+
+
+def line_tests_identity() -> bool:
+    """Whether the model's present line uses `is`, which no symbol can answer."""
+    frame = _user_frame()
+    return frame is not None and frame.f_lineno in _identity_tests(frame.f_code)
+
+
+def raised_at(error: Exception) -> Site | None:
+    """Where an error comes from, if that is a `raise` or an `assert`."""
+    last: Any = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    explicit = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    return Site(code.co_filename, last.tb_lineno) if explicit else None
