@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 
 from graphmod.ir import standard
@@ -65,6 +66,14 @@ class Step(Leaf):
     @property
     def title(self) -> str:
         return self.origin.title(self.target)
+
+    def writable(self) -> list[torch.Tensor]:
+        """The tensors of its modules that it may change."""
+        inner = [each for module in self.modules for each in module.modules()]
+        weights = not self.is_standard() or any(getattr(each, "max_norm", None) is not None for each in inner)
+        return [
+            each for module in self.modules for each in (*module.buffers(), *(module.parameters() if weights else ()))
+        ]
 
     def is_standard(self) -> bool:
         return self.kind is not Kind.CALL or standard.is_standard_call(self.target, self.args, self.kwargs)

@@ -77,6 +77,10 @@ class RankedModel(ParallelModel):
         self._register.refresh()
         return states.load_state_dict(self.module, self._holdings, self._world, *args, **kwargs)
 
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self._register.apply(self.module, fn)
+        return self
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Casts work as usual. The plan decides on the device."""
         self._register.cast(fn)

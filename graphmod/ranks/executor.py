@@ -123,6 +123,7 @@ class RankProgram(FlowProgram):
         answers = venue.post.roll_call("starting a call", (tuple(intent), digest))
         intents = [agreement.Intent(*each) for each, _ in answers]
         agreement.check(intents, [name for name, _ in tensors])
+        wire_of(self._register.world).connect()
         venue.seed = Seed(intents[0].seed)
         return [each for _, each in answers]
 

@@ -4,13 +4,17 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.errors import PlanError
 from graphmod.ranks.holdings import Holding
-from graphmod.ranks.slots import find_slots
+from graphmod.ranks.slots import find_slots, replaced
+from graphmod.ranks.traffic import share_of
 from graphmod.ranks.world import World
+from graphmod.runtime.owners import own_tensors
 from graphmod.tables import leaves
 
 
@@ -22,20 +26,27 @@ class Register:
         slots = {id(each.tensor): each for each in find_slots(module)}
         self.slots = [slots[id(holding.seen)] for holding in holdings]
         self._trained = [holding.seen.requires_grad for holding in holdings]
+        self._versions = [internals.version(holding.seen) for holding in holdings]
         self._numbers: dict[int, int] = {}
         for ranks in dict.fromkeys([world.ranks, *[each.ranks for each in holdings if each.dim is None]]):
-            if len(ranks) > 1:
-                world.group(ranks, "sums")
+            group = world.group(ranks, "sums") if len(ranks) > 1 else None
+            if group is not None and world.rank in ranks:  # NCCL's first sum waits for all, as none in backward may.
+                dist.all_reduce(torch.zeros(1, device=world.device), group=group)
         self.refresh()
 
     def refresh(self) -> None:
         for number, (holding, slots) in enumerate(zip(self.holdings, self.slots, strict=True)):
-            if (tensor := slots.get()) is not holding.seen and tensor is not None:
-                if self.is_sliced(holding):
-                    raise PlanError(
-                        f"{holding.names[0]!r} is sliced across ranks, and was replaced by another tensor.\n"
-                        "  Use model.load_state_dict, or replace it before parallelize."
-                    )
+            tensor = slots.get()
+            if self.is_sliced(holding) and (
+                tensor is not holding.seen or internals.version(tensor) != self._versions[number]
+            ):
+                slots.put(holding.seen)
+                self._versions[number] = internals.version(holding.seen)
+                raise PlanError(
+                    f"{holding.names[0]!r} is sliced across ranks, so its module has only a stand-in, and changing that"
+                    " has no effect.\n  Use model.apply or model.load_state_dict, or change it before parallelize."
+                )
+            if tensor is not holding.seen and tensor is not None:
                 holding.seen = tensor
                 holding.own = tensor if self.world.rank in holding.ranks else holding.own
             if holding.own is not holding.seen and isinstance(
@@ -60,6 +71,35 @@ class Register:
         given = own.detach().to(CPU, copy=True) if own is not None and self.world.rank in suppliers else None
         parts = [part for part in self.world.all_gather_object(given) if part is not None]
         return None if not parts else torch.cat(parts, holding.dim or 0) if len(parts) > 1 else parts[0]
+
+    def write(self, holding: Holding, whole: torch.Tensor) -> None:
+        """Take this rank's share of a tensor's new values."""
+        if share := share_of(whole.shape, holding.ranks, holding.dim, self.world.rank):
+            own, part = holding.own, share.of(whole.detach())
+            if own.shape == part.shape and own.dtype == part.dtype:
+                own.data.copy_(part)
+            else:
+                own.data = part.to(own.device, copy=True)
+
+    def apply(self, module: nn.Module, function: Callable[[nn.Module], None]) -> None:
+        """As `module.apply`. Each module has its own tensors whole on every rank, for as long as it is visited."""
+        for child in module.children():
+            self.apply(child, function)
+        self.refresh()
+        numbers = [number for each in own_tensors(module) if (number := self.number(each)) is not None]
+        spread = [(self.holdings[at], self.slots[at]) for at in dict.fromkeys(numbers)]
+        spread = [(each, slots) for each, slots in spread if each.ranks != self.world.ranks or self.is_sliced(each)]
+        wholes = [self.whole(holding, holding.own) for holding, _ in spread]
+        lent = [
+            (slots, slots.dressed(whole.to(self.world.device)).requires_grad_(holding.seen.requires_grad))
+            for (holding, slots), whole in zip(spread, wholes, strict=True)
+            if whole is not None
+        ]
+        with replaced(lent):
+            function(module)
+            for holding, slots in spread:
+                self.write(holding, now := slots.get())
+                holding.own.requires_grad = holding.seen.requires_grad = now.requires_grad
 
     @contextlib.contextmanager
     def on_copies(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:

@@ -27,6 +27,8 @@ from graphmod.runtime.shards import forms_of
 from graphmod.runtime.whole import Compiled
 from graphmod.tables import LITERALS, leaves, map_type
 
+_COMPARED = 1 << 16  # Elements, up to which every byte of a tensor is compared.
+
 
 def _public_forms(value: Any) -> Any:
     """A packed sequence's tensors stay as they are in `forms_of`, like all that analysis cannot describe."""
@@ -34,8 +36,23 @@ def _public_forms(value: Any) -> Any:
     return forms if all(isinstance(leaf, (Form, *LITERALS)) for leaf in leaves(forms)) else Unknown()
 
 
-def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one.shape == other.shape and one.dtype == other.dtype and torch.equal(one, other)
+def _state(tensor: torch.Tensor) -> Any:
+    """Differs once the tensor is changed. A weight may be too large to copy, and no version counts `.data` writes."""
+    tensor = tensor.detach()
+    if tensor.layout is not torch.strided:
+        return None
+    if tensor.numel() <= _COMPARED:
+        return (
+            tensor.shape,
+            tensor.dtype,
+            tensor.to(CPU).resolve_conj().flatten().contiguous().view(torch.uint8).numpy().tobytes(),
+        )
+    return (
+        tensor.shape,
+        tensor.dtype,
+        tensor.data_ptr(),
+        repr([tensor.sum().item(), tensor.count_nonzero().item(), tensor.flatten()[1::2].sum().item()]),
+    )
 
 
 class WholeRun:
@@ -46,8 +63,8 @@ class WholeRun:
         self._rank, self._device = register.world.rank, register.world.device
         self.held: dict[Ref, Any] = {}
         self.drew: list[bool] = []
-        self._stand_ins: dict[int, torch.Tensor] = {}  # For tensors that are elsewhere, and for what steps put there.
-        self._buffers: dict[int, torch.Tensor] = {}  # As they were, by number, if other ranks must hear of a change.
+        self._latest: dict[int, torch.Tensor] = {}  # The stand-in for a tensor, or what a step has put in its place.
+        self._watched: dict[int, Any] = {}  # By number, the state of each tensor whose change others must hear of.
         self._needs = {
             (id(tensor), flow.makers[step.ref]): tensor
             for step in flow.steps
@@ -74,12 +91,11 @@ class WholeRun:
             for ref, each in gatherings.items()
             if self._rank in flow.readers[ref]
         }
-        self._stand_ins = {id(tensor): self._fetch(tensor) for tensor, rank in absent if rank == self._rank}
-        for (key, rank), tensor in self._needs.items():
+        self._latest = {id(tensor): self._fetch(tensor) for tensor, rank in absent if rank == self._rank}
+        for tensor in [each for step in flow.steps if flow.makers[step.ref] == self._rank for each in step.writable()]:
             holding, number = self._register.find(tensor), self._register.number(tensor)
-            shared = holding and holding.ranks != (rank,) and not isinstance(tensor, torch.nn.Parameter)
-            if rank == self._rank and shared and number is not None:
-                self._buffers[number] = self._stand_ins.get(key, tensor).clone()
+            if holding and number is not None and holding.ranks != (self._rank,):
+                self._watched[number] = _state(self._latest.get(id(tensor), tensor))
 
     def work(self, rank: int | None) -> None:
         flow = self._flow
@@ -90,32 +106,27 @@ class WholeRun:
                     flow.advance(self._venue, segment, self.held, self._like)
 
     def report(self) -> dict[Any, Any]:
-        """The forms of this rank's results, and the buffers that it has changed."""
+        """The forms of this rank's results, and the buffers and weights that it has changed."""
         flow, register = self._flow, self._register
         report: dict[Any, Any] = {
             ref: _public_forms(self.held[ref]) for ref in flow.outputs if flow.makers[ref] == self._rank
         }
-        for number, before in self._buffers.items():
-            now = self._stand_ins.get(id(register.holdings[number].seen), register.slots[number].get())
-            if now is not None and not _same(before, now):
-                report[number] = now.detach().to(CPU)
+        for number, before in self._watched.items():
+            now = self._latest.get(id(register.holdings[number].seen), register.slots[number].get())
+            if now is not None and _state(now) != before:
+                report[number] = now.detach().to(CPU, copy=True)
         return report
 
     def conclude(self, reports: dict[Any, Any]) -> dict[Ref, Any]:
         """Returns the forms of all results."""
-        register = self._register
+        self._register.refresh()
         for number, value in reports.items():
-            if isinstance(number, int) and self._rank in register.holdings[number].ranks:
-                buffer = register.slots[number].get()
-                if buffer.shape != value.shape or buffer.dtype != value.dtype:
-                    buffer.data = value.to(buffer.device)
-                elif not _same(buffer.detach().to(CPU), value):
-                    buffer.data.copy_(value)
-        register.refresh()
+            if isinstance(number, int):
+                self._register.write(self._register.holdings[number], value)
         return {ref: reports[ref] if ref in reports else self._foreseen[ref] for ref in self._flow.outputs}
 
     def surroundings(self, step: Step, stored: list[torch.Tensor], modes: bool) -> tuple[Aid, list[Any]]:
-        ledger, elsewhere = self._ledger, self._stand_ins
+        ledger, elsewhere = self._ledger, self._latest
         tensors = [*held_tensors(step.modules), *leaves(stored, torch.Tensor)]
         shared = [each for each in tensors if id(each) not in elsewhere and ledger.is_shared(each)]
         own = dict(zip(map(id, shared), ledger.lend(shared), strict=True))
@@ -134,7 +145,7 @@ class WholeRun:
         return self._ledger.lend([weight])[0] if self._ledger.is_shared(weight) else weight
 
     def note(self, stand_ins: dict[int, torch.Tensor]) -> None:
-        self._stand_ins.update({key: each for key, each in stand_ins.items() if key in self._stand_ins})
+        self._latest.update(stand_ins)
 
     @contextlib.contextmanager
     def _unchanged(self, lent: dict[Ref, Any], steps: list[Step]) -> Iterator[None]:

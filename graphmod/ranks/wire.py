@@ -61,8 +61,9 @@ class Wire:
         self.rank, self.size, self._device, self.rehearsal = world.rank, world.size, world.device, world.rehearsal
         self._host = world.group(world.ranks, "control of calls")
         # NCCL runs one group's sends and receives in turn, so each direction needs a group, or both could wait.
-        ways = ("up", "down") if world.device != CPU else ()
-        self._ways = [world.group(world.ranks, way) for way in ways]
+        self._ways = [world.group(world.ranks, way) for way in ("up", "down")]
+        self._connected: set[tuple[int, int]] = set()  # Senders and receivers.
+        self._wanted: set[tuple[int, int]] = set()
         self._sent, self._received = collections.Counter[int](), collections.Counter[int]()
         self._pending: dict[int, collections.deque[tuple[int, Any, torch.Tensor]]] = {}
         self.unfinished: Any = None  # The session of a backward pass that has begun, and not ended.
@@ -72,28 +73,28 @@ class Wire:
         if self.rehearsal:
             return
         forms: list[Any] = []
-        bodies: list[torch.Tensor] = []
+        bodies: list[tuple[torch.Tensor, Any]] = []
         for tensor in parcel.tensors:
             if tensor is None or not is_dense(tensor):
                 forms.append(None if tensor is None else (tensor.detach().to(CPU), tensor.device == CPU))
                 continue
-            order, on_host = memory_order(tensor), tensor.device == CPU
-            body = tensor.detach().resolve_conj().resolve_neg().to(CPU if on_host else self._device)
-            bodies.append(body := (body.permute(order) if order else body).contiguous())
+            order, on_host = memory_order(tensor), tensor.device == CPU != self._device
+            group = self._group(on_host, self.rank, receiver)
+            body = tensor.detach().resolve_conj().resolve_neg().to(CPU if group is self._host else self._device)
+            body = (body.permute(order) if order else body).contiguous()
             forms.append(_Dense(tuple(body.shape), body.dtype, order, on_host))
+            bodies += [(_flat(body), group)] if body.numel() else []
         header = dumps((key, self._received[receiver], parcel.wrapping, forms, list(parcel.differentiable)))
         rest = [_bytes(header[_ROOM - _LENGTH :])] if len(header) > _ROOM - _LENGTH else []
         self._sent[receiver] += 1
         pending = self._pending.setdefault(receiver, collections.deque())
-        for body in [_framed(header), *rest, *[_flat(body) for body in bodies if body.numel()]]:
-            pending.append(
-                (self._sent[receiver], dist.isend(body, receiver, self._group(body, self.rank, receiver)), body)
-            )
+        for body, group in [*[(each, self._host) for each in (_framed(header), *rest)], *bodies]:
+            pending.append((self._sent[receiver], dist.isend(body, receiver, group), body))
 
     def receive(self, sender: int) -> tuple[str | None, Parcel]:
-        header, missing = _unframed(self._into(_room(_ROOM), sender).numpy().tobytes())
+        header, missing = _unframed(self._into(_room(_ROOM), sender, self._host).numpy().tobytes())
         if missing:
-            header += self._into(_room(missing), sender).numpy().tobytes()
+            header += self._into(_room(missing), sender, self._host).numpy().tobytes()
         key, arrived, wrapping, forms, differentiable = pickle.loads(header)
         tensors = [None if form is None else self._tensor(form, sender) for form in forms]
         self._received[sender] += 1
@@ -117,20 +118,36 @@ class Wire:
             return list(map(pickle.loads, whole))
         return [pickle.loads(each) for each, _ in found]
 
-    def _group(self, tensor: torch.Tensor, sender: int, receiver: int) -> Any:
-        return self._host if tensor.device == CPU else self._ways[sender > receiver]
+    def connect(self) -> None:
+        """Open the direct links that the calls so far have wanted. Nothing may be under way.
 
-    def _into(self, room: torch.Tensor, sender: int) -> torch.Tensor:
+        The first use of a link makes NCCL wait for the other end, so all ranks open theirs here, in one order.
+        """
+        for sender, receiver in sorted(self._wanted):
+            probe, group = torch.zeros(1, device=self._device), self._ways[sender > receiver]
+            dist.send(probe, receiver, group) if sender == self.rank else dist.recv(probe, sender, group)
+        self._connected |= self._wanted
+        self._wanted.clear()
+
+    def _group(self, on_host: bool, sender: int, receiver: int) -> Any:
+        """Until two ranks have a direct link, they send through the host."""
+        if not on_host and (sender, receiver) in self._connected:
+            return self._ways[sender > receiver]
+        self._wanted |= set() if on_host else {(sender, receiver)}
+        return self._host
+
+    @staticmethod
+    def _into(room: torch.Tensor, sender: int, group: Any) -> torch.Tensor:
         if room.numel():
-            dist.recv(_flat(room), sender, self._group(room, sender, self.rank))
+            dist.recv(_flat(room), sender, group)
         return room
 
     def _tensor(self, form: Any, sender: int) -> torch.Tensor:
         if not isinstance(form, _Dense):
             return form[0] if form[1] else form[0].to(self._device)
-        body = self._into(
-            torch.empty(form.shape, dtype=form.dtype, device=CPU if form.on_host else self._device), sender
-        )
+        group = self._group(form.on_host, sender, self.rank)
+        room = torch.empty(form.shape, dtype=form.dtype, device=CPU if group is self._host else self._device)
+        body = self._into(room, sender, group).to(CPU if form.on_host else self._device)
         return body.permute([form.order.index(dim) for dim in range(body.dim())]) if form.order else body
 
     def _release(self, receiver: int, arrived: int) -> None:

@@ -38,6 +38,8 @@ def _places(module: nn.Module, lowered: Lowered, seating: Seating) -> dict[str, 
     for step in lowered.steps:
         workers, sharding = seating.seats[step.ref].workers, seating.shardings.get(step.ref)
         dims = {id(getattr(step.target, name)): dim for name, dim in (sliced_dims(step, sharding) or {}).items()}
+        if any(getattr(inner, "sparse", False) is True for each in step.modules for inner in each.modules()):
+            sharding = None  # A sparse gradient cannot be cut into slices.
         for tensor in held_tensors(step.modules):
             dim = dims.get(id(tensor), 0) if sharding and isinstance(tensor, nn.Parameter) else None
             fits = (

@@ -244,3 +244,42 @@ def test_lazy_layers_take_their_shapes_from_the_example():
     twin.load_state_dict(gm.gather_state_dict(model))
     assert_same_call(model, twin, x)
     assert twin[1].num_batches_tracked == 1
+
+
+def clamp(self, x):
+    self.layer.weight.data.clamp_(-0.1, 0.1)
+    return self.layer(x)
+
+
+def rescale(self, x):
+    self.layer.weight.data = self.layer.weight.data * 0.5
+    return self.layer(x)
+
+
+@pytest.mark.parametrize("sharding", [None, "gathered"])
+@pytest.mark.parametrize("change", [clamp, rescale])
+@on_three_ranks
+def test_a_forward_that_changes_a_weight_changes_it_on_every_rank(change, sharding):
+    net = nn.Sequential(
+        nn.Embedding(9, 300, max_norm=1), Function(change, layer=nn.Linear(300, 300)), nn.Linear(300, 4)
+    )
+    model, twin = place(net, [{"workers": ALL, "sharding": sharding}])
+    for _ in range(2):
+        assert_same_call(model, twin, torch.randint(9, (6,)))
+
+
+@on_three_ranks
+def test_weights_can_be_initialised_after_placing():
+    def initialise(module):
+        if isinstance(module, nn.Linear):
+            nn.init.orthogonal_(module.weight)
+
+    net = mlp(6)
+    model, twin = place(net, [{"workers": ALL, "sharding": "rows"}, ALL, (1,), (1,), ALL])
+    for each in (model, twin):
+        torch.manual_seed(1)
+        each.apply(initialise)
+    assert_same_call(model, twin, x := torch.randn(6, 6))
+    nn.init.zeros_(net[0].weight)
+    with pytest.raises(gm.PlanError, match=r"model\.apply"):
+        model(x)

@@ -118,17 +118,19 @@ class FlowPlacer:
         else:
             users: dict[int, int] = {}
             for step in self._steps[position:]:
-                if (layout.after and self.may_split(step)) or self._awaits_buffers(step, users):
+                if (layout.after and self.may_split(step)) or self._awaits_writes(step, users):
                     break
                 layout.after.append(step)
         layout.stop = position + len(layout.after)
         return layout
 
-    def _awaits_buffers(self, step: Step, users: dict[int, int]) -> bool:
-        """What one rank writes to a buffer reaches the others only when the flow ends."""
+    def _awaits_writes(self, step: Step, users: dict[int, int]) -> bool:
+        """What one rank writes to a buffer or weight reaches the others only when the flow ends."""
         worker = self._seats[step.ref].workers[0]
-        buffers = [each for module in step.modules for each in module.buffers()] if self._limits.apart else []
-        return any([users.setdefault(id(buffer), worker) != worker for buffer in buffers])  # noqa: C419 - Note them all.
+        if self._limits.apart and any(users.get(id(each), worker) != worker for each in held_tensors(step.modules)):
+            return True
+        users.update(dict.fromkeys(map(id, step.writable()), worker))
+        return False
 
     def _add(self, step: Step, layout: FlowLayout, conditions: Conditions, buffers: Any, split: bool) -> bool:
         """Take a step into the region or the part before it, if it can go there."""
