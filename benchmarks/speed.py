@@ -74,7 +74,9 @@ def several_devices(devices: list[str], rows: int, rounds: int) -> None:
     ):
         batch = rows * len(devices) * (1 if title == "conv_net" else 32)
         x, target = torch.randn(batch, *shape, device=devices[0]), torch.randint(classes, (batch,), device=devices[0])
-        model = gm.parallelize(copy.deepcopy(module), (x,), devices=devices, loss=nn.CrossEntropyLoss())
+        model = gm.parallelize(
+            copy.deepcopy(module), (x,), devices=devices, strategy="data", loss=nn.CrossEntropyLoss()
+        )
 
         def plain(module: nn.Module, x: torch.Tensor = x, target: torch.Tensor = target) -> Callable[[], None]:
             return lambda: functional.cross_entropy(module(x), target).backward()

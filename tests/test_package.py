@@ -1,6 +1,7 @@
 """The package as a whole: its names, its imports and its manual."""
 
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -9,25 +10,13 @@ from pathlib import Path
 import pytest
 
 import graphmod as gm
+from docs import reference
 
 ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 # Each may import only those before it.
 PACKAGES = "ir planner analysis runtime ranks costs graph layers importing parallel storage diagrams cli"
 ORDER = ["", *PACKAGES.split()]
-NAMES = """
-    Input Node apply declare name_nodes Graph DataParallelTable GraphError PlanError plan Plan parallelize ParallelModel
-    launch Run verify rowwise per_shard_statistics draw debug summary save load NarrowTable SelectTable JoinTable
-    SplitTable FlattenTable ConcatTable ParallelTable MapTable CAddTable CSubTable CMulTable CDivTable CMaxTable
-    CMinTable MixtureTable DotProduct CosineDistance PairwiseDistance MM MV Narrow Select Concat DepthConcat Parallel
-    from_module
-    gather_state_dict save_checkpoint load_checkpoint
-    Hardware
-"""
-
-
-def test_the_public_names_are_exactly_these():
-    assert sorted(gm.__all__) == sorted(NAMES.split())
-    assert all(getattr(gm, name).__doc__ for name in gm.__all__)
 
 
 def test_imports_run_one_way():
@@ -51,12 +40,38 @@ assert not {"graphviz", "pygraphviz"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/declaring.md", "docs/training.md", "docs/promise.md"])
-def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks), page, "exec"), scope := {"__name__": "__main__"})
-    assert isinstance(scope["graph"], gm.Graph)
+def test_the_public_names_and_signatures_are_exactly_these():
+    """Add to the file when adding to the API. A line that is there must go on working."""
+    spellings = [spelling for _, spelling, _ in reference.entries()]
+    assert spellings == (ROOT / "tests/signatures.txt").read_text().splitlines()
+    assert sorted(gm.__all__) == sorted(name for each in spellings if "." not in (name := each.partition("(")[0]))
+    assert all(getattr(gm, name).__doc__ for name in gm.__all__)
+
+
+def test_the_reference_is_up_to_date():
+    assert (ROOT / "docs/api.md").read_text() == reference.page(), "run python docs/reference.py"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text()])
+def test_the_manuals_code_runs(page, tmp_path):
+    """In a process of its own, as some pages launch ranks."""
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)))
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    result = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_manuals_links_lead_somewhere(page):
+    for target, heading in re.findall(
+        r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"`[^`]*`", "", (ROOT / page).read_text())
+    ):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], heading
 
 
 def test_the_demo_learns_digits_and_draws_both_passes(tmp_path):
