@@ -69,20 +69,28 @@ def describe_call(function: Any, args: Any, kwargs: Any, result: Any) -> Operati
 
 
 class Meter(internals.TorchDispatchMode):
-    """Notes the operators that run under it, and follows the memory that they allocate until it is freed."""
+    """Notes the operators that run under it, and follows the memory that they allocate until it is freed.
 
-    def __init__(self) -> None:
+    For those in `composed` it notes the simpler ones that stand in where a device has no kernel.
+    """
+
+    def __init__(self, composed: tuple[Any, ...] = ()) -> None:
         super().__init__()
+        self._composed = composed
         self.operations: Counter[Operation] = Counter()
         self.calls = 0  # With those that only make a view.
         self.live: dict[int, int] = {}  # Bytes, by storage.
         self.held = self.peak = 0
+        self.excused = self.lean_peak = 0  # Bytes that are `held` but count as freed, and the peak without them.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping would import the compiler, which takes seconds.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._composed:
+            with self:
+                return func.decompose(*args, **kwargs or {})
         result = func(*args, **(kwargs := kwargs or {}))
         with internals.no_function_modes():
             tensors = [each for each in leaves((args, kwargs, result), torch.Tensor) if each.layout is torch.strided]
@@ -102,7 +110,7 @@ class Meter(internals.TorchDispatchMode):
                 self.live[key] = max(tensor.untyped_storage().nbytes(), least)
                 self.held += self.live[key]
                 weakref.finalize(tensor.untyped_storage(), self._free, key).atexit = False
-        self.peak = max(self.peak, self.held)
+        self.peak, self.lean_peak = max(self.peak, self.held), max(self.lean_peak, self.held - self.excused)
         writes = bool(internals.written_arguments(func, args, kwargs))
         if (fresh or writes) and func.overloadpacket.__name__ not in _ONLY_ALLOCATE:
             self.operations[describe_call(func, args, kwargs, result)] += 1
@@ -110,8 +118,11 @@ class Meter(internals.TorchDispatchMode):
     def _free(self, key: int) -> None:
         self.held -= self.live.pop(key)
 
+    def excuse(self, tensor: torch.Tensor) -> None:
+        self.excused += tensor.numel() * tensor.element_size()
+
     def restart(self) -> tuple[Counter[Operation], int, int]:
         """The operations, the number of calls and the peak since the last restart."""
         counted = self.operations, self.calls, self.peak
-        self.operations, self.calls, self.peak = Counter(), 0, self.held
+        self.operations, self.calls, self.peak, self.lean_peak = Counter(), 0, self.held, self.held
         return counted

@@ -42,11 +42,12 @@ class Estimates:
 
     def _cost(self, trace: Trace, recomputed: bool, copies: bool) -> Cost:
         forward, backward, copy = self._pass(trace.forward), self._pass(trace.backward), trace.output * copies
-        saved, fresh, rise = trace.saved, trace.fresh + copy, trace.backward.peak
+        saved, fresh, rise, lean = trace.saved, trace.fresh + copy, trace.backward.peak, trace.backward.lean_peak
         if recomputed and trace.needs_grad:
             saved, backward, rise = 0, backward + forward, max(trace.forward.peak, saved + fresh + rise)
+            lean = rise
         host = trace.forward.calls * CALL_SECONDS
-        return Cost(forward, backward, host, trace.output, fresh, saved, trace.forward.peak + copy, rise)
+        return Cost(forward, backward, host, trace.output, fresh, saved, trace.forward.peak + copy, rise, lean)
 
     def _pass(self, usage: Usage) -> float:
         work = sum(self.seconds(operation) * number for operation, number in usage.operations.items())
@@ -61,6 +62,7 @@ class Estimates:
             size = operands * share
             seconds = weights * rows * share / 2 / self.hardware.flops + CALL_SECONDS
             seconds += (weights + 2 * size) / self.hardware.memory_bandwidth
-            return Cost(seconds, 2 * seconds * grad, CALL_SECONDS, size, size, 0, size, (size + weights) * grad)
+            rise = (size + weights) * grad
+            return Cost(seconds, 2 * seconds * grad, CALL_SECONDS, size, size, 0, size, rise, rise)
 
         return Curve((0, rows), (cost(0), cost(1)))

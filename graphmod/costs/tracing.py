@@ -23,8 +23,8 @@ from graphmod.ir.structure import Ref
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type
 
 # For each kind of recurrent cell: its operators besides the two products, and the states' worth that it saves.
-_CELLS = {"lstm": (10, 8), "gru": (9, 8), "rnn_tanh": (2, 2), "rnn_relu": (2, 2)}
-_FUSED_ATTENTION = ("cpu", "cuda", "xpu")
+_CELLS = {"lstm": (10, 8), "gru": (9, 9), "rnn_tanh": (2, 2), "rnn_relu": (2, 2)}
+_TUNED = ("cpu", "cuda", "xpu")  # Other devices compose attention and SiLU's backward of simpler operators.
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Usage:
     operations: Counter[Operation] = field(default_factory=Counter)
     calls: int = 0
     peak: int = 0
+    lean_peak: int = 0  # If each weight's gradient took the place of something of its size.
 
 
 @dataclass
@@ -51,12 +52,17 @@ class Trace:
     needs_grad: bool
 
 
+def _drops(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call of `scaled_dot_product_attention` has dropout."""
+    return bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
+
+
 class _Metered(StandIns):
     """Stand-ins that take the kernels which the real device would, where that changes the memory needed."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, guess=True)
-        self.meter = Meter()
+        self.meter = Meter(composed=() if device.type in _TUNED else (torch.ops.aten.silu_backward.default,))
         self.weights: dict[int, torch.Tensor] = {}
         self.packed: set[int] = set()  # The storages that autograd saves.
         self.recurrent: Counter[Operation] = Counter()
@@ -98,6 +104,11 @@ class _Metered(StandIns):
                 TorchFunctionMode.__exit__(self, None, None, None)
         if name == "scaled_dot_product_attention" and self._fuses_attention(args, kwargs):
             return internals.fused_attention(*args[:3], on_cpu=self.device.type == "cpu")
+        if name == "scaled_dot_product_attention" and self.device.type != "cpu" and _drops(args, kwargs):
+            query, key, value = args[:3]
+            if query.shape[:-2] == key.shape[:-2]:  # An accelerator's dropout keeps a byte for each score.
+                scores = ((query * 1) @ (key.mT * 1)).softmax(-1)
+                return torch.native_dropout(scores, 0.5, True)[0] @ value
         if func is functional.dropout and self.device.type != "cpu":
             given = losses.bind(func, args, kwargs)
             if given["training"] and 0 < given["p"] < 1 and not given["inplace"]:
@@ -107,11 +118,10 @@ class _Metered(StandIns):
         return super().call(func, name, args, kwargs)
 
     def _fuses_attention(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self.device.type not in _FUSED_ATTENTION or len(args) < 3 or args[0].dim() != 4:
+        if self.device.type not in _TUNED or len(args) < 3 or args[0].dim() != 4:
             return False
         alike = args[1].shape == args[2].shape and args[0].shape[:2] == args[1].shape[:2]
-        drops = args[4] if len(args) > 4 else kwargs.get("dropout_p", 0)
-        return alike and (not drops if self.device.type == "cpu" else args[0].dtype != torch.float64)
+        return alike and (not _drops(args, kwargs) if self.device.type == "cpu" else args[0].dtype != torch.float64)
 
     def _count_recurrent(self, name: str, args: tuple[Any, ...]) -> None:
         """A stand-in for an RNN does none of its work, so that is added here."""
@@ -186,15 +196,18 @@ class _Tracer:
     def _backward(self, ends: list[torch.Tensor], forward: Usage) -> Usage:
         meter, before = self.mode.meter, self.mode.meter.held
         sources = [each for each in (*self.sources, *self.mode.weights.values()) if each.requires_grad]
+        for weight in self.mode.weights.values():
+            if weight.requires_grad:
+                weight.register_hook(meter.excuse)
         seeds = [torch.empty_like(each) for each in ends]
         try:
             with self.mode.kernels, meter:
                 torch.autograd.grad(ends, sources, seeds, allow_unused=True)
         except (Exception, ReadsData):  # A kernel of the user's own. Backward is usually twice the work of forward.
             peak = forward.peak + sum(each.nbytes for each in sources)
-            return Usage(forward.operations + forward.operations, 2 * forward.calls, peak)
-        operations, number, peak = meter.restart()
-        return Usage(operations, number, peak - before)
+            return Usage(forward.operations + forward.operations, 2 * forward.calls, peak, peak)
+        lean, (operations, number, peak) = meter.lean_peak, meter.restart()
+        return Usage(operations, number, peak - before, lean - before)
 
 
 def _count_at(count: Count, rows: int) -> Any:

@@ -20,6 +20,7 @@ class Cost(NamedTuple):
     saved: float = 0.0  # Kept for backward, besides operands and output.
     forward_peak: float = 0.0
     backward_peak: float = 0.0  # With the gradients of operands and weights.
+    lean_peak: float = 0.0  # The same if each weight's gradient, once made, replaces a copy of that weight.
 
 
 @dataclass(eq=False)

@@ -29,7 +29,9 @@ class Tally:
 def takes_turns(route: Route, weight: int) -> bool:
     """Whether each copy of a weight is freed as its gradient is made, so that the two count as one."""
     stretches = [route.homes[index] for index in route.job.users[weight]]
-    once = all(each.microbatches == 1 for each in stretches)
+    once = all(each.microbatches == 1 for each in stretches) and len({each.workers for each in stretches}) == len(
+        stretches
+    )
     return once and not route.cluster.ranks and len(route.holders[weight]) > 1
 
 
@@ -114,8 +116,7 @@ class Lifetimes:
 
     def _forward(self, *, saving: bool, staying: set[int]) -> Change:
         tally, leaving = Tally(sum(self._arrived.values())), set(map(self._root, self._leaving))
-        if self._stretch.microbatches * len(self._stretch.workers) == 1:  # The call holds its inputs.
-            leaving |= {value for value in self._arrived if self._job.tasks[value].given}
+        leaving |= self._arrived.keys()  # Operands are held to the end of the pass.
         tally.touch(self._joined())
         for index, cost in zip(self._stretch.tasks, self._stretch.costs, strict=True):
             tally.touch(cost.forward_peak + self._sizes[index] - cost.fresh)
@@ -136,14 +137,24 @@ class Lifetimes:
 
     @cached_property
     def _unfetched(self) -> float:
-        """A value or a gradient waits with its sender, who may be a micro-batch ahead of the receiver."""
-        if self._stretch.microbatches == 1:
+        """A value or a gradient waits with its sender, who may be a micro-batch ahead for each stage in between."""
+        stretch, tasks, homes = self._stretch, self._job.tasks, self._route.homes
+        if stretch.microbatches == 1:
             return 0
-        tasks, homes = self._job.tasks, self._route.homes
-        sent = set(map(self._root, self._leaving)) - self._lent - self._returned - self._waiting.keys()
-        values = sum(self._sizes.get(root, 0) for root in sent if not self._is_saved(root, saving=self._saves))
-        received = [size for at, size in self._arrived.items() if at in homes and tasks[at].needs_grad]
-        return max(values, sum(received) * self._stretch.streamed)
+
+        def lead(others: list[int]) -> int:
+            return max(min(stretch.microbatches, max(1, abs(homes[each].depth - stretch.depth))) for each in others)
+
+        staying = {*self._lent, *self._returned, *self._waiting}
+        values = sum(
+            self._sizes.get(root, 0) * lead(self._readers(at))
+            for at in self._leaving
+            if (root := self._root(at)) not in staying
+            and self._readers(at)
+            and not self._is_saved(root, saving=self._saves)
+        )
+        received = [size * lead([at]) for at, size in self._arrived.items() if at in homes and tasks[at].needs_grad]
+        return max(values, sum(received) * stretch.streamed)
 
     def _regrouped(self) -> float:
         """The gradient of a value that is read in other micro-batches is there for the whole batch at once."""
@@ -168,8 +179,10 @@ class Lifetimes:
         tally.held += saved.net
         for index, cost in zip(reversed(stretch.tasks), reversed(stretch.costs), strict=True):
             task = tasks[index]
-            tally.touch(cost.backward_peak + doubled)
-            peak = tally.held + cost.backward_peak
+            lasting, replacing, repeated = self._gradients(index)
+            rise = cost.lean_peak if replacing and not (lasting or stretch.recomputed) else cost.backward_peak
+            # A gradient that meets an earlier one of its weight is added into a third tensor.
+            peak = tally.touch(rise + repeated + doubled) - doubled
             tally.held -= grads.pop(index, 0) + cost.saved
             for root in set(map(self._root, self._saved_by(index))):
                 if self._first_saver[root] == index and not self._is_saved(root, saving=False):
@@ -178,17 +191,17 @@ class Lifetimes:
                 if task.needs_grad and tasks[value].needs_grad and value not in grads:
                     grads[value] = self._size(value)
                     tally.held += grads[value]
-            lasting, replacing = self._new_gradients(index) if first else (0, 0)
+            lasting, replacing = lasting * first, replacing * first
             tally.held, left, doubled = tally.held + lasting, left + lasting, doubled + replacing * stretch.recomputed
             tally.marks.append((index, peak, tally.held))
         return Change(left - kept, tally.rise, tuple(tally.marks))
 
-    def _new_gradients(self, index: int) -> list[float]:
-        """Those that add to memory, and those that replace a copy. The last of a seat's users makes a gradient."""
-        route, totals = self._route, [0.0, 0.0]
+    def _gradients(self, index: int) -> list[float]:
+        """Of a task's weights: those that add to memory, replace a copy, or were begun by a later task of its seat."""
+        route, totals = self._route, [0.0, 0.0, 0.0]
         for each in self._job.tasks[index].weights:
             weight, seat = self._job.weights[each], route.seats[index]
             if weight.trained:
                 last = next(user for user in reversed(self._job.users[each]) if route.seats[user] == seat)
-                totals[each in self._turns] += weight.size * (index == last) / route.slices(each)
+                totals[each in self._turns if index == last else 2] += weight.size / route.slices(each)
         return totals

@@ -70,7 +70,11 @@ def _summing(route: Route, pool: numpy.ndarray, passing: _Passing, turns: set[in
         if not route.homes[user].streamed:
             owner, (held, later) = pool[route.owners[weight.parcel]], passing.after.get(user, (0, 0))
             sums[owner] += weight.size * (index in turns)
-            peaks[owner] = max(peaks[owner], sums[owner] + max(later, held + 2 * weight.size))
+            # Shards' gradients all arrive before they are summed. Those of whole nodes are added as they come.
+            addends = (
+                min(3, len(route.holders[index])) if len(route.seats[user]) * route.homes[user].microbatches > 1 else 1
+            )
+            peaks[owner] = max(peaks[owner], sums[owner] + max(later, held + addends * weight.size))
     return peaks
 
 
@@ -96,6 +100,7 @@ def memory_use(route: Route) -> list[Usage]:
     turns = {index for index in range(len(job.weights)) if takes_turns(route, index)}
     # Weights with state; their gradients; the largest; copies; their gradients; what ranks sum; its largest.
     held, grads, largest, copies, spare, reduced, bucket = numpy.zeros((7, len(pools)))
+    idle = numpy.zeros(len(pools))  # Copies that backward has no use for.
     places = {seat: numpy.unique(pool[list(seat)]) for seat in set(route.holders)}
     for index, weight in enumerate(job.weights):
         users, share = places[route.holders[index]], 1 / route.slices(index)
@@ -109,13 +114,14 @@ def memory_use(route: Route) -> list[Usage]:
             bucket[users] = numpy.maximum(bucket[users], trained * (len(users) > 1 and share == 1))
         elif len(users) > 1 or users[0] != owner:
             copies[users[users != owner]] += weight.size
+            idle[users[users != owner]] += weight.size * (not any(job.tasks[at].needs_grad for at in job.users[index]))
             spare[users[users != owner]] += trained * (index not in turns)
     passing, running = _passing(route, turns), numpy.zeros(len(pools))
     numpy.add.at(running, pool, [passing.peaks[role] for role in route.role])
     if cluster.ranks:
         running += numpy.maximum(bucket, numpy.minimum(reduced, BUCKET_BYTES))
     else:
-        running = copies + numpy.maximum(running, _summing(route, pool, passing, turns))
+        running = copies + numpy.maximum(running, _summing(route, pool, passing, turns) - idle)
     inputs, outputs = _callers(route, pool)
     running = running + outputs if job.training else numpy.maximum(running, outputs)
     updating = grads + job.scratch[0] * largest + job.scratch[1] * grads

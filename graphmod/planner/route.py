@@ -35,6 +35,7 @@ class Stretch:
     tasks: list[int]
     costs: list[Cost]
     streamed: bool = False
+    depth: int = 0  # As its segment's.
     needs: set["Stretch"] = field(default_factory=set)
     arrivals: list[Arrival] = field(default_factory=list)
 
@@ -73,8 +74,9 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
     own = task.curve.at(shard_rows(task, count, batches))
     if sharding is None:
         if task.meets and count > 1 and not task.is_loss:  # Statistics of all shards take more steps than one kernel.
-            spare = own.output * (1 + job.training)
-            return own._replace(forward_peak=own.forward_peak + own.output, backward_peak=own.backward_peak + spare)
+            spare = 2 * own.output
+            own = own._replace(backward_peak=own.backward_peak + spare, lean_peak=own.lean_peak + spare)
+            return own._replace(forward_peak=own.forward_peak + own.output)
         return own
     before, after = exchanged_bytes(job, index, count, sharding, batches)
     if sharding == "gathered":
@@ -166,8 +168,8 @@ class Route:
             segments = form_segments(seats, needs, eager=self.scheduled and not split)
             made = [self._stretch(each.seat, [run[at] for at in each.steps], flow, batches) for each in segments]
             streamed = job.streams and batches > 1 and run[-1] == job.nodes[-1] and not gradients_earlier
-            for stretch in made:
-                stretch.streamed = streamed
+            for stretch, segment in zip(made, segments, strict=True):
+                stretch.streamed, stretch.depth = streamed, segment.depth
             actions = order_actions(segments, batches, streamed=streamed)
             passes = [Pass(each.backward, made[each.segment], each.microbatch) for each in actions]
             middle = len(passes) if streamed else len(passes) // 2

@@ -36,7 +36,7 @@ def normed_conv_net():
 
 
 def transformer():
-    blocks = [nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True) for _ in range(4)]
+    blocks = [nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(4)]
     model = nn.Sequential(nn.Embedding(200, 64), *blocks, nn.Linear(64, 200), nn.Flatten(0, 1))
     return model, (torch.randint(200, (32, 24)),), torch.randint(200, (32 * 24,)), nn.CrossEntropyLoss()
 
@@ -58,4 +58,22 @@ def residual():
     return gm.Graph(x, hidden), (torch.randn(512, 96),), torch.randn(512, 96), nn.MSELoss()
 
 
-ALL = (deep_mlp, wide_output, tall_mlp, conv_net, normed_conv_net, transformer, two_towers, residual)
+def tied():
+    embedding, head = nn.Embedding(2000, 64), nn.Linear(64, 2000, bias=False)
+    head.weight = embedding.weight
+    model = nn.Sequential(embedding, *[nn.Linear(64, 64) for _ in range(4)], head)
+    return model, (torch.randint(2000, (32,)),), torch.randint(2000, (32,)), nn.CrossEntropyLoss()
+
+
+def u_net():
+    def block(inputs, outputs):
+        return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.GroupNorm(2, outputs), nn.SiLU())
+
+    x = gm.Input((3, 16, 16))
+    skip = x >> block(3, 8)
+    deep = skip >> nn.MaxPool2d(2) >> block(8, 16) >> block(16, 16) >> nn.Upsample(scale_factor=2)
+    graph = gm.Graph(x, torch.cat([skip, deep], 1) >> block(24, 8) >> nn.Conv2d(8, 1, 1))
+    return graph, (torch.randn(16, 3, 16, 16),), torch.rand(16, 1, 16, 16), nn.BCEWithLogitsLoss()
+
+
+ALL = (deep_mlp, wide_output, tall_mlp, conv_net, normed_conv_net, transformer, two_towers, residual, tied, u_net)
