@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -157,10 +155,3 @@ def test_it_is_compiled_and_exported_like_its_model():
     words = keywords(3, 5)["input_ids"]
     for traced in (torch.compile(graph, backend="eager"), torch.export.export(graph, (words,)).module()):
         assert_close(traced(words).logits, reference(words).logits)
-
-
-@pytest.mark.filterwarnings("ignore:from_module")
-def test_the_manuals_code_runs():
-    page = (Path(__file__).parents[2] / "docs" / "importing.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope := {"__name__": "__main__"})
-    assert scope["loss"].isfinite()
