@@ -140,8 +140,8 @@ def pipelining(task: Task, microbatches: int) -> Rival:
     return Rival(module, backward)
 
 
-def graphmod(task: Task, strategy: str) -> Rival:
-    options = {"loss": cross_entropy, "example_target": task.target, "optimizer": torch.optim.SGD}
+def graphmod(task: Task, strategy: str, **options: Any) -> Rival:
+    options |= {"loss": cross_entropy, "example_target": task.target, "optimizer": torch.optim.SGD}
     model = gm.parallelize(task.graph, task.inputs, strategy=strategy, **options)
     return Rival(model, lambda: model.step(*task.inputs, target=task.target) / dist.get_world_size(), model.plan)
 
@@ -178,8 +178,10 @@ def report(rivals: dict[str, Rival], times: dict[str, list[float]]) -> None:
         if rival.plan and rival.plan.step_time:
             line += f"  {rival.plan.step_time * 1e3:7.1f} ms ({rival.plan.step_time / median[name] - 1:+.0%})"
         print(line)
-    for title, ours in (("PyTorch's fastest", False), ("the best named strategy", True)):
-        if "auto" in rivals and (names := [name for name in rivals if name != "auto" and (name in STRATEGIES) == ours]):
+    theirs = [name for name, rival in rivals.items() if rival.plan is None]
+    named = [name for name in rivals if name in STRATEGIES and name != "auto"]
+    for title, names in (("PyTorch's fastest", theirs), ("the best named strategy", named)):
+        if "auto" in rivals and names:
             best = min(names, key=median.__getitem__)
             print(f"  auto's speed against {title}, {best}: {statistics.median(speeds('auto', best)):.2f}")
 
@@ -192,14 +194,17 @@ def run(options: argparse.Namespace) -> None:
     for count in (2, 4, 8) if dist.get_world_size() == 2 else ():
         makers[f"pipelining, {count}"] = lambda task, count=count: pipelining(task, count)
     makers |= {name: lambda task, name=name: graphmod(task, name) for name in STRATEGIES}
+    if options.only:
+        makers = {name: make for name, make in makers.items() if name.split(",")[0] in ("DDP", *options.only)}
+    if options.compile:
+        makers["auto, compiled"] = lambda task: graphmod(task, "auto", compile=True)
     if dist.get_rank() == 0:
         print(f"{hardware([str(device)])}; {dist.get_world_size()} ranks of one thread; {options.rounds} rounds")
     for name in options.tasks or TASKS:
         torch.manual_seed(0)
         task = TASKS[name](*[options.batch] * bool(options.batch))
         task.inputs, task.target = tuple(each.to(device) for each in task.inputs), task.target.to(device)
-        chosen = [each for each in makers if each == "DDP" or not options.only or each.split(",")[0] in options.only]
-        rivals = {each: makers[each](copy.deepcopy(task)) for each in chosen}
+        rivals = {each: make(copy.deepcopy(task)) for each, make in makers.items()}
         check_losses(rivals)
         repeats = max(1, round(0.2 / seconds(rivals["DDP"], 2, device)))
         times: dict[str, list[float]] = {each: [] for each in rivals}
@@ -220,6 +225,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["FSDP2", "pipelining", *STRATEGIES], help="to time beside DDP")
     parser.add_argument("--batch", type=int)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--compile", action="store_true", help="also time the automatic plan with compile=True")
     parser.add_argument("--plans", action="store_true", help="print the automatic plans")
     options = parser.parse_args()
     if unknown := set(options.tasks) - TASKS.keys():

@@ -1,5 +1,6 @@
 """Starting and stopping a job on one machine."""
 
+import importlib.util
 import io
 import linecache
 import os
@@ -184,6 +185,14 @@ def test_interrupting_or_killing_a_script_leaves_nothing(number, tmp_path):
 def test_inside_a_job_launch_starts_nothing():
     results = on_ranks(2, lambda: (os.getpid(), gm.launch(os.getpid, devices=TWO)))
     assert [shared for _, shared in results] == [results[0][0]] * 2
+
+
+def test_a_function_from_a_module_that_ranks_cannot_import_is_sent_whole(tmp_path, monkeypatch):
+    (tmp_path / "by_path.py").write_text("LIMIT = 3\ndef limit(): return LIMIT")
+    spec = importlib.util.spec_from_file_location("by_path", tmp_path / "by_path.py")
+    monkeypatch.setitem(sys.modules, "by_path", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert on_ranks(2, module.limit) == [3, 3]
 
 
 def test_mistakes_are_refused_before_anything_starts():

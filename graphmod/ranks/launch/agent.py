@@ -21,7 +21,7 @@ from graphmod.ranks.launch.failures import Failure, death
 from graphmod.ranks.launch.job import GRACE, Job
 
 _POLL = 0.02
-_ECHO_WAIT = 1.0  # How long a rank's report of a lost connection waits for the reason to show.
+_ECHO_WAIT = 1.0  # How long an error that follows from another rank's waits for that one to show.
 
 
 def _causes(job: Job, ranks: Sequence[BaseProcess]) -> list[Failure | str]:

@@ -30,7 +30,12 @@ def rank_title(rank: int, size: int, device: torch.device) -> str:
 
 
 def is_echo(error: BaseException) -> bool:
-    """Whether an error only says that another rank has gone."""
+    """Whether an error only follows from another rank's: it is a copy of that, or says that the rank has gone."""
+    relayed = any(note.startswith("This happened on rank") for note in getattr(error, "__notes__", ()))
+    return relayed or isinstance(error.__cause__, RankTraceback) or is_lost_peer(error)
+
+
+def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, dist.DistNetworkError) or (
         isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
     )

@@ -19,14 +19,14 @@ import torch
 from graphmod.errors import PlanError
 from graphmod.ranks.launch import parcels
 from graphmod.ranks.launch.backends import choose_backend
-from graphmod.ranks.launch.failures import Failure, death, returned_early
+from graphmod.ranks.launch.failures import Failure, death, is_lost_peer, returned_early
 from graphmod.ranks.launch.job import GRACE, Job
 from graphmod.ranks.launch.settings import Settings
 
 # Until the agent has handlers of its own, an interruption ends it without a traceback.
 _AGENT = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path[:] = sys.argv[2:]; "
-    "sys.stdout.reconfigure(line_buffering=True); "
+    "sys.stdout.reconfigure(line_buffering=True, write_through=False); "
     "__import__('graphmod.ranks.launch.agent').ranks.launch.agent.supervise(sys.argv[1])"
 )
 
@@ -82,7 +82,7 @@ def _error(job: Job, cause: Failure | str, definitions: list[Any]) -> BaseExcept
         return RuntimeError(cause)
     error = cause.error(definitions)
     returned = [rank for rank in range(len(job.devices)) if job.has(f"returned-{rank}")]
-    if cause.echo and returned:
+    if is_lost_peer(error) and returned:
         error.add_note(returned_early(f"rank {returned[0]}"))
     return error
 

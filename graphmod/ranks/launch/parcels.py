@@ -17,6 +17,8 @@ _registry = threading.Lock()  # cloudpickle has one list of the modules that it 
 
 def _importable(name: str) -> bool:
     """Whether another process would find this module by its name. One that was loaded from a path may not be."""
+    if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False) and "." not in name:
+        return False  # It calls `launch` while it is being imported, and would again.
     parent = name.rpartition(".")[0]
     path = getattr(sys.modules.get(parent), "__path__", None)
     if parent and (path is None or not _importable(parent)):

@@ -59,6 +59,8 @@ def live(rank: int, job: Job) -> None:
         threading.Thread(target=_outlive_nobody, args=(job,), daemon=True).start()
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
         sys.argv[:] = job.argv
+        if sys.platform == "linux":  # A loader's worker that was spawned could not find the script's classes.
+            multiprocessing.set_start_method("fork", force=True)
         torch.set_num_threads(job.threads)
         enter_group(job.backend, dist.FileStore(str(job.folder / "store"), -1), rank, size, job.devices[rank])
         (function, args, settings), definitions = parcels.unpack(job.read("call"))

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from graphmod.devices import CPU
-from graphmod.ranks.launch.failures import LINGER, is_echo, returned_early
+from graphmod.ranks.launch.failures import LINGER, is_echo, is_lost_peer, returned_early
 
 _POLL = 0.5
 _GRACE = 2.0  # The seconds that a rank has to fail by itself, with a traceback, once another has.
@@ -105,7 +105,7 @@ class Watch:
 
     def report(self, error: BaseException) -> None:
         """Tell the others of this rank's error, or add to it what they have told."""
-        if is_echo(error) and not self._failed.wait(2 * _POLL):
+        if is_echo(error) and not self._failed.wait(2 * _POLL) and is_lost_peer(error):
             with contextlib.suppress(RuntimeError):
                 if self._store.add("returned", 0):
                     error.add_note(returned_early("another rank"))
