@@ -41,10 +41,16 @@ def u_net() -> gm.Graph:
 
     image = gm.Input((3, 256, 256))
     down1 = image >> convolve(3, 64)
-    down2 = down1 >> nn.MaxPool2d(2) >> convolve(64, 128)
-    bottom = down2 >> nn.MaxPool2d(2) >> convolve(128, 256)
-    up2 = torch.cat([bottom >> nn.ConvTranspose2d(256, 128, 2, 2), down2], 1) >> convolve(256, 128)
-    up1 = torch.cat([up2 >> nn.ConvTranspose2d(128, 64, 2, 2), down1], 1) >> convolve(128, 64)
+    pool1 = down1 >> nn.MaxPool2d(2)
+    down2 = pool1 >> convolve(64, 128)
+    pool2 = down2 >> nn.MaxPool2d(2)
+    bottom = pool2 >> convolve(128, 256)
+    grow2 = bottom >> nn.ConvTranspose2d(256, 128, 2, 2)
+    join2 = torch.cat([grow2, down2], 1)
+    up2 = join2 >> convolve(256, 128)
+    grow1 = up2 >> nn.ConvTranspose2d(128, 64, 2, 2)
+    join1 = torch.cat([grow1, down1], 1)
+    up1 = join1 >> convolve(128, 64)
     mask = up1 >> nn.Conv2d(64, 2, 1)
     gm.name_nodes(locals())
     return gm.Graph(image, mask, name="U-Net")
@@ -89,7 +95,9 @@ def render(folder: Path, suffix: str = "svg") -> None:
         segmenter, images = u_net(), torch.empty(32, 3, 256, 256)
         language, tokens = transformer(), torch.empty(64, 256, dtype=torch.int64)
     draw(language, "transformer")
-    plan = gm.plan(segmenter, (images,), hardware=gm.Hardware(devices=4), strategy="pipeline", microbatches=8)
+    plan = gm.plan(
+        segmenter, (images,), hardware=gm.Hardware(devices=4, link_bandwidth=1e11), strategy="pipeline", microbatches=8
+    )
     draw(segmenter, "u_net_plan", plan=plan, depth=0)
     plan = gm.plan(
         language, (tokens,), loss=nn.MSELoss(), hardware=gm.Hardware(devices=4), strategy="pipeline", microbatches=8

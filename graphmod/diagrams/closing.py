@@ -70,7 +70,7 @@ def as_block(box: Box) -> Block:
         for part in walk(box.parts)
         for alarm in part.alarms
     )
-    if not box.path:
+    if not box.results:  # Only the diagram has this box.
         block.weights, block.results = distinct_weights(box.parts), tuple(Port("", value) for value in made)
         block.role = blocks[0].role if len({each.role for each in blocks}) == 1 else "call"
     return block

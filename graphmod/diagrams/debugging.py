@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,10 +11,11 @@ from torch import nn
 from graphmod import observers
 from graphmod.diagrams import rendering, subjects
 from graphmod.diagrams.drawing import Drawing
-from graphmod.diagrams.model import Alarm, Block, Diagram, Part, walk
+from graphmod.diagrams.model import Alarm, Block, Diagram, Part, blocks_in, walk
 from graphmod.ir.lowering import Openable
 
 _BACKWARD = "in the backward pass"
+_LOSS = re.compile(r"node 'loss_*' \(")  # A plan's loss is not drawn, so the output that it takes stands for it.
 _LONGEST = 200  # Of an error's words in the picture.
 
 
@@ -54,7 +56,10 @@ def _drawing(module: nn.Module, error: Exception) -> Drawing | None:
     alarm = Alarm(view, words if len(words) <= _LONGEST else words[: _LONGEST - 1] + "…")
     for subject in dict.fromkeys([module, *[inner for inner in module.modules() if isinstance(inner, Openable)]]):
         diagram = subjects.read(subject, None, gradients=True)
-        if parts := _named(diagram, notes):
+        parts = _named(diagram, notes)
+        if not parts and subject is module and subjects.plan_of(module) and any(map(_LOSS.search, notes)):
+            parts = [block for block in blocks_in(diagram.parts) if block.role == "output"]
+        if parts:
             for part in parts:
                 part.alarms += (alarm,)
             return Drawing(diagram, subjects.plan_of(subject), view, fold=True)

@@ -30,7 +30,7 @@ def to_sheet(pictures: Sequence[Picture], title: str | None, legend: Sequence[Ch
         if len(pictures) > 1:
             heading = text(picture.view.capitalize(), 14, FLOW[picture.view], "b")
             look = {"label": f"<{heading}>", "labeljust": "c", "peripheries": "0", "fontname": FONT, "tooltip": " "}
-            sheet.root.items.append(side := Cluster(f"cluster_{picture.view}", look))
+            sheet.root.items.append(side := Cluster(f"cluster_{picture.view}", look, is_view=True))
         _Writer(picture).write(sheet, side)
     return sheet
 
@@ -151,7 +151,10 @@ class _Writer:
             look["weight"] = "0"
         if arrow.lines:  # The empty cell keeps the words off the line.
             words = table(([cell(_line(line, 10, "left"), align="left", balign="left")] for line in arrow.lines), 0, 0)
-            look |= {"label": f"<{table([[cell('', width=4), cell(words)]])}>", "labeltooltip": tooltip}
+            look |= {
+                "label": f"<{table([[cell('', width=4), cell(words), cell('', width=6)]])}>",
+                "labeltooltip": tooltip,
+            }
         return look
 
 

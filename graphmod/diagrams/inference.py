@@ -1,5 +1,6 @@
 """What a step gives and where its gradient goes, found on stand-ins: nothing real is computed, drawn or changed."""
 
+import types
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.analysis.kernels import empty
+from graphmod.analysis.mirror import settings_of
 from graphmod.analysis.sandbox import try_call
 from graphmod.analysis.shapes import Free, Mismatch, Spec, infer
 from graphmod.analysis.standins import StandIns
@@ -17,8 +19,11 @@ from graphmod.graph.checks import UNKNOWN
 from graphmod.ir.labels import kind_of
 from graphmod.ir.standard import is_standard_function
 from graphmod.ir.steps import Step
-from graphmod.ir.structure import Ref
-from graphmod.tables import leaves, map_type
+from graphmod.ir.structure import Method, Ref
+from graphmod.tables import LITERALS, children, leaves, map_type, outline
+
+_MOST_SLOW_TRIALS = 600
+_DEEPEST = 16  # Levels of modules that are compared.
 
 # For calls that cannot be tried, because a shape is unknown.
 _NO_GRADIENT = {
@@ -48,17 +53,21 @@ def gives_integers(step: Step) -> bool:
 
 
 class Inference:
-    """Remembers its answers for standard calls, so that a block that is repeated is tried once."""
+    """Remembers its answers, so that a block that is repeated is tried once.
+
+    A trial of the user's own code is slow. Once many unlike calls have had one, the rest stay unknown.
+    """
 
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
         self._flows: dict[Hashable, list[Flow] | None] = {}
+        self._slow: set[Hashable] = set()
 
     def result(self, step: Step, operands: list[Any]) -> Any:
         """A table of specs and plain values, or `UNKNOWN`."""
-        if not _can_try(step, operands):
+        if (key := self._admit(step, operands)) is None:
             return UNKNOWN
-        if (key := _key(step, operands)) not in self._results:
+        if key not in self._results:
             args, kwargs = _arguments(step, operands)
             try:
                 found = infer(step.target, args, kwargs)
@@ -67,12 +76,22 @@ class Inference:
             self._results[key] = UNKNOWN if found is None else found
         return self._results[key]
 
+    def _admit(self, step: Step, operands: list[Any]) -> Hashable | None:
+        """The key of a call that may be tried."""
+        if not _can_try(step, operands):
+            return None
+        if (key := _key(step, operands)) not in self._slow and not step.is_standard():
+            if len(self._slow) == _MOST_SLOW_TRIALS:
+                return None
+            self._slow.add(key)
+        return key
+
     def flows(self, step: Step, operands: list[Any], results: int) -> list[Flow]:
         """One for each leaf of the result. Where a trial cannot tell, a gradient is taken to reach everything."""
         # The stand-in for a recurrent layer has the right shape, but does not descend from the layer's input.
         recurrent = any(isinstance(inner, nn.RNNBase) for module in step.modules for inner in module.modules())
-        if _can_try(step, operands) and not recurrent:
-            if (key := _key(step, operands)) not in self._flows:
+        if not recurrent and (key := self._admit(step, operands)) is not None:
+            if key not in self._flows:
                 self._flows[key] = _try_flows(step, operands)
             if (flows := self._flows[key]) is not None and len(flows) == results:
                 return flows
@@ -97,20 +116,31 @@ def _arguments(step: Step, operands: list[Any]) -> Any:
     return map_type(Ref, dict(zip(step.operands, operands, strict=True)).__getitem__, (step.args, step.kwargs))
 
 
+def _likeness(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """Equal for things that stand-ins cannot tell apart: the same code, settings and shapes."""
+    if isinstance(value, LITERALS):
+        return repr(value)
+    if isinstance(value, torch.Tensor):  # The values of a mask or an index may decide a shape.
+        plain = value.is_floating_point() and not value.is_nested and not nn.parameter.is_lazy(value)
+        return (value.shape, value.dtype, value.requires_grad) if plain else id(value)
+    if id(value) in within or len(within) > _DEEPEST:
+        return id(value)
+    if isinstance(value, nn.Module) and not any(internals.hooks_of(value)) and not internals.is_compiled(value):
+        buffers = {name: each for name, each in internals.buffers_of(value).items() if name != "num_batches_tracked"}
+        held: Any = [settings_of(value), internals.parameters_of(value), buffers, internals.children_of(value)]
+    elif isinstance(value, types.FunctionType) and not value.__closure__:  # Such as a lambda in a loop.
+        held = [id(value.__code__), id(value.__globals__), value.__defaults__, value.__kwdefaults__]
+    elif children(value) is not None:
+        held = value
+    else:
+        return value if isinstance(value, Ref | Method) else id(value)
+    return type(value), outline(held, lambda leaf: _likeness(leaf, (*within, id(value))))
+
+
 def _key(step: Step, operands: list[Any]) -> Hashable:
-    if not step.is_standard():
-        return step
-    # The `repr` of a torch.nn layer without children says all that decides its shapes. Others count by identity.
-    simple = type(step.target).__module__.startswith("torch.nn.") and not internals.children_of(step.modules[0])
-    target: Any = (type(step.target), repr(step.target)) if simple else step.target
-    weights = tuple((each.shape, each.dtype, each.requires_grad) for each in _tensors(step))
     places = map_type(Ref, lambda ref: Ref(step.operands.index(ref)), (step.args, step.kwargs))
-    return (
-        target,
-        weights,
-        repr(places),
-        tuple(each if isinstance(each, Spec | Free) else repr(each) for each in operands),
-    )
+    forms = tuple(each if isinstance(each, Spec | Free) else repr(each) for each in operands)
+    return _likeness(step.target), _likeness(places), forms
 
 
 def _try_flows(step: Step, operands: list[Any]) -> list[Flow] | None:

@@ -152,7 +152,7 @@ class _Layout:
         if start is None:
             start = walls[1] - need
             left = start - _MARGIN + _BESIDE_HEADING
-        if cluster.attributes.get("labeljust") == "c":
+        if cluster.is_view:
             start = (left + right - need) / 2
         # The rows of gates are nearly empty, and serve as margins.
         below = 0 if len(entries) < len(gates) else _MARGIN
@@ -212,6 +212,8 @@ class _Layout:
     def _stand_in(self, frame: _Frame) -> Attributes:
         """A table of a box's size, with a narrow cell at each gate."""
         width, height, rows = int(frame.size.real), int(frame.size.imag), []
+        if not frame.gates:
+            return {"label": "", "fixedsize": "true", "width": f"{width / 72:.3f}", "height": f"{height / 72:.3f}"}
         if max(width, height) > _LONGEST_SIDE:
             raise _TooLarge
         for on_top, tall in [(True, height // 2), (False, height - height // 2)]:
@@ -233,7 +235,7 @@ class _Layout:
             centre = origin + frame.positions.centres[_name(item)]
             if isinstance(item, Cluster):
                 size = self._frames[item.name].size
-                if item.attributes.get("labeljust") == "c":  # Views side by side begin at one height.
+                if item.is_view:  # Views begin at one height.
                     centre += (frame.positions.size - size).imag * 0.5j
                 placed.items.append(self._placed(item, centre - size / 2))
                 continue

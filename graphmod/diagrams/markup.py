@@ -1,12 +1,14 @@
 """Making any text safe for Graphviz, which would otherwise read tags, entities and escapes such as `\\N` in it."""
 
 import html
+import re
 import textwrap
 from collections.abc import Iterable
 
 from graphmod.text import printable
 
 _KEPT = "\n\u200c\u200d"  # The joiners are invisible, but part of the spelling in several scripts.
+_RUNS_CODE = re.compile(r"\s*(javascript|vbscript|data):", re.IGNORECASE)
 _MOST_LINES = 24
 _LONGEST_ATTRIBUTE = 1000  # Graphviz refuses a string of more than 16 KiB, escapes included.
 
@@ -29,6 +31,10 @@ def lines_of(words: str, width: int) -> list[str]:
 
 def attribute(key: str, words: str) -> str:
     """The text as the value of an attribute."""
+    if key.lower().endswith(("url", "href")):
+        words = "" if _RUNS_CODE.match(words) else words
+    elif not key.endswith(("label", "tooltip")):  # Graphviz copies some, such as a font's name, into an SVG unescaped.
+        words = words.replace('"', "")
     backslash = "\\" * (4 if key.endswith("tooltip") else 2)  # A tooltip is unescaped twice.
     lines = visible(words[:_LONGEST_ATTRIBUTE]).replace("\\", backslash).split("\n")
     return html.escape("\\n".join(lines), quote=False)

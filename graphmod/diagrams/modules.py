@@ -66,6 +66,7 @@ class _Builder:
     def __init__(self, tree: CallTree, run: RunReader | None) -> None:
         self._facts, self._run = tree.facts, run
         self._same = list(range(len(tree.facts)))  # A box hands on the very values that are made inside it.
+        self._used = {index for fact in tree.facts for index in fact.reads}
         self._weights: dict[int, Weight] = {}
         top, module = tree.top, tree.top.target
         self.diagram = diagram = Diagram(module.name if isinstance(module, GraphCore) else None)
@@ -89,7 +90,9 @@ class _Builder:
         return box
 
     def _inner(self, call: Call, site: str | None) -> list[Part]:
-        parts, values = [self._read(inner, site) for inner in call.inner], self.diagram.values
+        pairs = [(inner, self._read(inner, site)) for inner in call.inner]
+        parts = [part for inner, part in pairs if self._is_shown(inner, part)]
+        values = self.diagram.values
         for fact in self._facts[len(values) : call.made.stop]:
             self._same[len(values)] = source = self._same[fact.reads[0]]
             inner, outer = values[source].measurement, fact.measurement
@@ -97,6 +100,13 @@ class _Builder:
                 _describe(values[source], fact)
             values.append(Value())
         return parts
+
+    def _is_shown(self, call: Call, part: Part) -> bool:
+        """An imported graph has nodes that only tell the mode, or check an assumption."""
+        unread = self._used.isdisjoint(ref.index for ref in leaves(call.result, Ref))
+        if unread and str(getattr(call.target, "__module__", "")).startswith("graphmod.importing."):
+            return False
+        return bool(part.parts if isinstance(part, Box) else part.operands or part.results)
 
     def _block(self, call: Call, part: Part, role: str) -> Block:
         facts = self._facts[call.made.start : call.made.stop]

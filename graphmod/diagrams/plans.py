@@ -1,11 +1,11 @@
 """Reading a `Plan` into a `Diagram`. A plan knows names, layers and places, but no shapes and no weights."""
 
-from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, Value
+from graphmod.diagrams.model import Block, Diagram, Port, Value
 from graphmod.planner.plan import NodePlan, Plan
 
 
 def read_plan(plan: Plan) -> Diagram:
-    """Steps are grouped into boxes by their dotted names. What no step reads is taken for an output."""
+    """What no step reads is taken for an output."""
     return _PlanReader(plan).diagram
 
 
@@ -21,7 +21,7 @@ class _PlanReader:
         for node in plan.nodes:
             for name in node.reads:
                 if name not in made and name not in self._values:
-                    self._add(self.diagram.parts, name, Block(name, name, "Input", role="input"))
+                    self._add(name, Block(name, name, "Input", role="input"))
             made.add(node.name)
         for node in plan.nodes:
             self._add_step(node)
@@ -30,13 +30,9 @@ class _PlanReader:
             self.diagram.parts.append(Block(name, name, role="output", operands=(Port("", value),)))
 
     def _add_step(self, node: NodePlan) -> None:
-        path, parts = [*node.name.split("."), *[node.layer] * (node.name in self._containers)], self.diagram.parts
-        for end in range(1, len(path)):
-            if not (parts and isinstance(box := parts[-1], Box) and box.name == path[end - 1]):
-                parts.append(box := Box(".".join(path[:end]), path[end - 1]))
-            parts = box.parts
+        path = f"{node.name}.{node.layer}" if node.name in self._containers else node.name
         operands = tuple(Port("", self._read(name)) for name in node.reads)
-        self._add(parts, node.name, Block(".".join(path), path[-1], node.layer, operands=operands, step=node.name))
+        self._add(node.name, Block(path, path, node.layer, operands=operands, step=node.name))
 
     def _read(self, name: str) -> int:
         """The steps that a container makes itself all have its name, and are read in the order that they were made."""
@@ -44,9 +40,9 @@ class _PlanReader:
         self._unread.pop(value, None)
         return value
 
-    def _add(self, parts: list[Part], name: str, block: Block) -> None:
+    def _add(self, name: str, block: Block) -> None:
         self._values.setdefault(name, []).append(value := len(self.diagram.values))
         self._unread[value] = None
         self.diagram.values.append(Value(sources=tuple(port.value for port in block.operands), weighted=True))
         block.made, block.results = (value,), (Port("", value),)
-        parts.append(block)
+        self.diagram.parts.append(block)

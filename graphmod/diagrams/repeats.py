@@ -7,7 +7,7 @@ within each copy, and from each to the next. Copies that run elsewhere, or where
 import dataclasses
 import itertools
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
@@ -25,11 +25,11 @@ from graphmod.diagrams.model import (
     summed,
     walk,
 )  # fmt: skip
+from graphmod.diagrams.wording import NUMBER, spanning
 
 _FEWEST_HIDDEN = {2: 24}  # Blocks that folding must save, by the number of copies. Two are often a coincidence.
 _USUALLY_HIDDEN = 7
 _MOST_PHASES = 16
-_NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e-?\d+)?)")
 _COUNTER = re.compile(r"_?\d+")
 
 Wire = tuple[int, int] | None  # Where an operand is made: 0 for this copy or 1 for the last, and which of its values.
@@ -45,18 +45,6 @@ def fold_repeats(diagram: Diagram) -> Diagram:
     folder = _Folder(diagram)
     parts = folder.fold([diagram.parts])
     return dataclasses.replace(diagram, parts=folder.rewired(parts)) if folder.alias else diagram
-
-
-def spanning(texts: Sequence[str]) -> str:
-    """One text for several that differ in their numbers: `entry 0…99 of 100`."""
-    columns = [_NUMBER.split(text) for text in texts]
-    if len({tuple(column[::2]) for column in columns}) > 1:
-        return f"{texts[0]} … {texts[-1]}"
-    return "".join(each[0] if len(set(each)) == 1 else _range(each) for each in zip(*columns, strict=True))
-
-
-def _range(numbers: Sequence[str]) -> str:
-    return f"{min(numbers, key=float)}…{max(numbers, key=float)}"
 
 
 class _Folder:
@@ -92,11 +80,12 @@ class _Folder:
         carried = reads[1] & makers_in(copies[0]).keys()
         first_two = set(blocks_in([*copies[0], *copies[1]]))
         private = all(self._readers.get(value, set()) <= first_two for value in makers_in(copies[0]))
-        if private and reads[1] == carried and len(reads[0]) == len(carried) == 1:
-            self._stacks.add(number)
         keys = [[weight.key for weight in distinct_weights(copy)] for copy in copies]
+        tied, beside = all(each == keys[0] for each in keys), reads[1] - carried  # Such as a mask that all layers read.
+        if private and len(reads[0] - beside) == len(carried) == 1 and beside <= reads[0] and not (beside and tied):
+            self._stacks.add(number)
         weights = distinct_weights(part for copy in copies for part in copy)
-        repeat = Repeat(len(copies), bool(carried), weights, all(each == keys[0] for each in keys))
+        repeat = Repeat(len(copies), bool(carried), weights, tied)
         body = self.fold([copy for row in rows for copy in row])
         if len(body) == 1 and body[0].repeat is None:
             return dataclasses.replace(body[0], name=spanning([copy[0].name for copy in copies]), repeat=repeat)
@@ -234,8 +223,8 @@ class _Finder:
                 yield _Run(alike[0], run.period, len(alike))
 
     def _kind(self, part: Any) -> Hashable:
-        layer = part.layer if part.weights else _NUMBER.sub("0", part.layer)
-        words = (_COUNTER.sub("", part.name), layer, _NUMBER.sub("0", part.description or ""), part.attributes)
+        layer = part.layer if part.weights else NUMBER.sub("0", part.layer)
+        words = (_COUNTER.sub("", part.name), layer, NUMBER.sub("0", part.description or ""), part.attributes)
         if isinstance(part, Box):
             return words, part.spread_over, tuple(map(self._kind, part.parts))
         forms = tuple(self._values[value].form for value in part.made)

@@ -15,6 +15,7 @@ class Cluster:
     attributes: Attributes = field(default_factory=dict)
     items: list["Cluster | str"] = field(default_factory=list)
     top: list[str] = field(default_factory=list)
+    is_view: bool = False  # One of several side by side.
 
     def clusters(self) -> Iterator["Cluster"]:
         """Itself and all inside, the outermost first."""

@@ -1,6 +1,5 @@
 """Reading whatever can be drawn or summarised."""
 
-import dataclasses
 from typing import Any
 
 from torch import nn
@@ -12,6 +11,7 @@ from graphmod.diagrams.gradients import trace_gradients
 from graphmod.diagrams.measuring import RunReader
 from graphmod.diagrams.model import Diagram
 from graphmod.diagrams.modules import read_module
+from graphmod.diagrams.nesting import nest
 from graphmod.diagrams.plans import read_plan
 from graphmod.graph.node import Node
 from graphmod.parallel.fingerprints import check_plan
@@ -62,4 +62,5 @@ def read(subject: Subject, depth: int | None, *, gradients: bool, plan: Plan | N
     if gradients:
         trace_gradients(diagram)
     mark_flaws(diagram)
-    return diagram if depth is None else dataclasses.replace(diagram, parts=limit_depth(diagram.parts, depth))
+    diagram.parts = nest(diagram.parts) if depth is None else limit_depth(nest(diagram.parts), depth)
+    return diagram

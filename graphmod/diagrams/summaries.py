@@ -84,7 +84,8 @@ def _marks(part: Part) -> list[str]:
 
 
 def _output(diagram: Diagram, part: Part) -> str:
-    forms = [diagram.values[port.value].form or "?" for port in part.results]
+    results = part.results if part.layer else part.results[-1:]  # Of nodes that only their names group, the last.
+    forms = [diagram.values[port.value].form or "?" for port in results]
     if diagram.weights is None or not forms:
         return ""
     if len(forms) > 1 and len(set(forms)) == 1:

@@ -131,8 +131,8 @@ class View(abc.ABC):
         return "" if reader.layer in _SYMMETRIC else port.place
 
     def _place_in_maker(self, port: Port, word: str) -> str:
-        place = self._places.get(port.value)
-        return f"{word} {place}" if place else ""
+        places = [self._places[value] for value in port.reads if value in self._places]
+        return f"{word} {wording.spanning(places)}" if places else ""
 
     def _form(self, place: str, value: int) -> list[Line]:
         text = ": ".join(filter(None, [place, self.diagram.values[value].form]))

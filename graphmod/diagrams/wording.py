@@ -1,5 +1,6 @@
 """The phrases that the views and the summary share."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from graphmod.diagrams.model import Diagram, Move, Placement, Reading, Weight
@@ -8,10 +9,23 @@ from graphmod.errors import count
 from graphmod.planner.report import format_ranges
 from graphmod.text import format_bytes
 
+NUMBER = re.compile(r"(\d+(?:\.\d+)?(?:e-?\d+)?)")
 MOST_CHIPS = 4  # In a row. More workers than that are named together.
 _MOST_LINES = 8  # On one edge.
 _MOST_IN_LEGEND = 16
 _MIRRORED = {"scatter": "gather", "gather": "scatter"}
+
+
+def spanning(texts: Sequence[str]) -> str:
+    """One text for several that differ in their numbers: `entry 0…99 of 100`."""
+    columns = [NUMBER.split(text) for text in texts]
+    if len({tuple(column[::2]) for column in columns}) > 1:
+        return f"{texts[0]} … {texts[-1]}"
+    return "".join(each[0] if len(set(each)) == 1 else _range(each) for each in zip(*columns, strict=True))
+
+
+def _range(numbers: Sequence[str]) -> str:
+    return f"{min(numbers, key=float)}…{max(numbers, key=float)}"
 
 
 def sizes(shape: Sequence[int]) -> str:

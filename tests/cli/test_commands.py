@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -162,6 +163,12 @@ def test_a_damaged_file_is_refused(command, name):
     assert status == 1 and errors.startswith("graphmod: ") and "Traceback" not in errors
 
 
+def test_the_manuals_commands_run(command):
+    lines = re.findall(r"^graphmod (.*)$", (ROOT / "docs/command.md").read_text(encoding="utf-8"), re.MULTILINE)
+    gm.save(lstm_cell(), "cell.safetensors")
+    assert lines and [command(line)[0] for line in lines] == [0] * len(lines)
+
+
 def test_an_error_in_the_script_keeps_its_traceback(command):
     status, _, errors = command("summary net.py:broken")
     assert status == 1 and "in broken" in errors and errors.endswith("running net.py failed.\n")
@@ -172,5 +179,7 @@ def test_the_console_script_runs_where_only_ascii_can_be_shown(command, monkeypa
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     assert getattr(sys.modules[module], function) is main
-    done = subprocess.run([sys.executable, "-m", "graphmod", "summary", "net.py:graph"], capture_output=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "graphmod", "summary", "net.py:graph"], capture_output=True, check=True
+    )
     assert b"\\u9690" in done.stdout

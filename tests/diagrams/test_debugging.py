@@ -101,6 +101,16 @@ def test_a_graph_inside_a_plain_module_is_found(tmp_path):
     assert list(red(tmp_path / "failure.svg")) == ["sequential.1"]
 
 
+def test_a_wrong_input_and_a_failing_loss_are_drawn_too(tmp_path):
+    model, path = gm.parallelize(residual(1), devices=["cpu"], loss=nn.CrossEntropyLoss()), tmp_path / "failure.svg"
+    with pytest.raises(gm.GraphError), gm.debug(model, path):
+        model(torch.ones(2, 5))
+    assert list(red(path)) == ["x"]
+    with pytest.raises(IndexError), gm.debug(model, path):
+        model.step(torch.ones(2, 4), target=torch.tensor([9, 9]))
+    assert "Target 9" in red(path)["output"]
+
+
 def test_other_errors_pass_untouched(tmp_path):
     x = gm.Input()
     other = gm.Graph(x, x >> nn.Linear(5, 4))

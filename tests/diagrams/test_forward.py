@@ -4,6 +4,7 @@ from torch import nn
 
 import graphmod as gm
 from graphmod import layers
+from graphmod.diagrams import inference
 from graphmod.diagrams.palette import lighter
 from tests.diagrams.scene import Scene, names
 from viz.gallery import lstm_cell, three_inputs
@@ -126,6 +127,23 @@ def test_a_run_shows_measured_shapes_also_inside_containers():
     assert scene.between("found", "output").text == f"int64[{len(run.output)}, 2]"
 
 
+def test_alike_modules_are_tried_once_and_unlike_ones_apart(monkeypatch):
+    class Head(nn.Module):
+        def __init__(self, *widths):
+            super().__init__()
+            self.widths = list(widths)
+
+        def forward(self, x):
+            return x[:, : sum(self.widths)]
+
+    x, tried, infer = gm.Input(8), [], inference.infer
+    graph = gm.Graph(x, [x >> Head(1, width) for width in (2, 2, 3, 2)])
+    monkeypatch.setattr(inference, "infer", lambda *call: tried.append(call) or infer(*call))
+    scene = Scene(graph)
+    forms = [scene.between(name, f"output {k}").text for k, name in enumerate(["head", "head_1", "head_2", "head_3"])]
+    assert forms == [f"float32[batch, {width}]" for width in (3, 3, 4, 3)] and len(tried) == 2
+
+
 def test_plain_modules():
     assert Scene(nn.Sequential(nn.Linear(2, 3), nn.ReLU())).titles == ["input", "0", "1", "output"]
     scene = Scene(nn.Bilinear(2, 3, 4))
@@ -169,11 +187,37 @@ def test_the_layers_of_a_recomputed_node_run_where_it_does():
 def test_a_plan_read_from_json_has_its_boxes_and_edges():
     plan = gm.Plan.from_json(gm.plan(three_inputs(), devices=["cpu", "cpu"]).to_json())
     scene = Scene(plan)
-    assert [box.lines[0] for box in scene.boxes] == ["data-parallel", "trunk", "module", "0"]
+    assert [box.lines[0] for box in scene.boxes] == ["data-parallel", "trunk.module.0"]
     assert scene.below("b") == ["join_table", "join_table_1"]
     assert scene.below("joined") == ["output"]
     closed = Scene(plan, depth=0)
-    assert (len(closed.boxes), closed.below("a"), closed.below("trunk")) == (1, ["trunk"], ["join_table"])
+    assert (closed.below("a"), closed.below("trunk.module.0")) == (["trunk.module.0"], ["join_table"])
+
+
+def test_an_imported_model_has_boxes_for_its_modules():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.dense = nn.LayerNorm(4), nn.Linear(4, 4)
+
+        def forward(self, x):
+            return x + self.dense(self.norm(x))
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.head = nn.ModuleList(Block() for _ in range(6)), nn.Linear(4, 1)
+
+        def forward(self, x):
+            for block in self.blocks:
+                x = block(x)
+            return self.head(x)
+
+    graph = gm.from_module(Model(), (x := torch.randn(3, 4),))
+    scene = Scene(graph.run(x))
+    assert scene.box("blocks.0").lines[:2] == ["0…5", "\N{MULTIPLICATION SIGN} 6 in a row"]
+    assert scene.node("blocks.0.dense").lines[0] == "dense" and scene.box("blocks").holds(scene.box("blocks.0"))
+    assert "168 parameters" in Scene(graph, depth=0).node("blocks").lines
 
 
 def test_a_plan_keeps_apart_the_steps_that_have_one_name():
