@@ -104,7 +104,7 @@ def _prepare(options: Namespace, *, needs_plan: bool) -> tuple[Subject, Plan | N
     module = subject.module if plans and isinstance(subject, ParallelModel) else subject
     example = _example(options, module, real=not plans)
     if example is not None and not isinstance(module, Graph | ParallelModel):
-        module = from_module(module, map_type(torch.Tensor, _real, example))
+        module = from_module(module, _real(example))
     if plans:
         return module, plan(module, example, **_with_hardware(settings))
     if example is None:
@@ -134,16 +134,21 @@ def _example(options: Namespace, module: nn.Module, *, real: bool) -> tuple[Any,
     if not forms:
         return None
     blanks = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in forms)
-    return tuple(map(_real, blanks)) if real else blanks
+    return _real(blanks) if real else blanks
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
-    """Noise, the same every time, or zeros, which are valid indices."""
-    if not tensor.is_meta:
-        return tensor
-    if not tensor.is_floating_point() and not tensor.is_complex():
-        return torch.zeros(tensor.shape, dtype=tensor.dtype)
-    return torch.randn(tensor.shape, dtype=tensor.dtype, generator=torch.Generator().manual_seed(0))
+def _real(example: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Blanks become noise, the same every time, or zeros, which are valid indices."""
+    generator = torch.Generator().manual_seed(0)
+
+    def fill(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_meta:
+            return tensor
+        if not tensor.is_floating_point() and not tensor.is_complex():
+            return torch.zeros(tensor.shape, dtype=tensor.dtype)
+        return torch.randn(tensor.shape, dtype=tensor.dtype, generator=generator)
+
+    return map_type(torch.Tensor, fill, example)
 
 
 def _declared(module: nn.Module, rows: int) -> list[tuple[Sequence[int], torch.dtype]]:
