@@ -21,10 +21,10 @@ from graphmod.runtime.flows.layout import FlowLayout, FlowPlacer, Limits
 from graphmod.runtime.flows.local import LocalVenue
 from graphmod.runtime.flows.routes import ANYWHERE
 from graphmod.runtime.flows.seating import Seating
-from graphmod.runtime.flows.segments import Wiring
 from graphmod.runtime.flows.split import SplitFlow
 from graphmod.runtime.flows.venue import Venue
 from graphmod.runtime.flows.whole import WholeFlow
+from graphmod.runtime.flows.wiring import Wiring
 from graphmod.runtime.guard import Surprise
 from graphmod.runtime.placement import GRAPH_BATCH
 from graphmod.runtime.shards import forms_of

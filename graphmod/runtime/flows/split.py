@@ -17,8 +17,9 @@ from graphmod.runtime.flows.addends import Addend, Plain, add_up
 from graphmod.runtime.flows.circle import Circle
 from graphmod.runtime.flows.layout import FlowLayout
 from graphmod.runtime.flows.post import Port, new_token
-from graphmod.runtime.flows.segments import SplitSegment, Wiring
+from graphmod.runtime.flows.segments import SplitSegment
 from graphmod.runtime.flows.venue import Job, Venue
+from graphmod.runtime.flows.wiring import Wiring
 from graphmod.runtime.guard import Worker
 from graphmod.runtime.shards import Shards
 from graphmod.runtime.threads import on_device

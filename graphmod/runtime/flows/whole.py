@@ -1,102 +1,23 @@
-"""A flow of steps that see the whole batch, each on one worker and on the user's own modules."""
+"""A flow of steps that see the whole batch, each on one worker."""
 
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from graphmod.ir.codegen import Builder, Code
+from graphmod.ir.codegen import Builder
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.planner.schedule import Seat, form_segments, order_actions
-from graphmod.runtime.call import Call, gather, mark_trail
 from graphmod.runtime.flows.compiling import Share, Stretch, stretches
 from graphmod.runtime.flows.context import Context
 from graphmod.runtime.flows.layout import FlowLayout
+from graphmod.runtime.flows.turns import SeatedCall, WholeSegment
 from graphmod.runtime.flows.venue import Venue
-from graphmod.runtime.recompute import recomputed
-from graphmod.runtime.whole import WholeCall, lending, tap
+from graphmod.runtime.whole import tap
 from graphmod.text import printable
-
-
-@dataclass
-class Turn:
-    """One run of a segment. In a span, `replay` gathers how to repeat each step, and later it is all that there is."""
-
-    venue: Venue | None
-    replay: dict[Step, Callable[..., Any]] | None = None
-
-
-class SeatedCall:
-    """A whole step on its worker. A weight that lives elsewhere is copied to it."""
-
-    def __init__(
-        self, step: Step, worker: int, device: torch.device, context: Context, function: Callable[..., Any]
-    ) -> None:
-        self._step, self._worker, self._device = step, worker, device
-        self._stored = [place for place, ref in enumerate(step.operands) if ref in context.stored]
-        self._lent = [place for place, ref in enumerate(step.operands) if ref in context.protection.lent]
-        self._whole = WholeCall(step, function, device, (), [], borrowed=True)
-
-    def __call__(self, turn: Turn, *operands: Any) -> Any:
-        if turn.venue is None:
-            assert turn.replay is not None
-            return turn.replay[self._step](*operands)
-        call = turn.venue.call
-        stored = [operands[place] for place in self._stored]
-        aid, stored = turn.venue.surroundings(self._step, self._worker, stored, not self._whole.shuns_modes())
-        own = dict(zip(self._stored, stored, strict=True))
-
-        def run(*values: Any) -> Any:
-            with aid():
-                return self._whole.run(self._device, *values)
-
-        def again(*values: Any) -> Any:
-            return run(*[self._fetch(None, own.get(place, value)) for place, value in enumerate(values)])
-
-        if turn.replay is not None:
-            turn.replay[self._step] = again
-        function = (
-            recomputed([self._step], run, [self._device]) if self._step.recompute and turn.replay is None else run
-        )
-        fetch = functools.partial(self._fetch, call)
-        given = [value if at in self._lent else fetch(own.get(at, value)) for at, value in enumerate(operands)]
-        result = lending(call, fetch, self._lent, function, given) if self._lent else function(*given)
-        mark_trail(call.trail, self._step, result)
-        return result
-
-    def _fetch(self, call: Call | None, value: Any) -> Any:
-        return gather(call, value, self._device, self._whole.keeps_lengths)
-
-
-@dataclass
-class WholeSegment:
-    worker: int
-    device: torch.device
-    steps: list[Step]
-    span: bool
-    code: Code
-    operands: list[Ref]
-    results: list[Ref]
-    unmoved: Collection[Ref]  # Operands that a step fetches for itself, even in a span.
-    receives: list[tuple[Hashable, int]] = field(default_factory=list)  # A value, or a sign that a segment has run.
-    sends: list[tuple[Hashable, int]] = field(default_factory=list)
-
-    def compute(self, venue: Venue, values: list[Any]) -> Any:
-        if not self.span or not torch.is_grad_enabled():
-            return self.code(Turn(venue), *values)
-        replay: dict[Step, Callable[..., Any]] = {}
-        first, code = [Turn(venue, replay)], self.code  # Backward must not hold the venue, which leads back to it.
-        here = zip(self.operands, values, strict=True)
-        values = [each if ref in self.unmoved else gather(venue.call, each, self.device, True) for ref, each in here]
-
-        def run(*given: Any) -> Any:
-            return code(first.pop() if first else Turn(None, replay), *given)
-
-        return recomputed(self.steps, run, [self.device])(*values)
 
 
 class WholeFlow:
@@ -114,41 +35,36 @@ class WholeFlow:
         for ref, worker in dict.fromkeys((ref, self.makers[step.ref]) for step in steps for ref in step.operands):
             self.readers.get(ref, []).append(worker)
         self.outputs = [ref for ref in self.makers if context.last_read.get(ref, -1) >= layout.stop]
-        seats: dict[Ref, Seat] = {}
-        for step in steps:
-            followed = seats.get(step.operands[0]) if step.kind is Kind.TAP else None
-            seats[step.ref] = followed or Seat((self.makers[step.ref],), context.seats[step.ref].span)
-        hidden = self._hidden_needs()
-        places = {step.ref: place for place, step in enumerate(steps)}
+        self.workers = sorted(set(self.makers.values()))
+        # Whether the workers of one process run it side by side, once that is known. No mode can seed compiled code.
+        self.threads: bool | None = None if context.compile is None else False
+
+        hidden, places = self._hidden_needs(), {step.ref: place for place, step in enumerate(steps)}
         needs = [{places[ref] for ref in step.operands if ref in places} | hidden[at] for at, step in enumerate(steps)]
-        outlines = form_segments(list(seats.values()), needs, eager=True)
+        outlines = form_segments(self._seats(), needs, eager=True)
         homes = {steps[place].ref: index for index, outline in enumerate(outlines) for place in outline.steps}
-        shared = {ref for step in steps for ref in step.operands if homes.get(ref) != homes[step.ref]}
-        made = [
-            self._write([steps[place] for place in each.steps], each.seat, devices, {*shared, *self.outputs})
-            for each in outlines
-        ]
+        exported = {
+            *self.outputs,
+            *(ref for step in steps for ref in step.operands if homes.get(ref) != homes[step.ref]),
+        }
+        made = [self._write([steps[place] for place in each.steps], each.seat, devices, exported) for each in outlines]
         order = [action.segment for action in order_actions(outlines, 1, streamed=False) if not action.backward]
         self.segments = [made[index] for index in order]
         self.branches = any(
             earlier not in outlines[later].needs and made[earlier].worker != made[later].worker
             for earlier, later in itertools.pairwise(order)
         )
-        # Whether the workers of one process run it side by side, once that is known. No mode can seed compiled code.
-        self.threads: bool | None = None if context.compile is None else False
-        self.workers = sorted(set(self.makers.values()))
-        self._last_use: dict[tuple[Ref, int], WholeSegment] = {}
-        linked: set[tuple[Hashable, int]] = set()
+        self._last_use = {(ref, each.worker): each for each in self.segments for ref in [*each.results, *each.operands]}
+        received: set[tuple[Hashable, int]] = set()
         for index in order:
-            segment = made[index]
-            self._last_use |= {(ref, segment.worker): segment for ref in [*segment.results, *segment.operands]}
-            sources: dict[Hashable, int] = {ref: homes[ref] for ref in segment.operands if ref in homes}
-            sources |= {(at := homes[steps[need].ref]): at for place in outlines[index].steps for need in hidden[place]}
-            for key, source in sources.items():
-                if made[source].worker != segment.worker and (key, segment.worker) not in linked:
-                    linked.add((key, segment.worker))
-                    made[source].sends.append((key, segment.worker))
-                    segment.receives.append((key, made[source].worker))
+            awaited = [homes[steps[need].ref] for place in outlines[index].steps for need in hidden[place]]
+            values = [(ref, homes[ref]) for ref in made[index].operands if ref in homes]
+            for key, source in [*values, *zip(awaited, awaited, strict=True)]:
+                sender, receiver = made[source], made[index]
+                if sender.worker != receiver.worker and (key, receiver.worker) not in received:
+                    received.add((key, receiver.worker))
+                    sender.sends.append((key, receiver.worker))
+                    receiver.receives.append((key, sender.worker))
 
     def __str__(self) -> str:
         parts = []
@@ -177,6 +93,14 @@ class WholeFlow:
         for ref in {*segment.operands, *segment.results}:
             if self._last_use[ref, worker] is segment and not (ref in self.outputs and self.makers[ref] == worker):
                 del held[ref]
+
+    def _seats(self) -> list[Seat]:
+        """A tap goes with the step that it follows."""
+        seats: dict[Ref, Seat] = {}
+        for step in self.steps:
+            followed = seats.get(step.operands[0]) if step.kind is Kind.TAP else None
+            seats[step.ref] = followed or Seat((self.makers[step.ref],), self._context.seats[step.ref].span)
+        return list(seats.values())
 
     def _hidden_needs(self) -> list[set[int]]:
         """Steps that share state keep their order, though no edge joins them."""
