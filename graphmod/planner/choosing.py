@@ -9,7 +9,7 @@ from graphmod.planner.branches import busy_workers, seat_branches
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Job, Workers
 from graphmod.planner.search.budget import Budget
-from graphmod.planner.simulator import MARGIN, Outcome, simulate
+from graphmod.planner.simulator import Outcome, simulate
 from graphmod.planner.spans import span_choices
 from graphmod.planner.stages import Stages, cut_by_room, cut_stages, seat_stages
 
@@ -200,7 +200,7 @@ class Search:
         for workers, options in cuts:
             if stages := cut_stages(job, cluster, len(workers), **options):  # type: ignore[arg-type]
                 yield stages, workers
-        if not self.best and len(job.nodes) <= _FREE_NODES and sum(job.lasting_bytes) * MARGIN < sum(sizes):
+        if not self.best and len(job.nodes) <= _FREE_NODES and sum(job.lasting_bytes) < sum(sizes):
             weights_fit = any(self._lasting_load(each) < 1 for each in self.outcomes)
             if not weights_fit and (
                 stages := cut_stages(job, cluster, most, activations=0.25, by_memory=True, contiguous=False, ties=tied)
@@ -215,7 +215,7 @@ class Search:
 
     def _lasting_load(self, outcome: Outcome) -> float:
         pairs = zip(outcome.usage, self.cluster.capacities, strict=True)
-        return max(usage.lasting * MARGIN / capacity if capacity else 0 for usage, capacity in pairs)
+        return max(usage.lasting * outcome.margin / capacity if capacity else 0 for usage, capacity in pairs)
 
     def _make_room(self, outcome: Outcome) -> None:
         """Shard weights; then use more micro-batches, or recompute, or both."""

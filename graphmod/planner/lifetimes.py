@@ -60,6 +60,8 @@ class Lifetimes:
         self._waiting: dict[int, Stretch] = {}
         for index in self._leaving:
             self._follow(index)
+        if stretch.shards == 1 and route.last:  # A call keeps the whole values that it has moved, for other readers.
+            self._waiting |= dict.fromkeys(self._arrived, route.last)
         self.handed = [
             (reader, self._sizes.get(root, 0)) for root, reader in self._waiting.items() if self._passes(root)
         ]
@@ -71,7 +73,7 @@ class Lifetimes:
         """A node may overwrite only what was made beside it."""
         task, home = self._job.tasks[index], self._route.homes[index]
         apart = task.overwrites and task.alias is not None and self._route.homes.get(task.alias) is not home
-        return apart and (home.recomputed or len(home.workers) * home.microbatches > 1)
+        return apart and (home.recomputed or home.shards > 1)
 
     def _saved_by(self, index: int) -> frozenset[int]:
         task = self._job.tasks[index]
@@ -87,7 +89,11 @@ class Lifetimes:
     def _follow(self, value: int) -> None:
         """Find out what becomes of a value that later stretches read."""
         route, root = self._route, self._root(value)
-        if value in self._job.outputs and (self._stretch.workers == (0,) or self._job.tasks[value].is_loss):
+        if (
+            value in self._job.outputs
+            and self._stretch.shards == 1
+            and (self._stretch.workers == (0,) or self._job.tasks[value].is_loss)
+        ):
             self._returned.add(root)
         for reader in self._readers(value):
             task, home = self._job.tasks[reader], route.homes[reader]
@@ -109,9 +115,11 @@ class Lifetimes:
 
     def _joined(self) -> float:
         """The pieces of a value that comes from more shards, until they have been put together."""
-        shards, homes = len(self._stretch.workers) * self._stretch.microbatches, self._route.homes
+        shards, homes = self._stretch.shards, self._route.homes
         far = [value for value in self._arrived if value in homes and homes[value].workers != self._stretch.workers]
-        finer = [value for value in far if len(homes[value].workers) * homes[value].microbatches > shards]
+        if shards > 1 and not self._route.scheduled:  # Between two regions a value is made whole.
+            return max((2 * self._job.tasks[value].whole.output for value in far if homes[value].shards > 1), default=0)
+        finer = [value for value in far if homes[value].shards > shards]
         return max((self._arrived[value] for value in finer), default=0)
 
     def _forward(self, *, saving: bool, staying: set[int]) -> Change:
@@ -135,6 +143,11 @@ class Lifetimes:
         change = self._forward(saving=self._saves, staying={*self._lent, *self._returned, *self._waiting})
         return change._replace(rise=change.rise + self._unfetched)
 
+    @property
+    def _alternates(self) -> bool:
+        """Whether it gets past filling the pipeline, during which the next stage is idle and takes values at once."""
+        return self._stretch.streamed and self._stretch.microbatches > self._stretch.depth + 1
+
     @cached_property
     def _unfetched(self) -> float:
         """A value or a gradient waits with its sender, who may be a micro-batch ahead for each stage in between."""
@@ -143,7 +156,8 @@ class Lifetimes:
             return 0
 
         def lead(others: list[int]) -> int:
-            return max(min(stretch.microbatches, max(1, abs(homes[each].depth - stretch.depth))) for each in others)
+            stages = max(1, *[abs(homes[each].depth - stretch.depth) for each in others])
+            return min(stretch.microbatches, stages) - (stretch.streamed and not self._alternates)
 
         staying = {*self._lent, *self._returned, *self._waiting}
         values = sum(
@@ -156,11 +170,29 @@ class Lifetimes:
         received = [size * lead([at]) for at, size in self._arrived.items() if at in homes and tasks[at].needs_grad]
         return max(values, sum(received) * stretch.streamed)
 
-    def _regrouped(self) -> float:
-        """The gradient of a value that is read in other micro-batches is there for the whole batch at once."""
-        batches, homes = self._stretch.microbatches, self._route.homes
-        values = [at for at in self._leaving if any(homes[each].microbatches != batches for each in self._readers(at))]
-        return sum(self._size(at) * batches for at in values if self._job.tasks[at].needs_grad)
+    @cached_property
+    def _senders(self) -> dict[int, list[Stretch]]:
+        """For each value that leaves, the stretches that send a gradient back."""
+        homes, tasks = self._route.homes, self._job.tasks
+        readers = {at: [each for each in self._readers(at) if tasks[each].needs_grad] for at in self._leaving}
+        return {
+            at: list(dict.fromkeys(homes[each] for each in some))
+            for at, some in readers.items()
+            if tasks[at].needs_grad
+        }
+
+    @cached_property
+    def awaited(self) -> list[tuple[Stretch, float]]:
+        """Gradients that come as soon as a later stretch has made them, and lie here until this one's backward."""
+        pairs = () if self._stretch.streamed else self._senders.items()
+        return [(sender, self._size(at)) for at, senders in pairs for sender in senders]
+
+    @cached_property
+    def _converging(self) -> float:
+        """Gradients from several stretches are added up, and those of finer micro-batches are put together."""
+        batches = self._stretch.microbatches
+        parts = {at: len(each) + any(one.microbatches > batches for one in each) for at, each in self._senders.items()}
+        return max((self._size(at) * number for at, number in parts.items() if number > 1), default=0)
 
     @cached_property
     def _saving(self) -> Change:
@@ -173,15 +205,18 @@ class Lifetimes:
         kept = self.forward.net - sum(size for _, size in self.handed)
         grads = {index: self._size(index) for index in self._leaving if tasks[index].needs_grad}
         saved, left = self._saving, sum(self._sizes.get(at, 0) for at in self._returned)
-        tally = Tally(sum(grads.values()) - kept + left + self._unfetched + self._regrouped())
+        tally = Tally(sum(grads.values()) - kept + left + self._unfetched * self._alternates)
         doubled = 0.0  # A span holds its copies of weights to its end, beside their gradients.
         tally.touch(saved.rise * stretch.recomputed)
         tally.held += saved.net
+        tally.touch(self._converging)
         for index, cost in zip(reversed(stretch.tasks), reversed(stretch.costs), strict=True):
             task = tasks[index]
             lasting, replacing, repeated = self._gradients(index)
             rise = cost.lean_peak if replacing and not (lasting or stretch.recomputed) else cost.backward_peak
-            # A gradient that meets an earlier one of its weight is added into a third tensor.
+            # A gradient that meets an earlier one is added into a third tensor.
+            repeated += (lasting + replacing) * (not first and not stretch.streamed)
+            repeated += max((grads[value] for value in task.reads if value in grads), default=0)
             peak = tally.touch(rise + repeated + doubled) - doubled
             tally.held -= grads.pop(index, 0) + cost.saved
             for root in set(map(self._root, self._saved_by(index))):

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy
 
-from graphmod.planner.lifetimes import Lifetimes, Tally, takes_turns
-from graphmod.planner.route import Route, Stretch
+from graphmod.planner.lifetimes import Change, Lifetimes, Tally, takes_turns
+from graphmod.planner.route import Pass, Route, Stretch
 
 BUCKET_BYTES = 25 << 20
 
@@ -26,23 +26,35 @@ class _Passing(NamedTuple):
     after: dict[int, tuple[float, float]]
 
 
-def _passing(route: Route, turns: set[int]) -> _Passing:
-    lives = {stretch: Lifetimes(route, stretch, turns) for stretch in route.stretches}
-    forward = {stretch: each.forward for stretch, each in lives.items()}
-    backward, handed = {}, defaultdict(list)
+def _gifts(route: Route, lives: dict[Stretch, Lifetimes]) -> dict[Pass, list[tuple[list[int], float]]]:
+    """What a pass changes for other stretches' workers: it frees the values that it has read, or brings gradients."""
+    gifts = defaultdict(list)
     for stretch, each in lives.items():
-        if route.job.training:
-            backward[stretch] = [each.backward(first=first) for first in (True, False)[: stretch.microbatches]]
+        roles = route.roles[stretch.workers]
         for reader, size in each.handed:
             # A value from an earlier flow is dropped only when all its micro-batches have been read.
             batches = range(reader.microbatches) if reader.flow == stretch.flow else [reader.microbatches - 1]
             for batch in batches:
-                handed[reader, batch].append((route.roles[stretch.workers], size * stretch.microbatches / len(batches)))
-    tallies, done = [Tally() for _ in range(1 + max(route.role))], Counter[Stretch]()
-    for is_backward, stretch, batch in route.passes:
-        change, roles = forward[stretch], route.roles[stretch.workers]
-        if is_backward:
-            change = backward[stretch][min(1, done[stretch])]
+                gifts[Pass(False, reader, batch)].append((roles, -size * stretch.microbatches / len(batches)))
+        for sender, size in each.awaited:
+            for batch in range(sender.microbatches):
+                gifts[Pass(True, sender, batch)].append((roles, size * stretch.microbatches / sender.microbatches))
+    return gifts
+
+
+def _passing(route: Route, turns: set[int]) -> _Passing:
+    lives = {stretch: Lifetimes(route, stretch, turns) for stretch in route.stretches}
+    gifts, tallies, done = _gifts(route, lives), [Tally() for _ in range(1 + max(route.role))], Counter[Stretch]()
+    backwards: dict[Stretch, Change] = {}
+    for each in route.passes:
+        stretch, roles = each.stretch, route.roles[each.stretch.workers]
+        change = lives[stretch].forward
+        if each.backward:
+            if done[stretch] < 2:
+                backwards[stretch] = lives[stretch].backward(first=not done[stretch])
+            change, taken = backwards[stretch], sum(size for _, size in lives[stretch].awaited)
+            for role in roles:
+                tallies[role].held -= taken
             done[stretch] += 1
             if done[stretch] == stretch.microbatches:
                 level = max(tallies[role].held for role in roles)
@@ -50,9 +62,10 @@ def _passing(route: Route, turns: set[int]) -> _Passing:
         for role in roles:
             tallies[role].touch(change.rise)
             tallies[role].held += change.net
-        for givers, size in () if is_backward else handed.get((stretch, batch), ()):
-            for role in givers:
-                tallies[role].held -= size
+        for others, size in gifts.get(each, ()):
+            for role in others:
+                tallies[role].held += size
+                tallies[role].touch(0)
     after = {}
     for tally in tallies:
         later = 0.0
@@ -71,9 +84,7 @@ def _summing(route: Route, pool: numpy.ndarray, passing: _Passing, turns: set[in
             owner, (held, later) = pool[route.owners[weight.parcel]], passing.after.get(user, (0, 0))
             sums[owner] += weight.size * (index in turns)
             # Shards' gradients all arrive before they are summed. Those of whole nodes are added as they come.
-            addends = (
-                min(3, len(route.holders[index])) if len(route.seats[user]) * route.homes[user].microbatches > 1 else 1
-            )
+            addends = min(3, len(route.holders[index])) if route.homes[user].shards > 1 else 1
             peaks[owner] = max(peaks[owner], sums[owner] + max(later, held + addends * weight.size))
     return peaks
 
@@ -88,7 +99,7 @@ def _callers(route: Route, pool: numpy.ndarray) -> tuple[numpy.ndarray, numpy.nd
     for index in job.outputs:
         home = route.homes.get(index)
         if home and (ranks or home.workers != (0,) or home.microbatches > 1):
-            twice = job.training or len(home.workers) * home.microbatches > 1
+            twice = job.training or home.shards > 1
             outputs[slice(None) if ranks else pool[0]] += job.tasks[index].whole.output * (1 + twice)
     return inputs, outputs
 

@@ -39,6 +39,10 @@ class Stretch:
     needs: set["Stretch"] = field(default_factory=set)
     arrivals: list[Arrival] = field(default_factory=list)
 
+    @property
+    def shards(self) -> int:
+        return len(self.workers) * self.microbatches
+
 
 class Pass(NamedTuple):
     backward: bool
@@ -114,6 +118,7 @@ class Route:
         self.stretches: list[Stretch] = []
         self.homes: dict[int, Stretch] = {}
         self.passes = self._order()
+        self.last = next((each.stretch for each in reversed(self.passes) if not each.backward), None)
         self._find_arrivals()
         self.holders = [self._holders(index) for index in range(len(job.weights))]
         # Workers that sit on the same seats do the same, so one of them can stand for all.

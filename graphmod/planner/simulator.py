@@ -9,9 +9,6 @@ from graphmod.planner.memory import Usage, memory_use
 from graphmod.planner.route import Route
 from graphmod.planner.timing import Timing, time_step
 
-MARGIN = 1.1
-"""When tensors are freed depends on the timing of threads, so a plan fits only if this many times its peak would."""
-
 
 @dataclass(eq=False)
 class Outcome:
@@ -34,8 +31,13 @@ class Outcome:
         return max(range(len(self.usage)), key=lambda at: self.usage[at].peak / (capacities[at] or 1e30))
 
     @property
+    def margin(self) -> float:
+        """When tensors are freed depends on timing, so a plan fits only if this many times its peak would."""
+        return 1.15 if self.route.scheduled else 1.05
+
+    @property
     def needed(self) -> float:
-        return self.usage[self.fullest].peak * MARGIN
+        return self.usage[self.fullest].peak * self.margin
 
     @property
     def load(self) -> float:

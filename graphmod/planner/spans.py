@@ -6,14 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from graphmod.planner.job import Job, Workers
-from graphmod.planner.simulator import MARGIN, Outcome
+from graphmod.planner.simulator import Outcome
 
 
 def span_choices(outcome: Outcome) -> Iterator[dict[int, int]]:
     """Spans for the seats that are short of memory, from little recomputation to much."""
     route, capacities = outcome.route, outcome.route.cluster.capacities
     job, limits = route.job, zip(outcome.usage, capacities, strict=True)
-    short = {worker for worker, (usage, capacity) in enumerate(limits) if capacity and usage.peak * MARGIN > capacity}
+    short = {
+        worker for worker, (usage, capacity) in enumerate(limits) if capacity and usage.peak * outcome.margin > capacity
+    }
     tight = {seat for seat in route.roles if not short.isdisjoint(seat)}
 
     def place(index: int) -> tuple[Workers, int] | None:

@@ -39,7 +39,7 @@ class _Durations(NamedTuple):
 
 def _durations(route: Route, stretch: Stretch) -> _Durations:
     job, cluster, count = route.job, route.cluster, len(stretch.workers)
-    split = count * stretch.microbatches > 1
+    split = stretch.shards > 1
     own = PASS_SECONDS + NODE_SECONDS * len(stretch.tasks) * split + SEND_SECONDS * len(stretch.arrivals)
     inward = outward = 0.0
     for value, _, size in stretch.arrivals:
