@@ -97,9 +97,13 @@ class Count(Leaf):
         return dict(self.values)[rows]
 
 
+class Ordinary:
+    """The base of graphmod's own tensor classes, which compute as plain tensors do."""
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a meta tensor of the same shape can stand in for it."""
-    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(tensor, Ordinary)
     return ordinary and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 

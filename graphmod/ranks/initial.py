@@ -17,6 +17,7 @@ from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.errors import PlanError
 from graphmod.ranks import fills
+from graphmod.ranks.absent import Absent
 from graphmod.ranks.slots import Slots, find_slots, replaced
 from graphmod.ranks.traffic import Share
 
@@ -96,6 +97,11 @@ def initial_values(
     root: nn.Module, tensors: Sequence[Slots], shares: Mapping[Slots, Share | None], seed: int, device: torch.device
 ) -> dict[Slots, torch.Tensor]:
     """This rank's share of each tensor in `shares`. The module stays as it is."""
+    if copied := [slots for slots in shares if isinstance(slots.tensor, Absent)]:
+        raise PlanError(
+            f"{copied[0].names[0]!r} was spread over ranks, and this graph does not have its values.\n"
+            "  Declare the graph again, and load gather_state_dict(model) into it."
+        )
     with _borrowed_generator():
         initialisers = list(_initialisers(root, tensors, shares))
         recorded = {each: fills.record(each.run, each.reached) for each in initialisers}

@@ -11,6 +11,7 @@ from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.errors import PlanError, describe
 from graphmod.ranks import initial, traffic
+from graphmod.ranks.absent import Absent
 from graphmod.ranks.holdings import Holding
 from graphmod.ranks.slots import Slots, find_slots
 from graphmod.ranks.traffic import Share, share_of
@@ -90,7 +91,10 @@ def _supply(whole: torch.Tensor, place: Place, world: World) -> torch.Tensor | N
 def _hold(slots: Slots, place: Place, data: torch.Tensor | None, world: World) -> Holding:
     tensor, (ranks, dim) = slots.tensor, place
     whole = data is not None and (dim is None or len(ranks) == 1)
-    standin = slots.dressed(torch.empty_like(tensor, device="meta", layout=torch.strided))
+    standin = torch.empty_like(tensor, device="meta", layout=torch.strided)
+    if isinstance(tensor, nn.Parameter):
+        standin = Absent(standin, tensor.requires_grad)
+        standin.title = repr(slots.names[0])
     if former := vars(tensor).pop(_HOLDING, None):
         slots.tensor = former.own
     own = slots.fill(torch.empty(0, dtype=tensor.dtype, device=world.device) if data is None else data)

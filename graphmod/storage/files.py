@@ -10,6 +10,7 @@ from graphmod.devices import Device, device_name, find_device
 from graphmod.errors import GraphError
 from graphmod.graph.graph import Graph
 from graphmod.parallel.model import ParallelModel
+from graphmod.ranks.absent import Absent
 from graphmod.storage import container, torch_private
 from graphmod.storage.limits import Refusal
 from graphmod.storage.names import Custom, Finder
@@ -36,6 +37,11 @@ def save(graph: nn.Module, path: str | os.PathLike[str], *, custom: Custom = ())
         raise GraphError(
             f"save takes a Graph or a parallelized one, and then a path, not {type(graph).__name__}.\n"
             "  To make a graph of a module: x = gm.Input(); gm.Graph(x, x >> module)."
+        )
+    if any(isinstance(parameter, Absent) for parameter in graph.parameters()):
+        raise GraphError(
+            "the graph cannot be saved: its weights are spread over ranks.\n"
+            "  Use save_checkpoint, or load gather_state_dict(model) into a graph that is not parallelized."
         )
     try:
         container.write(os.fsdecode(path), *Writer(custom).write(graph))

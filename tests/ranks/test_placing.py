@@ -99,6 +99,22 @@ def test_a_slice_gets_its_gradient_while_an_earlier_output_lives():
     on_ranks(3, check)
 
 
+def test_a_weight_that_is_elsewhere_cannot_be_used_copied_or_saved(tmp_path):
+    def check():
+        x = gm.Input(4)
+        graph = gm.Graph(x, x >> nn.Linear(4, 6, bias=False))
+        place_weights(graph, {"linear.weight": ((0, 1), 0)}, current_world())
+        for module in (graph, graph.linear):
+            with pytest.raises(gm.GraphError, match=r"does not hold all of 'linear\.weight'"):
+                module(torch.ones(2, 4))
+        with pytest.raises(gm.PlanError, match="this graph does not have its values"):
+            place_weights(copy.deepcopy(graph), {}, current_world())
+        with pytest.raises(gm.GraphError, match="Use save_checkpoint"):
+            gm.save(graph, tmp_path / "graph.safetensors")
+
+    on_ranks(3, check)
+
+
 def test_only_rank_zero_needs_real_weights():
     def check():
         with torch.device("meta" if dist.get_rank() else "cpu"):
