@@ -50,7 +50,7 @@ def largest_batch(way: str, build: Callable[[], nn.Module], loss: nn.Module, dat
             with simdev.capacity(CAPACITY):
                 peaks(way, build, loss, data, rows)
             fits = rows
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, gm.PlanError):
             fails = rows
     return fits
 
