@@ -23,11 +23,12 @@ from graphmod.importing.tracing import Call, is_variable
 from graphmod.ir import standard
 from graphmod.ir.labels import default_name
 from graphmod.ir.lowering import unchanged
-from graphmod.ir.structure import Declared, Entry, Held, Ref, Structure
+from graphmod.ir.structure import Declared, Entry, Held, Method, Ref, Structure
 from graphmod.tables import leaves, map_type
 
 _LAST = 1 << 60
 _PICKS = (tables.entry, operator.getitem, getattr)
+_WEIGHTY = ("attention", "entropy", "loss", "matmul", "einsum", "softmax", "cat")
 
 
 class _Inliner:
@@ -92,8 +93,9 @@ def _choose_nodes(inputs: Sequence[Expression], roots: list[Expression], calls: 
     for each in order:
         if each.draws or any(operand in drawing and operand not in sure for operand in each.operands):
             drawing.add(each)
+    unpacked = Counter(each.args[0] for each in sure if each.target is tables.entry and each.tensor)
     for each in reversed(order):
-        picked = each.target in _PICKS and each.args[0] in calls and each.tensor
+        picked = each.target in _PICKS and each.tensor and (each.args[0] in calls or unpacked[each.args[0]] > 1)
         shared = each.tensor and (len(readers[each]) > 1 or each in drawing or picked)
         if isinstance(each.target, nn.Module) or (shared and each in sure and not _is_stored(each, calls)):
             nodes.add(each)
@@ -148,8 +150,14 @@ def _label(node: Expression, inside: list[Expression]) -> str:
         return "check"
     names = [default_name(each.args[0] if each.target is glue.on_copy else each.target) for each in reversed(inside)]
     names = [name for name in names if name != "choose"] or names
-    heavy = [name for word in ("attention", "entropy", "loss", "matmul", "cat") for name in names if word in name]
+    heavy = [name for word in _WEIGHTY for name in names if word in name]
     return (heavy or names)[0]
+
+
+def _measures(expression: Expression) -> bool:
+    if expression.target is getattr:
+        return expression.args[1] in ("dtype", "device")
+    return isinstance(expression.target, Method) and expression.target.name in ("size", "numel")
 
 
 def _call_of(node: Expression, ends: Collection[Expression], calls: set[Expression]) -> tuple[str, Any, Any, Any]:
@@ -168,7 +176,9 @@ def _call_of(node: Expression, ends: Collection[Expression], calls: set[Expressi
     if len(inside) == 1 and node.target is not choose:
         return name, *_plain_call(node)
     writer = _GlueWriter(operands)
-    return name, glue.Glue(label, writer.block(node, writer.known)), tuple(operands), {}
+    read = set(walk([node], lambda each: [] if is_operand(each) or _measures(each) else each.operands))
+    measured = tuple(place for place, operand in enumerate(operands) if operand not in read)
+    return name, glue.Glue(label, writer.block(node, writer.known), measured), tuple(operands), {}
 
 
 def assemble(

@@ -13,7 +13,9 @@ import torch
 from torch import nn
 
 from graphmod import internals
+from graphmod.analysis.forms import Form
 from graphmod.errors import GraphError, count
+from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.graph import Graph
 from graphmod.importing.assembly import assemble
 from graphmod.importing.imported import Assumptions, ImportedGraph, is_plain_setting
@@ -24,28 +26,57 @@ from graphmod.importing.source import Source, is_hugging_face, on_cpu, without_c
 from graphmod.importing.tracing import Call
 from graphmod.importing.trials import Trials
 from graphmod.ir.labels import kind_of
-from graphmod.tables import map_type
+from graphmod.tables import LITERALS, map_leaves, map_type
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
-def _arguments(example: Any, keywords: Mapping[str, Any] | None) -> Arguments:
-    if isinstance(example, Mapping):
+def _signature(module: nn.Module) -> inspect.Signature:
+    try:
+        return inspect.signature(module.forward)
+    except (TypeError, ValueError):  # A scripted module has none.
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _takes(module: nn.Module, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        _signature(module).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _are_keywords(module: nn.Module, example: Mapping[Any, Any], others: Mapping[str, Any]) -> bool:
+    """A dict is one argument where only that fits, as for a `forward(self, batch)`."""
+    if not all(isinstance(key, str) for key in example):
+        return False
+    return _takes(module, **{**example, **others}) or not _takes(module, example, **others)
+
+
+def _arguments(module: nn.Module, example: Any, keywords: Mapping[str, Any] | None) -> Arguments:
+    """Keywords are put in the order of the model's `forward`, so that a call by position means the same to both."""
+    if isinstance(example, Mapping) and (not example or _are_keywords(module, example, keywords or {})):
         example, keywords = (), {**example, **(keywords or {})}
+    if type(example) is list and not _takes(module, example, **(keywords or {})):
+        example = tuple(example)
     args = () if example is None else example if type(example) is tuple else (example,)
     if not args and not keywords:
         raise GraphError("from_module needs an example: a tuple of the model's arguments, or a dict of its keywords.")
-    return args, dict(keywords or {})
+    places = {name: place for place, name in enumerate(_signature(module).parameters)}
+    return args, dict(sorted((keywords or {}).items(), key=lambda pair: places.get(pair[0], len(places))))
 
 
 def _input_names(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
     """Positional inputs are named after the parameters of `forward`."""
-    try:
-        formals = list(inspect.signature(module.forward).parameters.values())
-    except (TypeError, ValueError):
-        formals = []
+    formals = _signature(module).parameters.values()
     named = [each.name for each in formals if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     return [*[named[place] if place < len(named) else f"input_{place}" for place in range(len(args))], *kwargs]
+
+
+def _form(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor) and not leaf.is_nested:
+        return Form(tuple(leaf.shape), leaf.dtype, leaf.device)
+    return leaf if isinstance(leaf, LITERALS) else UNKNOWN
 
 
 def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -135,6 +166,16 @@ def _settle(source: Source, root: Part, names: list[str], example: Call, argumen
     return graph
 
 
+def _forms(source: Source, graph: ImportedGraph, names: list[str], example: Arguments) -> dict[str, Any]:
+    """Of the inputs, and of the modules' results: those that hang on the data could not be inferred later."""
+    values = map_type(torch.Tensor, lambda each: each.detach().clone(), [*example[0], *example[1].values()])
+    found = dict(zip(names, map_leaves(_form, values), strict=True))
+    with source.preserved(), contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        run = graph.run(*values)
+        found |= {name: map_leaves(_form, run.value(name)) for name in graph.find_nodes(nn.Module)}
+    return found
+
+
 def _tell(source: Source, opaque: dict[str, str]) -> None:
     alike: dict[tuple[str, str], list[str]] = {}
     for path, reason in opaque.items():
@@ -159,9 +200,9 @@ def from_module(
         raise GraphError(f"from_module takes an nn.Module, not {type(module).__name__}.")
     if depth is not None and (type(depth) is not int or depth < 0):
         raise GraphError(f"depth is a number of levels, or None for all of them, not {depth!r}.")
-    args, kwargs = _arguments(example, example_kwargs)
     if isinstance(module, internals.Facade):
         module = module.module
+    args, kwargs = _arguments(module, example, example_kwargs)
     if isinstance(module, Graph):
         return module
     if any(tensor.is_meta for tensor in module.parameters()):
@@ -174,8 +215,12 @@ def from_module(
         call = Call(module, called, called, None)
         with source.preserved(), intercepting(module.modules()), warnings.catch_warnings(action="ignore"):
             root = open_call(source, call, math.inf if depth is None else depth, outermost=True)
-        structure = _settle(source, root, _input_names(module, args, kwargs), call, arguments)._template
+        names = _input_names(module, args, kwargs)
+        settled = _settle(source, root, names, call, arguments)
+        forms = _forms(source, settled, names, arguments)
     parts = list(root.walk())
     if opaque := {source.keys[id(part.module)]: part.reason for part in parts if part.reason}:
         _tell(source, opaque)
-    return ImportedGraph(structure, kind_of(module), module, _assumptions(source, parts), opaque)
+    graph = ImportedGraph(settled._template, kind_of(module), module, _assumptions(source, parts), opaque)
+    graph._example = forms
+    return graph

@@ -61,10 +61,13 @@ class Branch(Leaf):
 
 
 class Glue(Leaf):
-    """Operations of a `forward` that yield one value. It reads sizes, dtypes and devices anew at each call."""
+    """Operations of a `forward` that yield one value. It reads sizes, dtypes and devices anew at each call.
 
-    def __init__(self, name: str, block: Block) -> None:
-        self.__name__, self.block = name, block
+    `measured` has the places of the operands of which it reads nothing else.
+    """
+
+    def __init__(self, name: str, block: Block, measured: tuple[int, ...]) -> None:
+        self.__name__, self.block, self.measured = name, block, measured
 
     def __call__(self, *operands: Any) -> Any:
         return self.block.run(dict(enumerate(operands)))

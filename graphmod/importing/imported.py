@@ -12,6 +12,7 @@ from graphmod.errors import GraphError
 from graphmod.graph.building import flatten
 from graphmod.graph.graph import Graph
 from graphmod.graph.node import Node
+from graphmod.importing.source import is_hooked
 from graphmod.ir.lowering import Lowering
 from graphmod.ir.standard import is_intercepted
 from graphmod.ir.structure import Entry, Held, Structure
@@ -35,7 +36,7 @@ class Assumptions:
         """Once `watch` sees a change, the graph is lowered, and this is checked, again."""
         for path, module in self.opened:
             watch.module(module)
-            if any(internals.hooks_of(module)) or "forward" in vars(module):
+            if is_hooked(module):
                 _outdated(f"{path or 'the model'!r} has been given a hook, which its nodes would not call")
         for path, module, name, value in self.settings:
             if (now := getattr(module, name, _MISSING)) is not value and now != value:
@@ -75,6 +76,7 @@ class ImportedGraph(Graph):
     """For each module that could not be opened, by its path, the reason."""
     _model: nn.Module | None
     _assumptions: Assumptions
+    _example: dict[str, Any]  # For diagrams: what inputs and modules gave, by node, with a `Form` for each tensor.
     _template: Structure  # With a `Held` for each module, so that one which is swapped for another is followed.
 
     def __init__(
@@ -82,6 +84,7 @@ class ImportedGraph(Graph):
     ) -> None:
         Executed.__init__(self)
         vars(self).update(_template=structure, _model=model, _assumptions=assumed, opaque=opaque, name=name)
+        self._example = {}
         if model is not None:
             internals.share_members(self, model)
             self._note_harmless()
@@ -148,6 +151,7 @@ class ImportedGraph(Graph):
         names = {each.key: entry.name for entry in reversed(structure.entries) for each in _held_in([entry])}
         names |= {entry.target.key: entry.name for entry in reversed(structure.entries) if type(entry.target) is Held}
         graph = ImportedGraph(structure, self.name, None, self._assumptions, self.opaque)
+        graph._example = {each.name: self._example[each.name] for each in self._inputs() if each.name in self._example}
         paths = {}
         for key, value in sorted(held.items(), key=lambda pair: id(pair[1]) not in known):
             paths[key] = graph._hold(known.get(id(value), names[key]), value, self)

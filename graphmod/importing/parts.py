@@ -12,11 +12,10 @@ from graphmod import internals
 from graphmod.analysis.declarations import PER_SHARD, ROWWISE
 from graphmod.importing.expressions import CannotOpen, Expression, choose
 from graphmod.importing.paths import Body, Explorer
-from graphmod.importing.source import Source
+from graphmod.importing.source import Source, is_hooked
 from graphmod.importing.symbols import spelled_out
 from graphmod.importing.tracing import Call
 from graphmod.ir.lowering import Openable
-from graphmod.ir.standard import is_intercepted
 from graphmod.tables import LITERALS, leaves
 
 _INPUTS = (torch.Tensor, *LITERALS)
@@ -66,7 +65,7 @@ def _changes_kind(value: Expression) -> bool:
 
 
 def _obstacle(module: nn.Module, call: Call) -> str | None:
-    if is_intercepted(module):
+    if is_hooked(module) or any(internals.GLOBAL_HOOKS):
         return "has a hook, or a `forward` set on the instance"
     if internals.is_compiled(module) or internals.has_compiled_call(module):
         return "is compiled or scripted"

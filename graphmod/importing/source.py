@@ -15,10 +15,22 @@ from graphmod.analysis.snapshot import Snapshot
 from graphmod.analysis.verdict import holder, tensor_places
 from graphmod.importing.glue import Training
 
+_CAPTURING = "transformers.utils.output_capturing"
+
 
 def is_hugging_face(module: nn.Module) -> bool:
     """Whether it is a whole model of `transformers`, as opposed to a part of one."""
     return hasattr(type(module), "base_model_prefix")
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a call does more than the class's `forward`.
+
+    Once asked for hidden states, Hugging Face leaves hooks behind for good. They only serve a caller that asks again,
+    which is either followed with them or stays closed.
+    """
+    hooks = [hook for table in internals.hooks_of(module) for hook in table.values()]
+    return "forward" in vars(module) or any(getattr(hook, "__module__", None) != _CAPTURING for hook in hooks)
 
 
 def without_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import numpy
 import torch
 
 from graphmod.importing.expressions import Expression
@@ -16,6 +17,10 @@ class Follower(Protocol):
     def compute(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def decide(self, symbol: "Symbol") -> bool: ...
     def fix(self, symbol: "Symbol") -> Any: ...
+
+
+def _as_python(function: numpy.ufunc, *operands: Any) -> Any:
+    return function(*operands).item()
 
 
 class Symbol:
@@ -63,6 +68,18 @@ class Symbol:
 
     def __repr__(self) -> str:
         return repr(self._follower.fix(self))
+
+    def __array_ufunc__(self, function: numpy.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        """Such as `numpy.sqrt(x.size(-1))`."""
+        if (
+            method != "__call__"
+            or options
+            or function.nout != 1
+            or any(type(each) is numpy.ndarray for each in operands)
+        ):
+            plain = [self._follower.fix(each) if isinstance(each, Symbol) else each for each in operands]
+            return getattr(function, method)(*plain, **options)
+        return self._follower.compute(_as_python, function, *operands)
 
     def __deepcopy__(self, memo: Any) -> "Symbol":
         return self

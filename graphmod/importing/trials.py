@@ -16,7 +16,7 @@ from graphmod.importing.source import Source, without_cache
 from graphmod.importing.symbols import spelled_out
 from graphmod.tables import LITERALS, leaves, map_type, outline
 
-_MAX_RESIZED = 8
+_MAX_RESIZED = 12
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 
 

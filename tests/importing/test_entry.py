@@ -68,6 +68,25 @@ def test_keywords_tables_and_numbers_are_inputs():
         graph(rows(), **options | {"offset": None})
 
 
+def test_keywords_take_the_positions_that_they_have_in_the_model():
+    class Difference(Net):
+        def forward(self, x, y):
+            return self.head(x - y)
+
+    graph, reference = imported(Difference(), {"y": rows(), "x": rows()})
+    assert_same_seeded_call(graph, reference, rows(), rows())
+    assert_same_seeded_call(*imported(Difference(), [rows(), rows()]), rows(), y=rows())
+
+
+def test_a_dict_is_one_argument_where_its_keys_are_no_keywords():
+    class Batched(Net):
+        def forward(self, batch):
+            return self.head(batch["x"] - batch["y"])
+
+    graph, reference = imported(Batched(), {"x": rows(), "y": rows()})
+    assert_same_seeded_call(graph, reference, {"x": rows(2), "y": rows(2)})
+
+
 def test_none_in_place_of_a_tensor_is_refused():
     class Optional(Net):
         def forward(self, x, mask):

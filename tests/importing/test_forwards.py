@@ -6,6 +6,7 @@ import dataclasses
 import math
 import random
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -179,6 +180,7 @@ OPEN = {
     "a branch on a size": cropped,
     "a branch on the data": lambda m, x: m.a(x * 2 if x.sum() > 0 else x.sin()),
     "a branch on the dtype": lambda m, x: m.a(x).clamp(max=torch.finfo(x.dtype).max if x.dtype == torch.half else 1),
+    "numpy on a size": lambda m, x: m.a(x) / numpy.sqrt(x.size(1)) + numpy.float64(0.5) * x.size(0),
     "item": lambda m, x: m.a(x) / x.abs().max().item(),
     "selection": lambda m, x: m.a(x[x[..., 0] > -9]),
     "packed sequences": packed,
@@ -194,6 +196,7 @@ CLOSED = {
     "needs a size as a plain Python number": stepping,
     "needs a number, dtype or device": lambda m, x: m.a(x) * int(x.abs().max() * 9),
     "fails as a graph": lambda m, x: torch.stack([m.a(row) for row in x]),
+    "expected a table of 1 entries": lambda m, x: torch.cat([part.softmax(1) for part in m.a(x).split(8, 1)], 1),
     "reads a tensor with tolist": lambda m, x: m.a(x) * x[0, 0].tolist()[0],
     "uses a tensor after it was changed in place": through_view,
     "after it was changed in place through a view": through_data,
@@ -269,9 +272,9 @@ def test_what_the_model_refuses_the_graph_refuses():
 
 
 def test_a_size_that_no_trial_could_vary_is_checked_at_each_call():
-    graph, _ = imported(Model(lambda m, x: m.a(x.view(-1, 7, 4)) * float(x.size(1))), torch.randn(1, 7, 4))
+    graph, _ = imported(Model(lambda m, x: m.a(x.view(-1, 601, 4)) * float(x.size(1))), torch.randn(1, 601, 4))
     with pytest.raises(gm.GraphError, match="needs a size as a plain Python number"):
-        graph(torch.randn(1, 14, 4))
+        graph(torch.randn(1, 1202, 4))
 
 
 def test_a_result_that_turns_from_none_to_a_tensor_is_noticed():

@@ -106,10 +106,16 @@ def test_labels_hidden_states_and_tuples_are_returned_as_asked():
     model, _ = gpt2()
     options = {"output_hidden_states": True, "return_dict": False, "use_cache": False}
     example = text(2, 5)
-    with pytest.warns(UserWarning, match=r"'transformer.h.0' \(GPT2Block, and 1 more like it\), because it has a hook"):
-        graph = gm.from_module(model, example | options | {"labels": example["input_ids"]})
+    graph, _ = imported(model, example | options | {"labels": example["input_ids"]})
     given = text(3, 4)
     assert_same_seeded_call(graph, copy.deepcopy(model), **given, **options, labels=given["input_ids"].flip(0))
+
+
+def test_asking_the_model_for_hidden_states_leaves_its_graph_working():
+    model, _ = gpt2()
+    graph, reference = imported(model, text(2, 5))
+    model(**text(2, 5), output_hidden_states=True)
+    assert_same_seeded_call(graph, reference, extra=no_cache(reference), **text(3, 4))
 
 
 def test_a_cache_that_is_asked_for_keeps_the_model_whole():
