@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from graphmod import tables
+from graphmod.analysis.forms import Form
 from graphmod.analysis.shapes import Spec, spec_of_input
 from graphmod.diagrams.inference import Flow, Inference, gives_integers
 from graphmod.diagrams.measuring import RunReader, specs_of
@@ -22,6 +23,7 @@ from graphmod.graph.building import redeclare
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.core import GraphCore
 from graphmod.graph.data_parallel import DataParallelTable
+from graphmod.importing.imported import ImportedGraph
 from graphmod.ir.inputs import bind_inputs
 from graphmod.ir.labels import default_name
 from graphmod.ir.lowering import Lowering
@@ -126,6 +128,17 @@ class CallTree(Lowering):
             return dataclasses.replace(spec, dtype=next(dtypes, spec.dtype))
         return spec or UNKNOWN
 
+    def _from_example(self, name: str) -> Any:
+        """What an imported graph's node gave. A float goes with the weights, which may have been cast since."""
+        example = self._module._example if isinstance(self._module, ImportedGraph) else {}
+
+        def spec(form: Form) -> Spec:
+            weights = [weight.dtype for weight in self._module.parameters() if weight.is_floating_point()]
+            cast = form.dtype.is_floating_point and weights and form.dtype not in weights
+            return Spec(form.shape, weights[0] if cast else form.dtype)
+
+        return map_type(Form, spec, example.get(name, UNKNOWN))
+
     def _new(self, fact: Fact) -> Ref:
         self.facts.append(fact)
         return Ref(len(self.facts) - 1)
@@ -133,6 +146,7 @@ class CallTree(Lowering):
     def _input(self, name: str, entry: Entry | None, held: Any) -> Call:
         declared = entry.target if entry and isinstance(entry.target, Declared) else Declared()
         first, known = len(self.facts), specs_of(held) if self._run else self._declared(declared)
+        known = self._from_example(name) if known is UNKNOWN else known
         result = map_leaves(lambda leaf: self._new(Fact(leaf)), known)
         self._measure(result, held, name if entry else None)
         return Call(name, name, declared, entry=entry, result=result, made=range(first, len(self.facts)))
@@ -152,7 +166,7 @@ class CallTree(Lowering):
         self._stack.pop()
         if not call.inner and len(self.lowered.steps) > steps:
             call.step = call.step or call.path or call.name
-            result = self._results_of(self.lowered.steps[-1], specs_of(held) if measured else UNKNOWN)
+            result = self._results_of(call.path, self.lowered.steps[-1], specs_of(held) if measured else UNKNOWN)
         call.result = map_type(Ref, self._hand_on, result)
         call.made = range(first, len(self.facts))
         if measured:
@@ -163,12 +177,13 @@ class CallTree(Lowering):
         fact = self.facts[ref.index]
         return self._new(Fact(fact.known, (ref.index,), (ref.index,), integer=fact.integer, passed=True))
 
-    def _results_of(self, step: Step, known: Any) -> Any:
+    def _results_of(self, path: str, step: Step, known: Any) -> Any:
         reads = tuple(ref.index for ref in step.operands)
         if isinstance(step.target, nn.Embedding | nn.EmbeddingBag) and reads:
             self._take_as_indices(reads[0])
         operands = [self.facts[index].known for index in reads]
         known = self._inference.result(step, operands) if known is UNKNOWN else known
+        known = self._from_example(path) if known is UNKNOWN and not self._run else known
         found = leaves(known)
         flows = self._inference.flows(step, operands, len(found)) if self._gradients else [Flow((), False)] * len(found)
         facts = [

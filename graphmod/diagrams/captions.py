@@ -9,6 +9,7 @@ from torch import nn
 
 from graphmod import internals, tables
 from graphmod.errors import dtype_name
+from graphmod.importing.glue import Glue
 from graphmod.ir.labels import kind_of, label_of
 from graphmod.ir.standard import is_standard_layer
 from graphmod.ir.structure import Method, Ref
@@ -25,6 +26,8 @@ def caption(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         return _call(f"{kind_of(args[0])}.{target.name}", _arguments(args[1:], kwargs))
     if target is tables.entry:
         return f"entry {args[1]} of {args[2]}"
+    if isinstance(target, Glue):
+        return kind_of(target)
     if not isinstance(target, nn.Module):
         return _call(kind_of(target), _arguments(args, kwargs))
     if (label := label_of(target)) != kind_of(target):

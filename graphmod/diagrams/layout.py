@@ -139,6 +139,7 @@ class _Layout:
             size = complex(max(positions.size.real, heading.real), positions.size.imag + heading.imag)
             shift = complex((size.real - positions.size.real) / 2, heading.imag)
             return _Frame(positions, size, shift, complex(size.real, heading.imag) / 2)
+        self._untangle(pieces, positions)
         gates = {
             (each.edge, each.upper is None): positions.centres[f"gate{each.edge}"].real
             for each in pieces
@@ -160,6 +161,23 @@ class _Layout:
         size, shift = complex(round(right - left), round(positions.size.imag + below + above)), complex(-left, below)
         centre = complex(start + need / 2 - left, size.imag - _ABOVE_HEADING - heading.imag / 2)
         return _Frame(positions, size, shift, centre, {key: x - left for key, x in gates.items()})
+
+    def _untangle(self, pieces: list[_Piece], positions: Positions) -> None:
+        """Edges from one node to one later box swap gates, so that they leave in the order in which they enter it."""
+        bundles: dict[tuple[str, str, tuple[str, ...]], dict[int, float]] = {}
+        for piece in pieces:
+            if isinstance(piece.upper, str) and piece.lower is None and str(piece.edge) in positions.curves:
+                frames = {
+                    box.name: self._frames[box.name] for box in self._routes[piece.edge] if box.name in self._frames
+                }
+                if box := next((name for name, frame in frames.items() if (piece.edge, True) in frame.gates), None):
+                    key = (piece.upper, box, tuple(positions.curves[str(piece.edge)].tips))
+                    bundles.setdefault(key, {})[piece.edge] = frames[box].gates[piece.edge, True]
+        for entries in bundles.values():
+            ways = [(positions.centres[f"gate{edge}"], positions.curves[str(edge)]) for edge in entries]
+            ways.sort(key=lambda way: way[0].real)
+            for edge, way in zip(sorted(entries, key=entries.__getitem__), ways, strict=True):
+                positions.centres[f"gate{edge}"], positions.curves[str(edge)] = way
 
     def _flat(self, cluster: Cluster) -> str:
         """DOT for what lies directly in a box."""

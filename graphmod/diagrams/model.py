@@ -95,6 +95,7 @@ class Port:
     moves: tuple[Move, ...] = ()
     copies: tuple[int, ...] = ()  # Around a repeated block: the value of each read that it stands for.
     carried: bool = False  # It goes from one copy of a repeated block to the next.
+    measured: bool = False  # Only its size, dtype or device is read.
 
     @property
     def reads(self) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, Value, Weig
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.core import GraphCore
 from graphmod.graph.data_parallel import DataParallelTable
+from graphmod.importing.glue import Glue
 from graphmod.ir.structure import Declared, Marks, Ref
 from graphmod.observers import flaw_of
 from graphmod.tables import children, leaves
@@ -115,6 +116,10 @@ class _Builder:
             value = Value(sources=sources, weighted=fact.weighted, passed=sources[0] if fact.passed else None)
             self.diagram.values.append(_describe(value, fact))
         part.operands = self._ports(_operands(call), among={index for fact in facts for index in fact.reads})
+        if isinstance(call.target, Glue):  # The order of its operands means nothing to the user.
+            places = [(place, ref) for place, arg in enumerate(call.args) for ref in leaves(arg, Ref)]
+            read = {self._same[ref.index] for place, ref in places if place not in call.target.measured}
+            part.operands = tuple(Port("", port.value, measured=port.value not in read) for port in part.operands)
         part.results = self._ports(call.result)
         return Block(**vars(part), role=role, made=tuple(call.made), step=call.step)
 

@@ -9,7 +9,7 @@ from graphmod.diagrams.closing import limit_depth
 from graphmod.diagrams.flaws import mark_flaws
 from graphmod.diagrams.gradients import trace_gradients
 from graphmod.diagrams.measuring import RunReader
-from graphmod.diagrams.model import Diagram
+from graphmod.diagrams.model import Diagram, blocks_in
 from graphmod.diagrams.modules import read_module
 from graphmod.diagrams.nesting import nest
 from graphmod.diagrams.plans import read_plan
@@ -59,6 +59,8 @@ def read(subject: Subject, depth: int | None, *, gradients: bool, plan: Plan | N
         if plan:
             placing.apply_plan(diagram, plan)
     placing.hoist_gathers(diagram)
+    for block in blocks_in(diagram.parts):  # Reading a size is worth an edge only where it moves bytes.
+        block.operands = tuple(port for port in block.operands if port.moves or not port.measured)
     if gradients:
         trace_gradients(diagram)
     mark_flaws(diagram)

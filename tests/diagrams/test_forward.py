@@ -220,6 +220,50 @@ def test_an_imported_model_has_boxes_for_its_modules():
     assert "168 parameters" in Scene(graph, depth=0).node("blocks").lines
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.both, self.head = nn.Linear(4, 12), nn.Linear(6, 2)
+
+    def forward(self, x):
+        value, gate = self.both(x).chunk(2, -1)
+        return self.head((value.tanh() * gate).view(x.size(0), -1))
+
+
+def test_an_imported_graph_has_the_shapes_of_its_example_in_its_present_dtype():
+    graph = gm.from_module(Gated(), torch.randn(3, 4))
+    assert Scene(graph).between("x", "both").lines == ["float32[3, 4]"]
+    edited = graph.double().replace("head", nn.Linear(6, 5).double())
+    assert Scene(edited).between("head", "output").lines == ["float64[3, 5]"] and "?" not in gm.summary(edited)
+
+
+def test_an_imported_module_that_branches_on_its_data_has_a_shape_too():
+    class Picky(nn.Module):
+        def forward(self, x):
+            return x[:, : int(x.max())]
+
+    graph = gm.from_module(nn.Sequential(Picky(), nn.Tanh()), torch.full((3, 4), 2.0), depth=1)
+    assert Scene(graph).between("1", "output").lines == ["float32[3, 2]"]
+
+
+def test_an_imported_graph_has_no_edge_to_what_reads_only_a_size_or_another_entry():
+    graph = gm.from_module(Gated(), torch.randn(3, 4))
+    assert Scene(graph).below("x") == ["both"]
+    assert "no gradient" not in gm.draw(graph, view="backward").source
+
+
+def test_edges_from_one_residual_block_to_the_next_do_not_cross():
+    def block():
+        x = gm.Input(4)
+        return gm.Graph(x, x + (x >> nn.Linear(4, 4) >> nn.Tanh()))
+
+    scene = Scene(chain(gm.Input(4), upper=block(), lower=block()))
+    one, other = (scene.between("upper.add", f"lower.{name}").outline for name in ("linear", "add"))
+    heights = scene.box("upper").bounds[3], scene.box("lower").bounds[1]
+    places = [[min(edge, key=lambda point: abs(point[1] - y))[0] for edge in (one, other)] for y in heights]
+    assert len({a < b for a, b in places}) == 1
+
+
 def test_a_plan_keeps_apart_the_steps_that_have_one_name():
     graph = chain(gm.Input((2, 3)), both=layers.Parallel(1, 1, nn.Linear(3, 2), nn.Linear(3, 2)))
     scene = Scene(gm.plan(graph, devices=["cpu"]))
