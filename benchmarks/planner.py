@@ -59,7 +59,7 @@ def main() -> None:
         pairs = [peak_error(make, strategy=strategy) for strategy in STRATEGIES]
         print(f"{make.__name__:16}" + "".join(f"{real / MIB:9.1f} {told / real - 1:+6.0%}" for real, told in pairs))
 
-    print(f"\nCPU seconds to plan {NODES} nodes for 64 devices of 2 GB, on one machine and on eight")
+    print(f"\nCPU seconds to plan {NODES} nodes for 64 devices of 4 GB, on one machine and on eight")
     graphs = {
         "chain": lambda: chain([WIDTH] * (NODES // 2)),
         "tangle": tangle,
@@ -69,7 +69,7 @@ def main() -> None:
         graph, example, seconds = build(), (torch.empty(ROWS, WIDTH, device="meta"),), []
         for machines in (1, 8):
             start = time.process_time()
-            gm.plan(graph, example, hardware=gm.Hardware(devices=64, memory=2e9, machines=machines), loss=nn.MSELoss())
+            gm.plan(graph, example, hardware=gm.Hardware(devices=64, memory=4e9, machines=machines), loss=nn.MSELoss())
             seconds.append(time.process_time() - start)
         print(f"{name:20}" + "".join(f"{each:8.1f}" for each in seconds))
 

@@ -61,6 +61,15 @@ class _Assembly:
         for step in self.steps:
             self.tasks.append(self._node(step, survey.findings[step.ref]))
 
+    def _forms(self, ref: Ref) -> str:
+        forms = leaves(self.survey.forms.get(ref), Form)
+        return ", ".join([*map(repr, forms[:4]), *["..."] * (len(forms) > 4)])
+
+    def _exposed(self, step: Step) -> float:
+        safe = (self.protection.private, self.protection.lent, self.stored)
+        refs = [ref for ref in step.operands if not any(ref in each for each in safe)]
+        return sum(self.tasks[self.places[ref]].whole.output for ref in refs)
+
     def _input(self, ref: Ref) -> Task:
         forms, cut = leaves(self.survey.forms.get(ref), Form), False
         rows = max(1, self.survey.batch.cut.rows) if self.survey.batch else 1
@@ -75,7 +84,16 @@ class _Assembly:
         needs_grad = self.training and any(form.requires_grad for form in forms)
         name, group = self.survey.lowered.names[ref], self.places[ref]
         return Task(
-            name, "Input", curve, rows, given=True, home=home, copied=not cut, needs_grad=needs_grad, group=group
+            name,
+            "Input",
+            curve,
+            rows,
+            forms=self._forms(ref),
+            given=True,
+            home=home,
+            copied=not cut,
+            needs_grad=needs_grad,
+            group=group,
         )
 
     def _node(self, step: Step, finding: Finding) -> Task:
@@ -107,6 +125,7 @@ class _Assembly:
             finding.rows,
             reads,
             weights,
+            self._forms(step.ref),
             known=trace is not None,
             reason=finding.reason,
             copied=finding.copied,
@@ -119,6 +138,7 @@ class _Assembly:
             pinned=bool(step.pin),
             group=self._firsts.setdefault(self._groups[name], index),
             entangled=name in self._entangled,
+            borrowed=0 if step.is_standard() else self._exposed(step),
             recomputed=step.recompute,
             is_loss=step.ref in self.survey.borrowed,
             features=_features(step) if trace else None,

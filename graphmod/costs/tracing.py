@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from graphmod import internals
@@ -17,6 +17,7 @@ from graphmod.analysis.forms import Count, Form, form_of
 from graphmod.analysis.kernels import META, ReadsData, empty
 from graphmod.analysis.sandbox import try_call
 from graphmod.analysis.standins import StandIns
+from graphmod.costs.bounds import batch_sizes, largest_result, packed_rows
 from graphmod.costs.meter import Meter, Operation, describe_call
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
@@ -78,6 +79,13 @@ class _Metered(StandIns):
         super().__exit__(*error)
         self._entered.close()
 
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if calls.name_of(func) == internals.PACK:  # Other stand-ins give up here.
+            return self.call(func, internals.PACK, args, {})
+        if calls.name_of(func) == "getitem" and isinstance(args[1], int) and (rows := packed_rows(args[0])):
+            return rows
+        return super().__torch_function__(func, types, args, kwargs)
+
     def _pack(self, tensor: torch.Tensor) -> torch.Tensor:
         with internals.no_function_modes(), internals.no_dispatch_modes():
             self.packed.add(internals.storage_id(tensor))
@@ -96,6 +104,18 @@ class _Metered(StandIns):
         super().release()
 
     def call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (bounded := largest_result(name, args, kwargs)) is not None:
+            return bounded
+        if (
+            name in calls.RECURRENT
+            and isinstance(args[1], torch.Tensor)
+            and not args[1].is_floating_point()
+            and args[1].dim() == 1
+        ):
+            data, steps, state, *rest = args  # A packed sequence.
+            padded = data.unflatten(0, (len(steps), -1))
+            output, *states = self.call(func, name, (padded, state, *rest, False), kwargs)
+            return output.flatten(0, 1), *states
         if func is functional.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
             TorchFunctionMode.__enter__(self)
             try:
@@ -155,11 +175,14 @@ class _Tracer:
         self.sources: list[torch.Tensor] = []
 
     def arguments(self) -> Any:
-        values = {ref: map_leaves(self._stand_in, value) for ref, value in self.forms.items()}
+        values = {ref: map_leaves(self._stand_in, value, keep=PackedSequence) for ref, value in self.forms.items()}
         self.operands = [_storages(value) for value in values.values()]
         return map_type(Ref, values.__getitem__, (self.step.args, self.step.kwargs))
 
     def _stand_in(self, leaf: Any) -> Any:
+        if isinstance(leaf, PackedSequence):
+            data, (steps,) = self._stand_in(leaf.data), leaf.batch_sizes.shape
+            return leaf._make([data, batch_sizes(steps, len(data) // steps), *map(self._stand_in, leaf[2:])])
         if isinstance(leaf, Count):
             return _count_at(leaf, self.rows or leaf.cut.rows)
         if not isinstance(leaf, Form):
@@ -229,7 +252,7 @@ def trace_step(
     """For `rows` of the batch, or with None, for all of it. Gives None if the step cannot run without data."""
     tracer = _Tracer(step, operands, rows, device, grad)
     standard = step.is_standard() and all(isinstance(leaf, (Leaf, *LITERALS)) for leaf in leaves(operands))
-    if leaves(operands, (torch.Tensor, nn.utils.rnn.PackedSequence)):
+    if leaves(operands, torch.Tensor):
         return None
 
     def digest(result: Any) -> Trace:

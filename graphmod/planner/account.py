@@ -76,20 +76,26 @@ def timeline(outcome: Outcome) -> tuple[Activity, ...]:
     return tuple(sorted(activities, key=lambda each: (each.worker, each.start)))
 
 
+def _moves(route: Route) -> Iterator[Transfer]:
+    """Values that change workers, even where those share a device."""
+    job, sent = route.job, set()
+    for index in job.nodes:
+        targets = route.seats[index]
+        for value in job.tasks[index].reads:
+            task, sources = job.tasks[value], route.seats[value]
+            stays = task.given and not route.is_copied(value, route.homes[index])
+            stays = stays and (route.cluster.ranks or len(targets) == 1)
+            if not stays and sources != targets and task.whole.output and (value, targets) not in sent:
+                sent.add((value, targets))
+                spread = len(targets) > max(1, len(sources))
+                kind = "scatter" if spread else "gather" if len(sources) > len(targets) else "send"
+                size = task.whole.output * (len(targets) if task.copied else 1)
+                yield Transfer(kind, task.name, job.tasks[index].name, sources, targets, round(size))
+
+
 def transfers(route: Route) -> Iterator[Transfer]:
-    job, pool = route.job, route.cluster.pool
-    for stretch in route.stretches:
-        for value, reader, size in stretch.arrivals:
-            sources, targets = route.homes[value].workers if value in route.homes else (), stretch.workers
-            if size and sources != targets:
-                kind = (
-                    "scatter"
-                    if len(targets) > max(1, len(sources))
-                    else "gather"
-                    if len(sources) > len(targets)
-                    else "send"
-                )
-                yield Transfer(kind, job.tasks[value].name, job.tasks[reader].name, sources, targets, round(size))
+    job = route.job
+    yield from _moves(route)
     for index in job.nodes:
         task, seat = job.tasks[index], route.seats[index]
         if sharding := route.candidate.shardings.get(index):
@@ -98,7 +104,7 @@ def transfers(route: Route) -> Iterator[Transfer]:
             yield Transfer("exchange", task.name, task.name, seat, seat, round(size))
         elif own := [weight for weight in task.weights if job.users[weight][0] == index]:
             holders, owner = route.holders[own[0]], route.owners[job.weights[own[0]].parcel]
-            others = holders[1:] if route.cluster.ranks else [each for each in holders if pool(each) != pool(owner)]
+            others = holders[1:] if route.cluster.ranks else [each for each in holders if each != owner]
             trained = sum(job.weights[each].size for each in own if job.weights[each].trained) * len(others)
             if others and not route.cluster.ranks:
                 size = sum(job.weights[each].size for each in own) * len(others)
@@ -106,6 +112,15 @@ def transfers(route: Route) -> Iterator[Transfer]:
             if trained:
                 targets = holders if route.cluster.ranks else (owner,)
                 yield Transfer("reduce", task.name, task.name, holders, targets, trained * (1 + route.cluster.ranks))
+
+
+def notes(route: Route) -> Iterator[str]:
+    job = route.job
+    if unknown := [task.name for task in job.tasks if not task.known]:
+        yield f"Time and memory are a guess for {count(len(unknown), 'node')} from {unknown[0]!r} on: shapes need data."
+    spread = any(stretch.shards > 1 or stretch.workers != (0,) for stretch in route.stretches)
+    if job.training and spread and any(task.is_loss for task in job.tasks):
+        yield "Memory is for step(). A plain call gathers the output and keeps every micro-batch, which takes more."
 
 
 def describe(candidate: Candidate) -> str:

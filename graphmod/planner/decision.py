@@ -51,6 +51,8 @@ def decide(
         reason,
         microbatches=chosen.candidate.microbatches,
         ranks=cluster.ranks,
+        values=tuple((task.name, task.forms, task.needs_grad) for task in job.tasks),
+        outputs=tuple(job.tasks[index].name for index in job.outputs),
     )
     if costs is None:
         return plan
@@ -58,6 +60,7 @@ def decide(
         plan,
         step_time=chosen.time,
         costs=costs,
+        notes=tuple(account.notes(route)),
         forecasts=account.forecasts(chosen),
         timeline=account.timeline(chosen),
         transfers=tuple(account.transfers(route)),

@@ -62,6 +62,7 @@ class Task:
     rows: int = 1  # In its batch.
     reads: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()
+    forms: str = ""  # Its shapes and dtypes, in words.
     given: bool = False  # It is an input.
     home: int | None = None  # The worker whose device an input is on already.
     known: bool = True  # Otherwise its shapes, and so its costs, are a guess.
@@ -76,6 +77,7 @@ class Task:
     pinned: bool = False
     group: int = 0  # Tasks of one group have one seat.
     entangled: bool = False  # Its group shares Python state, so that seat has one worker.
+    borrowed: float = 0.0  # Bytes of operands that the user's code first gets copies of, if it runs whole.
     recomputed: bool = False  # At the user's wish. Its curve allows for that.
     is_loss: bool = False
     features: tuple[int, int] | None = None  # Inputs and outputs of a layer that can be sharded by rows or columns.

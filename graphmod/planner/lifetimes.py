@@ -139,7 +139,7 @@ class Lifetimes:
     def forward(self) -> Change:
         if not self._job.training:
             change = self._forward(saving=False, staying={*self._waiting})
-            return change._replace(net=sum(size for _, size in self.handed))
+            return Change(sum(size for _, size in self.handed), change.rise + self._unfetched)
         change = self._forward(saving=self._saves, staying={*self._lent, *self._returned, *self._waiting})
         return change._replace(rise=change.rise + self._unfetched)
 
@@ -156,8 +156,10 @@ class Lifetimes:
             return 0
 
         def lead(others: list[int]) -> int:
+            if not stretch.streamed:  # Nothing holds the sender back.
+                return stretch.microbatches - 1
             stages = max(1, *[abs(homes[each].depth - stretch.depth) for each in others])
-            return min(stretch.microbatches, stages) - (stretch.streamed and not self._alternates)
+            return min(stretch.microbatches, stages) - (stages == 1 and not self._alternates)
 
         staying = {*self._lent, *self._returned, *self._waiting}
         values = sum(

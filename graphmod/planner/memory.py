@@ -37,8 +37,10 @@ def _gifts(route: Route, lives: dict[Stretch, Lifetimes]) -> dict[Pass, list[tup
             for batch in batches:
                 gifts[Pass(False, reader, batch)].append((roles, -size * stretch.microbatches / len(batches)))
         for sender, size in each.awaited:
-            for batch in range(sender.microbatches):
-                gifts[Pass(True, sender, batch)].append((roles, size * stretch.microbatches / sender.microbatches))
+            # Other workers may be through with all micro-batches before this stretch starts.
+            batches = range(sender.microbatches) if sender.workers == stretch.workers else [sender.microbatches - 1]
+            for batch in batches:
+                gifts[Pass(True, sender, batch)].append((roles, size * stretch.microbatches / len(batches)))
     return gifts
 
 

@@ -106,6 +106,10 @@ class Plan:
     timeline: tuple[Activity, ...] = field(default=(), repr=False)
     transfers: tuple[Transfer, ...] = field(default=(), repr=False)
     alternatives: tuple[Alternative, ...] = field(default=(), repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False)  # What the predictions rest on.
+    # For each input and node: its name, its shapes and dtypes as text, and whether it gets a gradient.
+    values: tuple[tuple[str, str, bool], ...] = field(default=(), repr=False)
+    outputs: tuple[str, ...] = field(default=(), repr=False)  # The names of the values that a call returns.
     fingerprint: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # Each part of the graph, and what it is.
 
     @property

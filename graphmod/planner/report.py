@@ -41,7 +41,7 @@ def _heading(plan: "Plan") -> str:
         lines.append(f"Chosen because {printable(plan.reason)}.")
     if plan.step_time is not None:
         lines.append(f"Predicted step: {format_seconds(plan.step_time)}, from {plan.costs} costs.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *map(printable, plan.notes)])
 
 
 def _place(plan: "Plan", workers: Sequence[int]) -> str:

@@ -81,6 +81,9 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
             spare = 2 * own.output
             own = own._replace(backward_peak=own.backward_peak + spare, lean_peak=own.lean_peak + spare)
             return own._replace(forward_peak=own.forward_peak + own.output)
+        if task.borrowed and count * batches == 1:
+            kept = task.borrowed * any(value in task.saves for value in task.reads)
+            return own._replace(saved=own.saved + kept, forward_peak=own.forward_peak + task.borrowed)
         return own
     before, after = exchanged_bytes(job, index, count, sharding, batches)
     if sharding == "gathered":

@@ -19,7 +19,8 @@ def no_room(search: Search) -> PlanError:
         f"{subject} that fits was found for {count(len(cluster.devices), 'device')}.",
         f"  nearest: {nearest.candidate.strategy!r}, with {describe(nearest.candidate)}",
         f"  {place} would own {format_bytes(usage.owned)} of weights, gradients and optimizer state, needs"
-        f" {format_bytes(nearest.needed)} at its peak, and has {format_bytes(cluster.capacities[worker] or 0)}.",
+        f" {format_bytes(nearest.needed)} at its peak with a margin of {nearest.margin - 1:.0%},"
+        f" and has {format_bytes(cluster.capacities[worker] or 0)}.",
         *_largest(nearest),
         "  What would help:",
         *[f"  - {remedy}" for remedy in _remedies(search, nearest)],

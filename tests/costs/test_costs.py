@@ -53,9 +53,26 @@ def test_fused_attention_keeps_no_table_of_scores():
 
 
 def test_shapes_that_depend_on_data_leave_the_rest_undecided():
-    module = nn.Sequential(nn.Linear(4, 4), Function(lambda x: x[x[:, 0] > 0]), nn.Linear(4, 2))
+    module = nn.Sequential(nn.Linear(4, 4), Function(lambda x: x.unique(dim=0)), nn.Linear(4, 2))
     plan = gm.plan(module, (torch.randn(8, 4),), devices=["cpu", "cpu"], strategy="data")
     assert [node.placement for node in plan.nodes] == ["split", "whole", "undecided"]
+    assert "a guess for 2 nodes from '1' on" in str(plan)
+
+
+def packed(self, x):
+    sequence = nn.utils.rnn.pack_padded_sequence(x, [x.shape[1]] * len(x), batch_first=True, enforce_sorted=False)
+    return nn.utils.rnn.pad_packed_sequence(self.rnn(sequence)[0], batch_first=True)[0]
+
+
+@pytest.mark.parametrize(
+    "selecting", [lambda x: x[x[..., 0] > -9], lambda x: x[(x[:, 0, 0] > -9).nonzero()[:, 0]], packed]
+)
+def test_masks_and_packed_sequences_count_at_their_largest(selecting, sim):
+    middle = Function(packed, rnn=nn.LSTM(8, 8)) if selecting is packed else Function(selecting)
+    module, x = nn.Sequential(nn.Linear(8, 8), middle, nn.Linear(8, 512), nn.Tanh()), torch.randn(64, 16, 8)
+    model = gm.parallelize(module, (x,), devices=sim.DEVICES[:1], loss=lambda output, _: output.square().mean())
+    model.step(x, target=x)
+    assert model.plan.forecasts[0].peak_bytes == pytest.approx(sim.peaks()[0], rel=0.15)
 
 
 def counting(self, x):

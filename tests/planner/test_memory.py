@@ -65,7 +65,7 @@ def test_inference_keeps_no_activations(strategy, sim):
 def test_ever_tighter_plans_fit_until_one_is_refused(make, sim):
     module, inputs, _, loss = make()
     memory, fitted = predicted(gm.plan(module, inputs, devices=sim.DEVICES, strategy="single", loss=loss)), 0
-    with pytest.raises(gm.PlanError, match=r"needs .* at its peak, and has"):
+    with pytest.raises(gm.PlanError, match=r"needs .* at its peak with a margin of \d+%, and has"):
         for _ in range(12):
             with sim.capacity(memory):
                 plan, _ = trained_peaks(sim, make)
