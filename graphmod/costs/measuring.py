@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
+from collections import deque
 from collections.abc import Collection
 from typing import Any
 
@@ -40,10 +41,12 @@ def _scratch(operand: Operand, device: torch.device) -> torch.Tensor:
     return flat.as_strided(operand.shape, operand.strides)
 
 
-def _replay(operation: Operation, device: torch.device) -> float:
+def _replay(operation: Operation, device: torch.device, room: int) -> float:
+    """In a step results pile up, so on the CPU each gets fresh pages. As far as there is `room`, they do here too."""
     args, kwargs = map_type(Operand, lambda operand: _scratch(operand, device), operation.arguments)
     kwargs = kwargs | {"device": device} if internals.takes_device(operation.function) else kwargs
-    return time_work(lambda: operation.function(*args, **kwargs), device)
+    results: deque[Any] = deque(maxlen=max(0, int(room / (1 + operation.footprint)) - 2) * (device == CPU))
+    return time_work(lambda: results.append(operation.function(*args, **kwargs)), device)
 
 
 def _product(side: int, device: torch.device) -> float:
@@ -103,7 +106,7 @@ class Measurements(Estimates):
 
     def prepare(self, operations: Collection[Operation], weights: Collection[torch.Tensor]) -> None:
         probes: Probes = {
-            digest(each.key): functools.partial(_replay, each, self._device)
+            digest(each.key): functools.partial(_replay, each, self._device, self._room)
             for each in operations
             if each.footprint <= self._room and super(Measurements, self).seconds(each) <= _MOST_SECONDS
             if internals.operator_namespace(each.function) == "aten"  # Others may do anything with scratch tensors.

@@ -23,13 +23,15 @@ def _run(work: Callable[[], Any], devices: tuple[torch.device, ...]) -> tuple[fl
 
 
 def time_work(work: Callable[[], Any], device: torch.device) -> float:
-    """The median seconds after one run to warm up. On the CPU, time spent waiting for a core is left out."""
+    """The typical seconds after one run to warm up. On the CPU, time spent waiting for a core is left out."""
     _run(work, (device,))
     times: list[float] = []
     while len(times) < 3 or (len(times) < 9 and sum(times) < _PATIENCE):
         clock, computed = _run(work, (device,))
         times.append(computed if device == CPU and 0 < computed < clock else clock)
-    return max(1e-9, statistics.median(times))
+    # A step adds up slow runs too, so this is a mean, in which no outlier counts for more than twice the median.
+    limit = 2 * statistics.median(times)
+    return max(1e-9, statistics.mean(min(each, limit) for each in times))
 
 
 def time_transfer(work: Callable[[], Any], runs: int, *devices: torch.device) -> float:

@@ -34,7 +34,7 @@ class Store:
         name = getattr(torch.get_device_module(device), "get_device_name", lambda _: device.type)(device)
         precision = torch.get_float32_matmul_precision()
         subject = f"{platform.node()}, {name}, {torch.get_num_threads()} threads, {company}, {precision} precision"
-        self._subject = f"{subject}, PyTorch {torch.__version__}"
+        self._subject = f"{subject}; PyTorch {torch.__version__}"
 
     @property
     def path(self) -> Path:

@@ -86,6 +86,10 @@ class Cluster:
             return 0.0, 0.0
         return hardware.link_latency, 1 / hardware.link_bandwidth
 
+    def bucketing(self, size: float) -> float:
+        """Seconds to put gradients into a bucket. A CPU's buckets are fresh pages, which take longer than the copy."""
+        return (12 if self.hardware.kind == "cpu" else 2) * size / self.hardware.memory_bandwidth
+
     def collective(self, workers: Sequence[int], size: float) -> float:
         """Seconds to gather, or to sum and scatter, a tensor of `size` bytes in all. An all-reduce takes two."""
         latency, pace = self.link((workers[0], workers[-1]))

@@ -32,7 +32,7 @@ def _split_seconds(job: Job, cluster: Cluster, index: int, workers: Workers, sha
         if not cluster.ranks:
             seconds += (weight.size * pace + count * SEND_SECONDS) * (1 + weight.trained) / users
         elif weight.trained and not sharding:
-            seconds += weight.size * (2 * pace * (1 - 1 / count) + 4 / cluster.hardware.memory_bandwidth) / users
+            seconds += (2 * weight.size * pace * (1 - 1 / count) + cluster.bucketing(weight.size)) / users
     return seconds
 
 

@@ -118,7 +118,8 @@ class _Clock:
 
     def _barrier(self) -> float:
         workers = len(self.cluster.devices)
-        return FLOW_SECONDS + (self.cluster.collective((0, workers - 1), 0) if self.cluster.ranks else 0)
+        roll_calls = 2 * (FLOW_SECONDS + self.cluster.collective((0, workers - 1), 0))
+        return FLOW_SECONDS + roll_calls * self.cluster.ranks
 
     def _note(self, stretch: Stretch, kind: str, batch: int, start: float, stop: float) -> None:
         if stop > start:
@@ -147,7 +148,7 @@ class _Clock:
         for holders, size in sizes.items():
             buckets = -(-size // BUCKET_BYTES)
             each = 2 * self.cluster.collective(holders, size / buckets)
-            each += 4 * size / buckets / self.cluster.hardware.memory_bandwidth  # Into the bucket, and out.
+            each += self.cluster.bucketing(size / buckets)
             hidden = self.cluster.overlap * min(self.last_backward[self.route.role[worker]] for worker in holders)
             start = max(ends[worker] for worker in holders)
             stop = start + max(each, buckets * each - hidden)
