@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import time
 import weakref
 
 import pytest
@@ -18,7 +19,7 @@ from graphmod.runtime.flows.split import SplitFlow
 from tests import support
 from tests.ranks.support import on_ranks
 from tests.scheduled import assert_same_call, assert_same_state, assert_same_step, everyones, mlp, place
-from tests.support import Function, assert_close, latest_placements
+from tests.support import Function, assert_close, forward_backward, latest_placements
 
 pytestmark = pytest.mark.usefixtures("float64")
 CHAIN = [(0,), (0,), (1,), (1,), (2,), (2,)]
@@ -438,3 +439,33 @@ def test_each_workers_share_is_compiled(place, kind):
     for _ in range(3):
         assert_same_step(model, twin, torch.randn(8, 4), target=torch.randn(8, 4))
     assert sorted(everyones(graphs)) == ([1, 2] if kind == "whole" else [1, 1, 2, 2])
+
+
+@everywhere()
+@cases(1, 4)
+def test_a_table_splits_along_its_own_dim_in_a_pipeline(place, rows):
+    x = gm.Input((6, 4))
+    table = gm.DataParallelTable(mlp(layers=2), "auto", dim=1)
+    model, twin = place(gm.Graph(x, x >> nn.Linear(4, 4) >> table >> nn.Linear(4, 4)), [(0,), *[ALL] * 4, (2,)], 2)
+    plain = nn.Sequential(*[getattr(each, "module", each) for each in twin.children()])
+    assert_close(forward_backward(model, [batch := torch.randn(rows, 6, 4)], {}), forward_backward(plain, [batch], {}))
+    assert_same_state(model, twin)
+    assert sum(shards == 3 for shards in latest_placements(model).values()) == 4
+
+
+@everywhere()
+def test_without_gradients_no_stage_runs_far_ahead(place):
+    model, twin = place(mlp(), [(0, 1), (0, 1), (2,), (2,), (0,), (1, 2)], 7)
+    forward, moments = SplitFlow._forward, []
+
+    def noting(self, state, number, action):
+        later = forward(self, state, number, action)
+        moments.append((time.time(), action.segment, action.microbatch))
+        time.sleep(0.01 * (action.segment == 1))
+        return later
+
+    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
+        patch.setattr(SplitFlow, "_forward", noting)
+        assert_close(model(x := torch.randn(14, 4)), twin(x))
+    order = [(segment, microbatch) for _, segment, microbatch in sorted(everyones(moments))]
+    assert order.index((0, 6)) > order.index((1, 1))

@@ -111,7 +111,10 @@ class Lowering:
     ) -> Any:
         """Lower `body` under the constraint that its steps are split over `devices`."""
         if not self._constraints:
-            return body()
+            start, result = len(self.lowered.steps), body()
+            for step in self.lowered.steps[start:]:
+                self.lowered.table_dims.setdefault(step.ref, (start, dim))
+            return result
         first = Ref(len(self.lowered.names))
         title = Origin(self._scope.origin.name or default_name(table), self._scope.origin.site).title(table)
         with self._within(table=Table(devices, dim, first, title), pin=None):

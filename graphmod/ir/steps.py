@@ -101,6 +101,8 @@ class Lowered:
     parts: dict[Ref, frozenset[Ref]] = field(default_factory=dict)  # For an input that is a table of other inputs.
     taps: dict[str, Any] = field(default_factory=dict)  # Each node's value, by its dotted name.
     tokens: dict[int, list[str]] = field(default_factory=dict)  # The names that each `Node` goes by.
+    # Where tables were left out: for each step that was in one, a number for that table, and its `dim`.
+    table_dims: dict[Ref, tuple[int, int]] = field(default_factory=dict)
 
     @property
     def constrained(self) -> bool:

@@ -135,3 +135,11 @@ def test_a_compiled_backward_gives_the_same_and_a_wrong_option_is_refused():
         gm.parallelize(mlp(), compile={"speed": 11})
     with pytest.raises(gm.PlanError, match="`compile` is True"):
         gm.parallelize(mlp(), compile="yes")
+
+
+def test_many_stretches_are_all_compiled():
+    graphs = []
+    options = {"backend": lambda graph, inputs: graphs.append(graph) or graph}
+    model, twin = place(["cpu", "cpu"], mlp(layers=6), [(0,), (1,)], compile=options)
+    assert_same_call(model, twin, torch.randn(6, 4))
+    assert len(graphs) == 12

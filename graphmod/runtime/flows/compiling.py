@@ -22,9 +22,21 @@ from graphmod.runtime.region import ShardCall
 from graphmod.runtime.whole import Compiled
 from graphmod.tables import map_type
 
+_numbers = itertools.count(1)
+
 
 def _copied(value: Any) -> Any:
     return map_type(torch.Tensor, torch.clone, value)
+
+
+def _compiled(function: Any, options: dict[str, Any]) -> Callable[..., Any]:
+    """The compiler gives up on a code object after eight variants, so each stretch has one of its own."""
+
+    def call(*operands: Any) -> Any:
+        return function(*operands)
+
+    call.__code__ = call.__code__.replace(co_name=f"stretch_{next(_numbers)}")
+    return torch.compile(call, **options)
 
 
 @dataclass
@@ -79,7 +91,7 @@ class Share(Compiled):
     def __init__(self, stretch: Stretch, plain: Callable[..., Any], options: dict[str, Any]) -> None:
         super().__init__()
         self.parts = nn.ModuleList(dict.fromkeys(module for step in stretch.steps for module in step.modules))
-        self._plain, self._compiled = plain, torch.compile(plain, **options)
+        self._plain, self._compiled = plain, _compiled(plain, options)
 
     def forward(self, *operands: Any) -> Any:
         return (self._plain if internals.function_modes() else self._compiled)(*operands)
@@ -99,7 +111,7 @@ class CompiledShards:
         self._stretch, self._calls = stretch, calls
         copied = {call.verdict.step: [call.verdict.step.operands[place] for place in call.copied] for call in calls}
         self._functions = {
-            worker: torch.compile(stretch.function(names, copied.__getitem__, own.of), **options)
+            worker: _compiled(stretch.function(names, copied.__getitem__, own.of), options)
             for worker, own in calls[0].replicas.items()
         }
         self._draws = any(line.random for call in calls for script in call.verdict.scripts.values() for line in script)

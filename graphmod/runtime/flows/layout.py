@@ -42,6 +42,10 @@ class FlowLayout:
     def microbatches(self) -> int:
         return next(iter(self.cuts.values())).microbatches
 
+    @property
+    def rows(self) -> int:
+        return next(iter(self.cuts.values())).rows
+
     def holds(self) -> bool:
         return all(decision.verdict.holds() for _, decision in self.region if decision)
 
@@ -101,6 +105,7 @@ class FlowPlacer:
     ) -> None:
         self.splitter = Splitter(lowered)
         self._steps, self._seats, self._devices = lowered.steps, seating.seats, devices
+        self._tables, self._stored = lowered.table_dims, {each.ref for each in lowered.stored}
         self._microbatches, self._limits = microbatches, limits
         self._widest = max((len(seat.workers) for seat in self._seats.values()), default=1)
         self._loss = None if any(loss in step.operands for step in lowered.steps) else loss
@@ -155,7 +160,7 @@ class FlowPlacer:
                 return False
             inside = [ref for ref in step.operands if ref in layout.cuts]
             if layout.region and (
-                cut.microbatches != layout.microbatches
+                (cut.rows, cut.microbatches) != (layout.rows, layout.microbatches)
                 or any(needs_other_rows(forms[ref], decision.operands[ref]) for ref in inside)
             ):
                 return False
@@ -182,7 +187,32 @@ class FlowPlacer:
 
     def _decide(self, step: Step, forms: dict[Ref, Any], conditions: Conditions) -> Decision | None:
         """None if the batch is too small to split."""
+        own = self._table_batch(step, forms)
+        decision = own and self._decide_for(own, 1, step, forms, conditions)
+        if decision and not decision.verdict.reason:
+            return decision
+        return self._decide_for(forms[GRAPH_BATCH], self._microbatches, step, forms, conditions) or decision
+
+    def _table_batch(self, step: Step, forms: dict[Ref, Any]) -> Batch | None:
+        """What the step's data-parallel table splits, if that is not the graph's batch."""
         batch: Batch = forms[GRAPH_BATCH]
+        tensors = [(ref, form) for ref in step.operands if ref not in self._stored for form in leaves(forms[ref], Form)]
+        if (table := self._tables.get(step.ref)) is None or not tensors:
+            return None
+        inside = [(ref, form) for ref, form in tensors if form.axis and self._tables.get(ref) == table]
+        ref, form = (inside or tensors)[0]
+        if inside and form.axis and form.cut:
+            dim, rows = form.axis.dim, form.cut.rows
+        elif -len(form.shape) <= table[1] < len(form.shape):
+            dim, rows = table[1] % len(form.shape), form.shape[table[1]]
+        else:
+            return None
+        own = Batch(Cut.of(rows, self._devices), batch.home, dim, ((ref, dim),))
+        return None if rows == batch.cut.rows else own
+
+    def _decide_for(
+        self, batch: Batch, most: int, step: Step, forms: dict[Ref, Any], conditions: Conditions
+    ) -> Decision | None:
         workers, rows = self._seats[step.ref].workers, batch.cut.rows
 
         def decide(microbatches: int) -> Decision | None:
@@ -197,7 +227,7 @@ class FlowPlacer:
         def refusing(decision: Decision, reason: str) -> Decision:
             return dataclasses.replace(decision, verdict=dataclasses.replace(decision.verdict, reason=reason))
 
-        decision = decide(min(self._microbatches, max(1, rows // self._widest)))
+        decision = decide(min(most, max(1, rows // self._widest)))
         if decision is None or decision.verdict.reason:
             return decision
         if decision.verdict.meets and decision.cut.microbatches > 1 and not self._adds_up(decision.verdict):

@@ -136,7 +136,12 @@ class SplitFlow:
             functools.partial(self._lend, state, number, action.microbatch),
             loss=self.layout.loss,
         )
+        paced = not venue.call.conditions.grad
+        if paced:
+            self._wait_for_readers(port, action, place)
         results = segment.run(worker, port, lambda ref: venue.template(state.operands[ref]))
+        if paced:
+            self._release_makers(port, action, place)
         state.pieces.update({(ref, shard): results[ref] for ref in self.outputs if ref in results})
         part = results.get(self.layout.loss.ref) if self.layout.loss else None
         if part is not None:
@@ -145,6 +150,25 @@ class SplitFlow:
             return None
         assert trail is not None
         return functools.partial(_backward, port.token, part, venue.call.factor, trail)
+
+    def _wait_for_readers(self, port: Port, action: Action, place: int) -> None:
+        """With no backward to hold it up, a fast stage would run ahead, and its results would pile up."""
+        segment = self._segments[action.segment]
+        if (earlier := action.microbatch - segment.outline.depth - 1) >= 0:
+            for index, reader in enumerate(self._segments):
+                if action.segment in reader.outline.needs and reader.workers != segment.workers:
+                    key = (self.layout.stop, "read", action.segment, index, earlier, place)
+                    port.take(key, reader.workers[place % len(reader.workers)], lambda: None)
+
+    def _release_makers(self, port: Port, action: Action, place: int) -> None:
+        segment = self._segments[action.segment]
+        for index in segment.outline.needs:
+            maker = self._segments[index]
+            awaited = action.microbatch + maker.outline.depth + 1 < segment.cut.microbatches
+            for other in range(place, len(maker.workers), len(segment.workers)):
+                if awaited and maker.workers != segment.workers:
+                    key = (self.layout.stop, "read", index, action.segment, action.microbatch, other)
+                    port.put(key, maker.workers[other], None)
 
     def _lend(self, state: _Pass, number: int, microbatch: int, originals: list[torch.Tensor]) -> list[torch.Tensor]:
         copies, updated = state.venue.lend(number, originals), state.updated
