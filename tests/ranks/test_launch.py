@@ -195,6 +195,18 @@ def test_a_function_from_a_module_that_ranks_cannot_import_is_sent_whole(tmp_pat
     assert on_ranks(2, module.limit) == [3, 3]
 
 
+def test_a_scripts_functions_can_be_compiled_on_a_rank():
+    scope = {"__name__": "__main__", "torch": torch, "SCALE": 2}
+    exec("def scaled(x): return SCALE * x", scope)
+
+    def compiled(function):
+        traced = torch.compile(lambda x: function(x) + 1, backend="eager", fullgraph=True)
+        first, function.__globals__["SCALE"] = traced(torch.ones(())).item(), 5
+        return first, traced(torch.ones(())).item()
+
+    assert on_ranks(2, compiled, scope["scaled"]) == [(3, 6)] * 2
+
+
 def test_mistakes_are_refused_before_anything_starts():
     with pytest.raises(TypeError, match=r"not launch\(train\(x\)\)"):
         gm.launch(None)

@@ -34,7 +34,17 @@ class _Sender(cloudpickle.Pickler):
         self.definitions: list[Any] = []
         self.files: set[str] = set()
         self.registered: list[types.ModuleType] = []
+        self._scopes: dict[str, dict[str, Any]] = {}
         self._seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+
+    def persistent_id(self, value: Any) -> tuple[str, str | None] | None:
+        """The globals of such functions become those of a module of the same name, where `torch.compile` looks."""
+        if type(value) is dict and "__name__" in value and any(value is each for each in self.globals_ref.values()):
+            name = value["__name__"]
+            sent = name == "__main__" or any(name == module.__name__ for module in self.registered)
+            if sent and self._scopes.setdefault(name, value) is value:
+                return name, value.get("__package__")
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name, which errors and nodes cite.
@@ -55,6 +65,13 @@ class _Sender(cloudpickle.Pickler):
         return reduced
 
 
+class _Receiver(pickle.Unpickler):
+    def persistent_load(self, scope: tuple[str, str | None]) -> dict[str, Any]:
+        module = sys.modules.setdefault(scope[0], types.ModuleType(scope[0]))
+        module.__package__ = scope[1]
+        return vars(module)
+
+
 def pack(value: Any) -> tuple[bytes, list[Any]]:
     """The bytes to send, and the definitions in them, which a reply may name."""
     sender = _Sender(file := io.BytesIO())
@@ -71,7 +88,7 @@ def pack(value: Any) -> tuple[bytes, list[Any]]:
 
 def unpack(data: bytes) -> tuple[Any, list[Any]]:
     """The inverse of `pack`. What the sender's script defined can then be found by name, as `torch.save` needs."""
-    reader = pickle.Unpickler(io.BytesIO(data))
+    reader = _Receiver(io.BytesIO(data))
     value, (definitions, cells) = reader.load(), reader.load()
     linecache.cache.update(cells)
     for each in definitions:
