@@ -6,7 +6,7 @@ those nodes stay, while each entry of a table is still followed from where it is
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,18 +73,24 @@ def _required_arguments(module: nn.Module) -> list[str]:
 class CallTree(Lowering):
     """`inputs` and `root` are the calls, and `facts` has an item for each `Ref` in them.
 
-    Without `gradients`, no time is spent on finding out where those go.
+    `example` has forms by name, for what is neither declared nor can be inferred. Without `gradients`, no time is spent
+    on finding out where those go.
     """
 
-    def __init__(self, module: nn.Module, run: RunReader | None, *, gradients: bool) -> None:
+    def __init__(
+        self, module: nn.Module, run: RunReader | None, example: Mapping[str, Any], *, gradients: bool
+    ) -> None:
         super().__init__(constraints=False)
         self.facts: list[Fact] = []
         self._module, self._run, self._gradients = module, run, gradients
+        self._example = example or (module._example if isinstance(module, ImportedGraph) else {})
         self._inference, self._stack = Inference(), list[Call]()
         if isinstance(module, GraphCore):
             self.inputs = [self._input(e.name, e, run.held(e.name) if run else None) for e in module._inputs()]
         else:
             given = run.inputs() if run else [(name, None) for name in _required_arguments(module)]
+            if len(given) == 1 and "input" in example:  # A plan's name for any argument given by position.
+                self._example = {**example, given[0][0]: example["input"]}
             self.inputs = [self._input(name, None, value) for name, value in given]
         self.top = Call(default_name(module), "", module, tuple(each.result for each in self.inputs))
         self._visit(self.top, kept=True)
@@ -129,15 +135,14 @@ class CallTree(Lowering):
         return spec or UNKNOWN
 
     def _from_example(self, name: str) -> Any:
-        """What an imported graph's node gave. A float goes with the weights, which may have been cast since."""
-        example = self._module._example if isinstance(self._module, ImportedGraph) else {}
+        """A float goes with the weights, which may have been cast since."""
 
         def spec(form: Form) -> Spec:
             weights = [weight.dtype for weight in self._module.parameters() if weight.is_floating_point()]
             cast = form.dtype.is_floating_point and weights and form.dtype not in weights
             return Spec(form.shape, weights[0] if cast else form.dtype)
 
-        return map_type(Form, spec, example.get(name, UNKNOWN))
+        return map_type(Form, spec, self._example.get(name, UNKNOWN))
 
     def _new(self, fact: Fact) -> Ref:
         self.facts.append(fact)
@@ -166,7 +171,7 @@ class CallTree(Lowering):
         self._stack.pop()
         if not call.inner and len(self.lowered.steps) > steps:
             call.step = call.step or call.path or call.name
-            result = self._results_of(call.path, self.lowered.steps[-1], specs_of(held) if measured else UNKNOWN)
+            result = self._results_of(call.step, self.lowered.steps[-1], specs_of(held) if measured else UNKNOWN)
         call.result = map_type(Ref, self._hand_on, result)
         call.made = range(first, len(self.facts))
         if measured:

@@ -28,6 +28,7 @@ class Forward(View):
                 lines += self._form(
                     self._place_in_reader(block, port) or self._place_in_maker(port, "from"), port.value
                 )
+                lines += [Line("for its size only", Tone.DETAIL)] * port.measured
                 measured = filter(None, (self.diagram.values[value].measurement for value in port.reads))
                 lines += filter(None, [wording.norms(each.value for each in measured)])
                 lines += [wording.move_line(move, Tone.MOVE) for move in port.moves]

@@ -14,7 +14,8 @@ def trace_gradients(diagram: Diagram) -> None:
     flow = _Flow(diagram)
     for block in blocks_in(diagram.parts):
         block.operands = tuple(
-            dataclasses.replace(port, blocked=flow.why_blocked(block, port.value)) for port in block.operands
+            dataclasses.replace(port, blocked="size only" if port.measured else flow.why_blocked(block, port.value))
+            for port in block.operands
         )
 
 

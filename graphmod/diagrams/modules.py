@@ -14,17 +14,21 @@ from graphmod.diagrams.captions import caption
 from graphmod.diagrams.inference import is_differentiable
 from graphmod.diagrams.measuring import RunReader, reading
 from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, Value, Weight
+from graphmod.diagrams.plans import example_of
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.core import GraphCore
 from graphmod.graph.data_parallel import DataParallelTable
 from graphmod.importing.glue import Glue
 from graphmod.ir.structure import Declared, Marks, Ref
 from graphmod.observers import flaw_of
+from graphmod.planner.plan import Plan
 from graphmod.tables import children, leaves
 
 
-def read_module(module: nn.Module, *, gradients: bool, run: RunReader | None = None) -> Diagram:
-    return _Builder(CallTree(module, run, gradients=gradients), run).diagram
+def read_module(
+    module: nn.Module, *, gradients: bool, run: RunReader | None = None, plan: Plan | None = None
+) -> Diagram:
+    return _Builder(CallTree(module, run, example_of(plan) if plan else {}, gradients=gradients), run).diagram
 
 
 def _places(table: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """Adding to a diagram where its steps run, and what goes from one worker to another."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -82,8 +83,11 @@ def _attach(diagram: Diagram, transfers: Iterable[Transfer]) -> None:
                 block = next((each for each in blocks if each.weights), blocks[0])
                 block.moves = summed([*block.moves, move])
             continue
-        # A reader that the graph lacks is the loss, or the caller.
-        readers = [*named.get(transfer.reader, ()), *outputs]
+        # A reader that is not drawn is an imported graph's check, which others there stand for, the loss or the caller.
+        seated = (
+            b for b in names if transfer.reader and any(each.workers == transfer.targets for each in b.placements)
+        )
+        readers = itertools.chain(named.get(transfer.reader, ()), outputs if transfer.sources else (), seated, outputs)
         slots = ((b, s) for b in readers for s, port in enumerate(b.operands) if comes_from(port.value, transfer.value))
         if found := next(slots, None):
             _add(*found, move)

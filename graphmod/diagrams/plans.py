@@ -1,12 +1,38 @@
-"""Reading a `Plan` into a `Diagram`. A plan knows names, layers and places, but no shapes and no weights."""
+"""Reading a `Plan` into a `Diagram`. A plan knows names, layers, shapes and places, but no weights."""
 
+import re
+from collections import Counter
+
+import torch
+
+from graphmod.analysis.forms import Form
+from graphmod.devices import CPU
 from graphmod.diagrams.model import Block, Diagram, Port, Value
 from graphmod.planner.plan import NodePlan, Plan
 
+_FORM = re.compile(r"(\w+)\[([\d, ]*)\]")
+
 
 def read_plan(plan: Plan) -> Diagram:
-    """What no step reads is taken for an output."""
     return _PlanReader(plan).diagram
+
+
+def _forms(text: str) -> list[Form]:
+    found = [(getattr(torch, dtype, None), re.findall(r"\d+", sizes)) for dtype, sizes in _FORM.findall(text)]
+    return [Form(tuple(map(int, sizes)), dtype, CPU) for dtype, sizes in found if isinstance(dtype, torch.dtype)]
+
+
+def example_of(plan: Plan) -> dict[str, Form]:
+    """By name, the inputs and steps that give one tensor for the plan's example."""
+    uses = Counter(name for name, _, _ in plan.values)
+    return {name: forms[0] for name, text, _ in plan.values if uses[name] == 1 and len(forms := _forms(text)) == 1}
+
+
+def _inert(text: str) -> str | None:
+    dtypes = {form.dtype for form in _forms(text)}
+    if not dtypes or any(each.is_floating_point or each.is_complex for each in dtypes):
+        return None
+    return "boolean" if dtypes == {torch.bool} else "integer"
 
 
 class _PlanReader:
@@ -14,6 +40,11 @@ class _PlanReader:
         self.diagram = Diagram()
         self._values: dict[str, list[int]] = {}
         self._unread: dict[int, None] = {}
+        self._facts: dict[str, list[tuple[str, bool]]] = {}
+        for name, text, needs_grad in reversed(plan.values):
+            self._facts.setdefault(name, []).append((text, needs_grad))
+        self._training = any(needs_grad for _, _, needs_grad in plan.values)
+        self._trained: set[int] = set()
         paths = [node.name.split(".") for node in plan.nodes]
         self._containers = {".".join(path[:end]) for path in paths for end in range(len(path))}
 
@@ -25,8 +56,9 @@ class _PlanReader:
             made.add(node.name)
         for node in plan.nodes:
             self._add_step(node)
-        for place, value in enumerate(self._unread):
-            name = "output" if len(self._unread) == 1 else f"output {place}"
+        outputs = [self._values[name][-1] for name in plan.outputs if name in self._values] or list(self._unread)
+        for place, value in enumerate(outputs):
+            name = "output" if len(outputs) == 1 else f"output {place}"
             self.diagram.parts.append(Block(name, name, role="output", operands=(Port("", value),)))
 
     def _add_step(self, node: NodePlan) -> None:
@@ -43,6 +75,12 @@ class _PlanReader:
     def _add(self, name: str, block: Block) -> None:
         self._values.setdefault(name, []).append(value := len(self.diagram.values))
         self._unread[value] = None
-        self.diagram.values.append(Value(sources=tuple(port.value for port in block.operands), weighted=True))
+        text, needs_grad = self._facts[name].pop() if self._facts.get(name) else ("", False)
+        sources = tuple(port.value for port in block.operands)
+        self._trained.update([value] * needs_grad)
+        if block.layer == "detach" or (text and not needs_grad and self._trained.intersection(sources)):
+            sources = ()
+        weighted = block.layer != "detach" and (needs_grad or not (text and self._training))
+        self.diagram.values.append(Value(text or None, _inert(text), sources, weighted))
         block.made, block.results = (value,), (Port("", value),)
         self.diagram.parts.append(block)

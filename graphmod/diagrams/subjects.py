@@ -53,9 +53,9 @@ def read(subject: Subject, depth: int | None, *, gradients: bool, plan: Plan | N
     elif isinstance(subject, Plan):
         placing.apply_plan(diagram := read_plan(subject), subject)
     elif isinstance(subject, ParallelModel):
-        placing.apply_plan(diagram := read_module(subject.module, gradients=gradients), subject.plan)
+        placing.apply_plan(diagram := read_module(subject.module, gradients=gradients, plan=subject.plan), subject.plan)
     else:
-        diagram = read_module(subject, gradients=gradients)
+        diagram = read_module(subject, gradients=gradients, plan=plan)
         if plan:
             placing.apply_plan(diagram, plan)
     placing.hoist_gathers(diagram)

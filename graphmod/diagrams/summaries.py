@@ -86,7 +86,7 @@ def _marks(part: Part) -> list[str]:
 def _output(diagram: Diagram, part: Part) -> str:
     results = part.results if part.layer else part.results[-1:]  # Of nodes that only their names group, the last.
     forms = [diagram.values[port.value].form or "?" for port in results]
-    if diagram.weights is None or not forms:
+    if not forms or (diagram.weights is None and set(forms) == {"?"}):
         return ""
     if len(forms) > 1 and len(set(forms)) == 1:
         return f"{len(forms)} x {forms[0]}"

@@ -131,7 +131,7 @@ class View(abc.ABC):
         return "" if reader.layer in _SYMMETRIC else port.place
 
     def _place_in_maker(self, port: Port, word: str) -> str:
-        places = [self._places[value] for value in port.reads if value in self._places]
+        places = [self._places[value] for value in port.reads if self._places.get(value)]
         return f"{word} {wording.spanning(places)}" if places else ""
 
     def _form(self, place: str, value: int) -> list[Line]:

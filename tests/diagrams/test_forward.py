@@ -252,6 +252,17 @@ def test_an_imported_graph_has_no_edge_to_what_reads_only_a_size_or_another_entr
     assert "no gradient" not in gm.draw(graph, view="backward").source
 
 
+def test_an_imported_graph_shows_the_scatter_that_only_a_hidden_check_reads_first():
+    graph = gm.from_module(Gated(), x := torch.randn(4, 4))
+    model = gm.parallelize(graph, (x,), devices=["cpu", "cpu"], strategy="data")
+    assert Scene(model).between("x", "both").lines == ["float32[4, 4]", "scatter 64 B"]
+
+
+def test_an_edge_from_a_closed_box_of_dotted_names_has_no_place():
+    graph = gm.from_module(nn.Sequential(Gated(), nn.Tanh()), torch.randn(3, 4))
+    assert Scene(graph, depth=0).between("0", "1").lines == ["float32[3, 2]"]
+
+
 def test_edges_from_one_residual_block_to_the_next_do_not_cross():
     def block():
         x = gm.Input(4)

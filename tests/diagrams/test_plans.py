@@ -48,11 +48,32 @@ def test_every_transfer_of_a_plan_is_shown_and_mirrored(strategy, alone):
     transfers = [each for each in plan.transfers if alone or each.value != "target"]
     mirrored = {"scatter": "gather", "gather": "scatter"}
     forward = [f"{each.kind} {format_bytes(each.bytes)}" for each in transfers if each.kind != "reduce"]
-    backward = [f"{mirrored.get(e.kind, e.kind)} {format_bytes(e.bytes)}" for e in transfers if e.kind != "broadcast"]
+    returned = [each for each in transfers if each.kind != "broadcast" and each.value != "target"]  # It is an integer.
+    backward = [f"{mirrored.get(each.kind, each.kind)} {format_bytes(each.bytes)}" for each in returned]
     scene = Scene(subject, **options)
     assert forward and moves(scene) == sorted(forward)
     assert moves(Scene(subject, view="backward", **options)) == sorted(backward)
     assert scene.overlaps() == []
+
+
+@pytest.mark.parametrize(("strategy", "kinds"), [("data", {"scatter", "broadcast"}), ("pipeline", {"send"})])
+def test_workers_of_one_device_show_their_transfers(strategy, kinds):
+    model = gm.parallelize(mlp(), (torch.randn(6, 4),), devices=["cpu", "cpu"], strategy=strategy)
+    for subject in (model, model.plan):
+        assert kinds <= {line.split()[0] for line in moves(Scene(subject))}
+
+
+def test_a_plan_shows_its_shapes_and_where_no_gradient_flows():
+    tokens = gm.Input(name="tokens")
+    rows = tokens >> nn.Embedding(9, 4)
+    cut = rows.detach()
+    head = cut >> nn.Linear(4, 2)
+    gm.name_nodes(locals())
+    model = gm.parallelize(gm.Graph(tokens, [rows, head]), (torch.zeros(6, dtype=torch.int64),), devices=["cpu"])
+    for subject in (model, model.plan):
+        scene = Scene(subject, view="backward")
+        assert scene.between("rows", "gradOutput 0").lines == ["float32[6, 4]"]
+        assert "(integer)" in scene.between("tokens", "rows").text and "(detached)" in scene.between("rows", "cut").text
 
 
 def test_a_run_shows_its_regions_devices_and_what_it_moved(workers):
