@@ -78,6 +78,14 @@ def test_keywords_take_the_positions_that_they_have_in_the_model():
     assert_same_seeded_call(*imported(Difference(), [rows(), rows()]), rows(), y=rows())
 
 
+@pytest.mark.parametrize("extra", [{}, {"scale": 2.0}])
+def test_the_dict_that_it_was_imported_with_is_an_example_for_a_plan(extra):
+    graph, reference = imported(Net().eval(), example := {"x": rows()} | extra)
+    model = gm.parallelize(graph, example, devices=["cpu", "cpu"], strategy="data")
+    assert next(node.rows for node in model.plan.nodes if node.name == "head") == (3, 2)
+    assert_same_seeded_call(model, reference, **example)
+
+
 def test_a_dict_is_one_argument_where_its_keys_are_no_keywords():
     class Batched(Net):
         def forward(self, batch):
