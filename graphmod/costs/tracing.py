@@ -21,7 +21,7 @@ from graphmod.costs.bounds import batch_sizes, largest_result, packed_rows
 from graphmod.costs.meter import Meter, Operation, describe_call
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
-from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type
+from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, rebuild
 
 # For each kind of recurrent cell: its operators besides the two products, and the states' worth that it saves.
 _CELLS = {"lstm": (10, 8), "gru": (9, 9), "rnn_tanh": (2, 2), "rnn_relu": (2, 2)}
@@ -182,7 +182,7 @@ class _Tracer:
     def _stand_in(self, leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):
             data, (steps,) = self._stand_in(leaf.data), leaf.batch_sizes.shape
-            return leaf._make([data, batch_sizes(steps, len(data) // steps), *map(self._stand_in, leaf[2:])])
+            return rebuild(leaf, [data, batch_sizes(steps, len(data) // steps), *map(self._stand_in, leaf[2:])])
         if isinstance(leaf, Count):
             return _count_at(leaf, self.rows or leaf.cut.rows)
         if not isinstance(leaf, Form):

@@ -91,6 +91,13 @@ def _moves(route: Route) -> Iterator[Transfer]:
                 kind = "scatter" if spread else "gather" if len(sources) > len(targets) else "send"
                 size = task.whole.output * (len(targets) if task.copied else 1)
                 yield Transfer(kind, task.name, job.tasks[index].name, sources, targets, round(size))
+    callers = tuple(range(len(route.role))) if route.cluster.ranks else (0,)
+    for index in job.outputs:
+        task, seat = job.tasks[index], route.seats[index]
+        if seat and (len(seat) > 1 or seat != callers) and task.whole.output and not task.is_loss and not task.copied:
+            yield Transfer(
+                "gather" if len(seat) > 1 else "send", task.name, "", seat, callers, round(task.whole.output)
+            )
 
 
 def transfers(route: Route) -> Iterator[Transfer]:

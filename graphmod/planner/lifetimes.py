@@ -139,7 +139,8 @@ class Lifetimes:
     def forward(self) -> Change:
         if not self._job.training:
             change = self._forward(saving=False, staying={*self._waiting})
-            return Change(sum(size for _, size in self.handed), change.rise + self._unfetched)
+            pieces = sum(self._size(at) for at in self._leaving if at in self._job.outputs and self._stretch.shards > 1)
+            return Change(pieces + sum(size for _, size in self.handed), change.rise + self._unfetched)
         change = self._forward(saving=self._saves, staying={*self._lent, *self._returned, *self._waiting})
         return change._replace(rise=change.rise + self._unfetched)
 
@@ -156,6 +157,8 @@ class Lifetimes:
             return 0
 
         def lead(others: list[int]) -> int:
+            if not self._job.training:  # It waits for its readers.
+                return min(stretch.microbatches - 1, stretch.depth)
             if not stretch.streamed:  # Nothing holds the sender back.
                 return stretch.microbatches - 1
             stages = max(1, *[abs(homes[each].depth - stretch.depth) for each in others])

@@ -20,10 +20,10 @@ class Usage(NamedTuple):
 
 
 class _Passing(NamedTuple):
-    """What the passes hold: at most, for each role; and for each task, after its last backward and from then on."""
+    """What the passes hold: for each role, at most; and by role and task, after its last backward and from then on."""
 
     peaks: list[float]
-    after: dict[int, tuple[float, float]]
+    after: dict[tuple[int, int], tuple[float, float]]
 
 
 def _gifts(route: Route, lives: dict[Stretch, Lifetimes]) -> dict[Pass, list[tuple[list[int], float]]]:
@@ -58,9 +58,9 @@ def _passing(route: Route, turns: set[int]) -> _Passing:
             for role in roles:
                 tallies[role].held -= taken
             done[stretch] += 1
-            if done[stretch] == stretch.microbatches:
-                level = max(tallies[role].held for role in roles)
-                tallies[roles[0]].marks += [(task, level + peak, level + held) for task, peak, held in change.marks]
+            for role in roles if done[stretch] == stretch.microbatches and not route.cluster.ranks else ():
+                level = tallies[role].held
+                tallies[role].marks += [(task, level + peak, level + held) for task, peak, held in change.marks]
         for role in roles:
             tallies[role].touch(change.rise)
             tallies[role].held += change.net
@@ -69,10 +69,10 @@ def _passing(route: Route, turns: set[int]) -> _Passing:
                 tallies[role].held += size
                 tallies[role].touch(0)
     after = {}
-    for tally in tallies:
+    for role, tally in enumerate(tallies):
         later = 0.0
         for task, peak, held in reversed(tally.marks):
-            after[task], later = (held, later), max(later, peak)
+            after[role, task], later = (held, later), max(later, peak)
     return _Passing([tally.rise for tally in tallies], after)
 
 
@@ -83,7 +83,8 @@ def _summing(route: Route, pool: numpy.ndarray, passing: _Passing, turns: set[in
     for index in sorted(shared, key=lambda index: -job.users[index][0]):
         weight, user = job.weights[index], job.users[index][0]
         if not route.homes[user].streamed:
-            owner, (held, later) = pool[route.owners[weight.parcel]], passing.after.get(user, (0, 0))
+            worker = route.owners[weight.parcel]
+            owner, (held, later) = pool[worker], passing.after.get((route.role[worker], user), (0, 0))
             sums[owner] += weight.size * (index in turns)
             # Shards' gradients all arrive before they are summed. Those of whole nodes are added as they come.
             addends = min(3, len(route.holders[index])) if route.homes[user].shards > 1 else 1

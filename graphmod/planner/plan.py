@@ -60,8 +60,9 @@ class Transfer:
     """Bytes that go from some workers to others in a step, summed over its micro-batches.
 
     In a `"scatter"`, `"gather"` or `"send"`, `value` is the node or input whose value moves forward and `reader` the
-    first node that needs it there; any gradient goes back the same way. An input has no `sources`. In a `"broadcast"`
-    of weights, a `"reduce"` of their gradients or the `"exchange"` of a sharded layer, both are that layer's node.
+    first node that needs it there; any gradient goes back the same way. An input has no `sources`, and an output no
+    `reader`. In a `"broadcast"` of weights, a `"reduce"` of their gradients or the `"exchange"` of a sharded layer,
+    both are that layer's node.
     """
 
     kind: str

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from graphmod.errors import PlanError, count
 from graphmod.planner.account import describe
 from graphmod.planner.choosing import Search
+from graphmod.planner.job import Task
 from graphmod.planner.simulator import Outcome
 from graphmod.text import format_bytes
 
@@ -28,16 +29,20 @@ def no_room(search: Search) -> PlanError:
     return PlanError("\n".join(lines))
 
 
+def _activation(task: Task) -> float:
+    return task.whole.output + task.whole.saved
+
+
 def _largest(nearest: Outcome) -> Iterator[str]:
     job, seats = nearest.route.job, nearest.route.seats
     if here := [index for index in job.nodes if nearest.fullest in seats[index]]:
         heavy = max(here, key=job.lasting_bytes.__getitem__)
-        wide = max(here, key=lambda index: job.tasks[index].whole.output + job.tasks[index].whole.saved)
+        wide = max(job.nodes, key=lambda index: _activation(job.tasks[index]) / nearest.route.homes[index].shards)
         task = job.tasks[wide]
         if job.lasting_bytes[heavy]:
             size = format_bytes(job.lasting_bytes[heavy])
             yield f"  largest weights: node {job.tasks[heavy].name!r} ({job.tasks[heavy].layer}), {size} with state"
-        size = format_bytes(task.whole.output + task.whole.saved)
+        size = format_bytes(_activation(task))
         whole = f"; it needs the whole batch, because it {task.reason}" if task.reason else ""
         yield f"  largest activation: node {task.name!r} ({task.layer}), {size} for {count(task.rows, 'row')}{whole}"
 
