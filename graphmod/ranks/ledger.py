@@ -52,7 +52,11 @@ class Settlement:
         self._wire.unfinished, self._sums.sealed = self._session, True
 
     def __call__(self, grads: gates.Grads) -> gates.Grads:
-        answers = self._session.roll_call("ending backward", (self._sums.flush(), [grad is not None for grad in grads]))
+        if self._sums.accounts and not grads:  # The flow's own roll call has said it all.
+            answers: list[Any] = [(account, []) for account in self._sums.accounts]
+        else:
+            own = (self._sums.flush(), [grad is not None for grad in grads])
+            answers = self._session.roll_call("ending backward", own)
         self._wire.unfinished = None
         self._wire.settle()
         scale, summed = self._sums.scale, list[torch.Tensor | None]()
@@ -106,7 +110,7 @@ class Ledger:
                 self._trained[key] = Trained(number, holding.own, ranks)
         self.sums = Sums(world, list(self._trained.values())[::-1])
         self.root: Any = None  # The call's first token.
-        self._streamed = False
+        self.streamed = False
 
     def account(self) -> dict[tuple[int, ...], list[int]]:
         """The weights whose gradients each group of ranks is to sum."""
@@ -125,16 +129,16 @@ class Ledger:
 
     def stream(self, streamed: bool) -> None:
         """In a streamed flow each micro-batch has a backward of its own, and adds to a leaf."""
-        if streamed or self._streamed:
+        if streamed or self.streamed:
             self._lent.clear()
             self.sums.lent.clear()
-        self._streamed = streamed
+        self.streamed = streamed
 
     def lend(self, originals: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """What this rank holds of each tensor."""
         wanted = {id(each): self._trained[id(each)] for each in originals if id(each) in self._trained}
         new = {key: weight for key, weight in wanted.items() if key not in self._lent}
-        if self._streamed:
+        if self.streamed:
             self._lent.update({key: self._leaf(weight) for key, weight in new.items()})
             self.sums.lent.update(weight.number for weight in wanted.values())
         elif new:

@@ -57,6 +57,7 @@ class Sums:
         self._world, self.weights, self._buckets = world, weights, _buckets(weights)
         self.launched = 0
         self.scale = 1.0
+        self.accounts: list[Any] | None = None  # What `flush` has returned on each rank, if that is known already.
         self.sealed = False  # No weight will be lent again.
         self.lent = collections.Counter[int]()
         self.leaves: dict[int, torch.Tensor] = {}  # Those into which micro-batches add their gradients.
@@ -126,8 +127,19 @@ class Sums:
     def _launch(self) -> None:
         bucket, first = self._buckets[self.launched], self._buckets[self.launched].weights[0]
         self.launched += 1
+        leaf = self.leaves.get(first.number)
+        grad = leaf.grad if leaf is not None and len(bucket.weights) == 1 and first.own.is_contiguous() else None
+        if grad is not None and grad.layout is torch.strided and grad.is_contiguous() and not grad.is_conj():
+            bucket.views, flat = [grad], grad  # Nothing else has a leaf's gradient, so it can be summed in place.
+            self._used |= 1 << first.number
+            self._take(first)
+        else:
+            flat = self._filled(bucket)
+        bucket.work = dist.all_reduce(flat.view(-1), group=self._world.group(first.ranks, "sums"), async_op=True)
+
+    def _filled(self, bucket: _Bucket) -> torch.Tensor:
         sizes = [weight.own.numel() for weight in bucket.weights]
-        flat = torch.empty(sum(sizes), dtype=first.own.dtype, device=self._world.device)
+        flat = torch.empty(sum(sizes), dtype=bucket.weights[0].own.dtype, device=self._world.device)
         for weight, part in zip(bucket.weights, flat.split(sizes), strict=True):
             like = torch.empty_like(weight.own, device="meta")  # Autograd keeps a gradient that is laid out like this.
             bucket.views.append(view := part.as_strided(like.shape, like.stride()))
@@ -138,4 +150,4 @@ class Sums:
             else:
                 view.zero_()
                 self._sparse |= {} if grad is None else {weight.number: grad.to(CPU)}
-        bucket.work = dist.all_reduce(flat, group=self._world.group(first.ranks, "sums"), async_op=True)
+        return flat

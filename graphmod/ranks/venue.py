@@ -68,20 +68,21 @@ class RankVenue(Venue):
         return self.ledger.lend(originals)
 
     def perform(self, job: Job) -> dict[Any, Any]:
-        token = self.port.token
+        token, sums = self.port.token, self.ledger.sums
         try:
             with self.post.together():
                 job.prepare()
                 if self.rank in job.workers:
                     job.work(self.rank)
-                report = job.report()
-            answers = self.post.roll_call("ending a flow", (report, self.seed.uses > 0))
+                report, account = job.report(), sums.flush() if self.ledger.streamed else None
+            answers = self.post.roll_call("ending a flow", (report, self.seed.uses > 0, account))
         except BaseException:
             self.port.token = token
             self.ledger.stream(False)
             raise
-        self.drew |= any(drew for _, drew in answers)
-        return {key: value for report, _ in answers for key, value in report.items()}
+        self.drew |= any(drew for _, drew, _ in answers)
+        sums.accounts = [account for _, _, account in answers] if self.ledger.streamed else None
+        return {key: value for report, _, _ in answers for key, value in report.items()}
 
     def commit(self, updates: Sequence[tuple[torch.Tensor, int, torch.Tensor | None]]) -> None:
         """Even ranks that made the update take the first one's, which differs under `per_shard_statistics`."""

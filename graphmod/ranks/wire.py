@@ -20,6 +20,8 @@ from graphmod.runtime.flows.post import Parcel
 
 _ROOM = 512  # Bytes in a header. One that needs more is followed by the rest.
 _LENGTH = 8
+_FEW = 8  # Up to this many ranks tell each other directly, which is quicker than a collective and its thread.
+_ROLL_CALL = 1  # Its tag.
 
 
 class _Dense(NamedTuple):
@@ -110,8 +112,15 @@ class Wire:
         """Every rank's value. A small one takes a single round."""
         if self.rehearsal:
             return [value] * self.size
-        frames = _room(self.size, _ROOM)
-        dist.all_gather(list(frames), _framed(data := dumps(value)), self._host)
+        frames, own = _room(self.size, _ROOM), _framed(data := dumps(value))
+        if self.size > _FEW:
+            dist.all_gather(list(frames), own, self._host)
+        else:
+            frames[self.rank], others = own, [rank for rank in range(self.size) if rank != self.rank]
+            works = [dist.irecv(frames[rank], rank, self._host, _ROLL_CALL) for rank in others]
+            for work in [*[dist.isend(own, rank, self._host, _ROLL_CALL) for rank in others], *works]:
+                assert work
+                work.wait()
         found = [_unframed(frame.tobytes()) for frame in frames.numpy()]
         if any(missing for _, missing in found):
             dist.all_gather_object(whole := [data] * self.size, data, self._host)

@@ -152,7 +152,9 @@ class FlowProgram(Runnable):
         if layout.region:
             wiring = Wiring(layout, self.context, lambda ref: home(source(ref)))
             given = {*self.lowered.inputs, *self.context.stored}
-            body = SplitFlow(layout, wiring, given, layout.stop == len(self.lowered.steps))
+            # Ranks gain even with one micro-batch: they need not wait for each other between the two passes.
+            streams = layout.stop == len(self.lowered.steps) and (layout.microbatches > 1 or self._limits().apart)
+            body = SplitFlow(layout, wiring, given, streams)
             return Flow(layout, body, _digest(layout, body.may_stream))
         inputs = {ref: layout.forms.get(ref) for ref in self.lowered.inputs}
         changeable = {ref for ref, forms in inputs.items() if not isinstance(forms, (Form, *LITERALS))}

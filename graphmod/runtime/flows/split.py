@@ -41,18 +41,20 @@ class _Pass:
 
 
 class SplitFlow:
-    """`given` are the values whose gradients leave the call: its inputs and stored tensors."""
+    """`given` are the values whose gradients leave the call: its inputs and stored tensors.
 
-    def __init__(self, layout: FlowLayout, wiring: Wiring, given: set[Ref], last: bool) -> None:
+    A flow `may_stream`, and run backward itself, only if the caller finds it `worthwhile`.
+    """
+
+    def __init__(self, layout: FlowLayout, wiring: Wiring, given: set[Ref], worthwhile: bool) -> None:
         self.layout, self._wiring, self._segments = layout, wiring, wiring.segments
         self.inputs, self.outputs = wiring.inputs, wiring.outputs
         self._workers = sorted({worker for segment in self._segments for worker in segment.workers})
         self._states = [(segment, call.state) for segment in self._segments for call in segment.calls]
         earlier = leaves([layout.forms[ref] for ref in self.inputs if ref not in given], Form)
         self.may_stream = (
-            last
+            worthwhile
             and layout.loss is not None
-            and layout.microbatches > 1
             and layout.forms[layout.loss.ref].requires_grad
             and not any(form.requires_grad for form in earlier)
             and not any(decision.verdict.strays for _, decision in layout.region if decision)
