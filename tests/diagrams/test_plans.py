@@ -56,7 +56,7 @@ def test_every_transfer_of_a_plan_is_shown_and_mirrored(strategy, alone):
     assert scene.overlaps() == []
 
 
-@pytest.mark.parametrize(("strategy", "kinds"), [("data", {"scatter", "broadcast"}), ("pipeline", {"send"})])
+@pytest.mark.parametrize(("strategy", "kinds"), [("data", {"scatter", "broadcast", "gather"}), ("pipeline", {"send"})])
 def test_workers_of_one_device_show_their_transfers(strategy, kinds):
     model = gm.parallelize(mlp(), (torch.randn(6, 4),), devices=["cpu", "cpu"], strategy=strategy)
     for subject in (model, model.plan):
