@@ -181,7 +181,7 @@ def examples(number):
         derandomize=not EXAMPLES,
         deadline=None,
         database=None,
-        phases=[Phase.generate] if os.environ.get("NOSHRINK") else [Phase.generate, Phase.shrink],
+        phases=[Phase.generate, Phase.shrink],
         suppress_health_check=list(HealthCheck),
     )
 

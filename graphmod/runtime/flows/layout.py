@@ -188,7 +188,7 @@ class FlowPlacer:
     def _decide(self, step: Step, forms: dict[Ref, Any], conditions: Conditions) -> Decision | None:
         """None if the batch is too small to split."""
         own = self._table_batch(step, forms)
-        decision = own and self._decide_for(own, 1, step, forms, conditions)
+        decision = self._decide_for(own, 1, step, forms, conditions) if own else None
         if decision and not decision.verdict.reason:
             return decision
         return self._decide_for(forms[GRAPH_BATCH], self._microbatches, step, forms, conditions) or decision
