@@ -1,15 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test lint pytest
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/installed
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Many tests start a process, and each would compile the package again where Python writes no bytecode.
+pytest: .venv/installed
+	$(BIN)/python -m compileall -q graphmod
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .venv/installed: pyproject.toml

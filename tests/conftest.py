@@ -13,6 +13,7 @@ WHY_NO_SIM = pytest.StashKey[str]()
 
 
 def pytest_configure(config):
+    gc.set_threshold(20_000, 20, 20)  # By default, collecting takes a tenth of the suite's time.
     # This cannot wait for a fixture: autograd counts the devices once, at the first backward pass.
     if GPUS:
         config.stash[WHY_NO_SIM] = "the simulated devices would take torch.accelerator over from this machine's GPUs"
@@ -81,9 +82,7 @@ def workers(devices):
 def sim(request):
     """The simdev module with its counters reset, for byte counts, capacities and broken links."""
     _require_sim(request.config)
-    if any(simdev.live()):
-        gc.collect()  # An earlier test's garbage would count against this one, then vanish partway through it.
-    simdev.reset()
+    simdev.write_off()  # Whatever an earlier test has left would count against this one.
     return simdev
 
 

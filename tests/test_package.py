@@ -1,8 +1,8 @@
 """The package as a whole: its names, its imports and its manual."""
 
 import ast
-import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -53,13 +53,12 @@ def test_the_reference_is_up_to_date():
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text()])
-def test_the_manuals_code_runs(page, tmp_path):
-    """In a process of its own, as some pages launch ranks."""
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    """A page's blocks are one script, with assertions of its own."""
     script = tmp_path / "page.py"
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)))
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    result = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(script), run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -36,6 +36,15 @@ def test_bytes_are_counted(sim):
     assert sim.peaks() == sim.live()
 
 
+def test_a_tensor_that_is_written_off_counts_neither_alive_nor_freed(sim):
+    old = torch.ones(10, device="sim:1")
+    sim.write_off()
+    new = old[:3].clone()
+    assert sim.live() == sim.peaks() == [0, 12, 0, 0]
+    del old
+    assert sim.live() == [0, 12, 0, 0] and new.tolist() == [1, 1, 1]
+
+
 def test_capacity_limits_the_given_devices_while_active(sim):
     with sim.capacity(sim.live()[3] + 400, ["sim:3"]):
         torch.empty(100, device="sim:3")

@@ -1,7 +1,6 @@
 """Predicted memory against the simulated devices, which count every byte."""
 
 import copy
-import gc
 import re
 
 import pytest
@@ -26,12 +25,10 @@ def train(model, inputs, target, optimizer=torch.optim.Adam):
 
 def trained_peaks(sim, make, optimizer=torch.optim.Adam, **options):
     module, inputs, target, loss = make()
-    gc.collect()
-    sim.reset()
-    before = sim.live()
+    sim.write_off()
     model = gm.parallelize(module, inputs, devices=sim.DEVICES, loss=loss, optimizer=optimizer, **options)
     train(model, inputs, target, optimizer)
-    return model.plan, [peak - held for peak, held in zip(sim.peaks(), before, strict=True)]
+    return model.plan, sim.peaks()
 
 
 def predicted(plan):

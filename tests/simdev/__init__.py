@@ -21,7 +21,7 @@ Limits:
 
 from .backend import DEVICES, register
 from .build import Unavailable
-from .controls import broken_link, capacity, live, moved, peaks, reset
+from .controls import broken_link, capacity, live, moved, peaks, reset, write_off
 from .data_parallel import shim_data_parallel
 
 __all__ = [
@@ -35,4 +35,5 @@ __all__ = [
     "register",
     "reset",
     "shim_data_parallel",
+    "write_off",
 ]

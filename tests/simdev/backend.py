@@ -55,6 +55,7 @@ def _load():
         (library.sim_exchange_broken, [index, index, flag], flag),
         (library.sim_moved, [index, index], nbytes),
         (library.sim_reset_moved, [], None),
+        (library.sim_write_off, [], None),
     ]:
         function.argtypes, function.restype = arguments, result
     return library

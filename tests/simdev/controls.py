@@ -35,6 +35,12 @@ def reset():
         torch.accelerator.reset_peak_memory_stats(index)
 
 
+def write_off():
+    """Start every count from zero. Tensors that exist now stay usable, and are never counted again."""
+    native().sim_write_off()
+    reset()
+
+
 @contextmanager
 def capacity(nbytes, devices=None):
     """Limit each of `devices` (all by default) to `nbytes`, counting what it already holds."""

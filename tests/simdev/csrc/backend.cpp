@@ -85,6 +85,8 @@ int sim_current_device() { return current_device; }
 
 int64_t sim_exchange_capacity(int device, int64_t nbytes) { return Allocator::get().exchange_capacity(device, nbytes); }
 
+void sim_write_off() { Allocator::get().write_off(); }
+
 bool sim_exchange_broken(int source, int target, bool broken) { return links[source][target].broken.exchange(broken); }
 
 int64_t sim_moved(int source, int target) { return links[source][target].moved; }

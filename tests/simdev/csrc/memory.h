@@ -32,7 +32,7 @@ class Allocator final : public c10::DeviceAllocator {
     TORCH_CHECK_WITH(OutOfMemoryError, nbytes == 0 || nbytes <= usage.available(), "sim:", int{current_device},
                      " out of memory. Tried to allocate ", nbytes, " bytes with ", usage.live, " of ",
                      usage.capacity, " in use.");
-    auto* block = new Block{c10::alloc_cpu(size), nbytes, current_device};
+    auto* block = new Block{c10::alloc_cpu(size), nbytes, current_device, era_};
     usage.live += nbytes;
     usage.peak = std::max(usage.peak, usage.live);
     return {block->data, block, &release, Device(kSim, current_device)};
@@ -41,6 +41,13 @@ class Allocator final : public c10::DeviceAllocator {
   int64_t exchange_capacity(DeviceIndex device, int64_t nbytes) {
     std::lock_guard lock(mutex_);
     return std::exchange(usage_.at(device).capacity, nbytes);
+  }
+
+  // Blocks that exist now stay valid, but count no longer.
+  void write_off() {
+    std::lock_guard lock(mutex_);
+    ++era_;
+    for (Usage& usage : usage_) usage.live = usage.peak = 0;
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
@@ -84,17 +91,19 @@ class Allocator final : public c10::DeviceAllocator {
     void* data;
     int64_t nbytes;
     DeviceIndex device;
+    int64_t era;
   };
 
   static void release(void* context) {
     std::unique_ptr<Block> block(static_cast<Block*>(context));
     c10::free_cpu(block->data);
     std::lock_guard lock(get().mutex_);
-    get().usage_[block->device].live -= block->nbytes;
+    if (block->era == get().era_) get().usage_[block->device].live -= block->nbytes;
   }
 
   std::mutex mutex_;  // Backward runs a thread for each device.
   std::array<Usage, kDeviceCount> usage_;
+  int64_t era_ = 0;
 };
 
 // Give `storage` a new block of `size` bytes on its own device, starting with as much of `contents` as fits.
