@@ -6,6 +6,7 @@ So none of the user's code runs on data, no weight is touched, and a model on th
 import contextlib
 import dataclasses
 import functools
+import statistics
 import warnings
 from collections import deque
 from collections.abc import Collection
@@ -20,7 +21,7 @@ from graphmod.costs.links import Links, Probes
 from graphmod.costs.meter import Operand, Operation
 from graphmod.costs.optimizers import Appetite, make_optimizer
 from graphmod.costs.prices import Estimates
-from graphmod.costs.stopwatch import is_calm, time_work
+from graphmod.costs.stopwatch import is_calm, time_once, time_work, typical
 from graphmod.costs.store import Store, digest
 from graphmod.devices import CPU
 from graphmod.planner.hardware import Cluster
@@ -30,6 +31,10 @@ from graphmod.tables import map_type
 _MOST_BYTES = 256 << 20
 _MOST_SECONDS = 0.5  # Of one operator, as estimated. A longer one keeps the device as busy as the probes do.
 _BAR_DELAY = 0.5
+# A shared machine's speed drifts from second to second, and a plan must not win because its operators were timed at a
+# lucky moment. So all that take a while are timed in turn, several times over.
+_ROUNDS, _A_WHILE = 3, 2e-4
+_MOST_DRIFT = 0.25  # More than this is a disturbance that will pass.
 
 
 def _scratch(operand: Operand, device: torch.device) -> torch.Tensor:
@@ -46,7 +51,9 @@ def _replay(operation: Operation, device: torch.device, room: int) -> float:
     args, kwargs = map_type(Operand, lambda operand: _scratch(operand, device), operation.arguments)
     kwargs = kwargs | {"device": device} if internals.takes_device(operation.function) else kwargs
     results: deque[Any] = deque(maxlen=max(0, int(room / (1 + operation.footprint)) - 2) * (device == CPU))
-    return time_work(lambda: results.append(operation.function(*args, **kwargs)), device)
+    seconds = time_work(lambda: results.append(operation.function(*args, **kwargs)), device)
+    piled = len(results) if len(results) != results.maxlen else 0  # A full queue has been freeing them all along.
+    return seconds + (time_once(results.clear) / piled if piled else 0)
 
 
 def _product(side: int, device: torch.device) -> float:
@@ -63,6 +70,14 @@ def _update(optimizer: Any, size: int, device: torch.device) -> float:
     weight = nn.Parameter(torch.ones(size // 64, 16, dtype=torch.float32, device=device))
     weight.grad = torch.ones_like(weight)
     return time_work(make_optimizer(optimizer, [weight]).step, device)
+
+
+def _deviation(times: list[float]) -> float:
+    return statistics.stdev(times) if len(times) > 1 else 0
+
+
+def _spread_key(key: str) -> str:
+    return f"spread of {key}"
 
 
 class Measurements(Estimates):
@@ -114,6 +129,8 @@ class Measurements(Estimates):
         for size in sorted(set(map(self._trial_size, weights))):
             probes[self._update_key(size)] = functools.partial(_update, self._optimizer, size, self._device)
         self._run(probes, "nodes")
+        if total := sum(self._seconds.get(key, 0) for key in probes):
+            self.drift = min(_MOST_DRIFT, sum(self._seconds.get(_spread_key(key), 0) for key in probes) / total)
 
     def _trial_size(self, weight: torch.Tensor) -> int:
         """A power of two near the weight's bytes."""
@@ -139,9 +156,8 @@ class Measurements(Estimates):
         if not missing:
             return
         others = [] if self._device == CPU else [self._device]
-        bar = tqdm(
-            missing.items(), f"graphmod: measuring {subject}", leave=False, delay=_BAR_DELAY, disable=not self._leads
-        )
+        turns, times = list(missing) * (1 if together else _ROUNDS), dict[str, list[float]]()
+        bar = tqdm(turns, f"graphmod: measuring {subject}", leave=False, delay=_BAR_DELAY, disable=not self._leads)
         with (
             bar,
             torch.random.fork_rng(others, device_type=self._device.type if others else "cuda"),
@@ -149,10 +165,13 @@ class Measurements(Estimates):
             torch.no_grad(),
             warnings.catch_warnings(action="ignore"),
         ):
-            for key, probe in bar:
-                with contextlib.nullcontext() if together else contextlib.suppress(Exception):
-                    self._seconds[key] = probe()
+            for key in bar:
+                if key not in times or min(times[key], default=0) >= _A_WHILE:
+                    with contextlib.nullcontext() if together else contextlib.suppress(Exception):
+                        times.setdefault(key, []).append(missing[key]())
+        found = {key: typical(each) for key, each in times.items() if each}
+        found |= {_spread_key(key): 1e-9 + _deviation(times[key]) for key in found if not together}
+        self._seconds |= found
         if self._leads:
-            found = {key: self._seconds[key] for key in missing if key in self._seconds}
             # Waiting is part of a link's time, so what a busy machine has shown of one is not kept for later runs.
             self._store.write(found, lasting=not together or self._device != CPU or is_calm())

@@ -17,6 +17,7 @@ class Estimates:
     """An operator takes the time for its arithmetic, plus that for the bytes that it reads and writes."""
 
     name = "estimated"
+    drift = 0.0
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware

@@ -9,7 +9,7 @@ import torch
 
 from graphmod.devices import CPU
 
-_PATIENCE = 0.02  # Seconds, after which three runs are enough.
+_PATIENCE = 0.007  # Seconds, after which there are runs enough.
 
 
 def _run(work: Callable[[], Any], devices: tuple[torch.device, ...]) -> tuple[float, float]:
@@ -26,12 +26,21 @@ def time_work(work: Callable[[], Any], device: torch.device) -> float:
     """The typical seconds after one run to warm up. On the CPU, time spent waiting for a core is left out."""
     _run(work, (device,))
     times: list[float] = []
-    while len(times) < 3 or (len(times) < 9 and sum(times) < _PATIENCE):
+    while len(times) < 7 and sum(times) < _PATIENCE:
         clock, computed = _run(work, (device,))
         times.append(computed if device == CPU and 0 < computed < clock else clock)
-    # A step adds up slow runs too, so this is a mean, in which no outlier counts for more than twice the median.
-    limit = 2 * statistics.median(times)
+    return typical(times)
+
+
+def typical(times: list[float]) -> float:
+    """A step adds up slow runs too, so this is a mean, in which no outlier counts for more than twice the median."""
+    limit = 2 * statistics.median_low(times)
     return max(1e-9, statistics.mean(min(each, limit) for each in times))
+
+
+def time_once(work: Callable[[], Any]) -> float:
+    """The seconds of work on the host that cannot be repeated."""
+    return min(_run(work, ()))
 
 
 def time_transfer(work: Callable[[], Any], runs: int, *devices: torch.device) -> float:

@@ -93,7 +93,7 @@ def _checked(graph: Any, chosen: tuple[Any, ...], world: World | None) -> Option
 
 def _decide(graph: nn.Module, costing: Costing, options: Options, cluster: Cluster, prices: Estimates) -> Plan:
     holders = [(path, costing.parcels.of[module]) for module, path in costing.parcels.paths.items()]
-    cluster = dataclasses.replace(cluster, hardware=prices.hardware)
+    cluster = dataclasses.replace(cluster, hardware=prices.hardware, drift=prices.drift)
     microbatches = options.microbatches and int(options.microbatches)
     costs = prices.name if costing.bound else None
     made = decide(costing.job, cluster, options.strategy, microbatches, holders, costs, batch_known=not costing.made_up)

@@ -69,6 +69,7 @@ class Cluster:
     ranks: bool
     lanes: int = 1  # How many workers can compute on the same device at once.
     overlap: float = 1.0  # The share of a sum of gradients that can go on behind backward.
+    drift: float = 0.0  # The standard deviation of a worker's time for the same work, as a share of it.
 
     def pool(self, worker: int) -> int | str:
         """Equal for workers that share their memory."""
@@ -85,6 +86,10 @@ class Cluster:
         if not self.ranks and len({self.devices[worker] for worker in workers}) == 1:
             return 0.0, 0.0
         return hardware.link_latency, 1 / hardware.link_bandwidth
+
+    def straggling(self, workers: float) -> float:
+        """How many times the mean the slowest of so many workers takes. This fits the maximum of normal variables."""
+        return 1 + self.drift * max(0, math.sqrt(2 * math.log(max(1, workers))) - 0.6)
 
     def bucketing(self, size: float) -> float:
         """Seconds to put gradients into a bucket. A CPU's buckets are fresh pages, which take longer than the copy."""

@@ -181,7 +181,8 @@ def time_step(route: Route) -> Timing:
     loads: defaultdict[object, float] = defaultdict(float)
     for worker in workers:
         loads[cluster.machine(worker), cluster.devices[worker]] += busy[worker] / cluster.lanes
-    if (scale := max(0 if cluster.ranks else clock.host, *loads.values()) / max(*ends, 1e-12)) > 1:
+    shared = max(*ends, 0 if cluster.ranks else clock.host, *loads.values(), 1e-12)
+    if (scale := shared * cluster.straggling(sum(busy) / shared) / max(*ends, 1e-12)) > 1:
         clock.spells = [each._replace(start=each.start * scale, stop=each.stop * scale) for each in clock.spells]
         ends = [end * scale for end in ends]
     if cluster.ranks:

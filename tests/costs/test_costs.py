@@ -124,6 +124,24 @@ def test_measurements_show_their_progress_and_are_made_once(cache, capsys, monke
         )
 
 
+def test_workers_whose_speed_drifts_wait_for_the_slowest(cache):
+    def step_time(strategy, spread):
+        def plan():
+            options = {"devices": ["cpu", "cpu"], "hardware": gm.Hardware(devices=2, kind="cpu"), "costs": "measure"}
+            return gm.plan(nn.Linear(16, 16), (torch.randn(4, 16),), strategy=strategy, optimizer=None, **options)
+
+        plan()
+        (path,) = cache.iterdir()
+        data = json.loads(path.read_text())
+        seconds = {key: spread if key.startswith("spread") else 1.0 for key in data["seconds"]}
+        path.write_text(json.dumps(data | {"seconds": seconds}))
+        return plan().step_time
+
+    assert step_time("single", 0.2) == step_time("single", 1e-9)
+    # The larger of two normal variables lies 0.56 deviations above their mean.
+    assert step_time("data", 0.2) / step_time("data", 1e-9) == pytest.approx(1 + 0.56 * 0.2, rel=0.01)
+
+
 def test_a_cache_that_cannot_be_written_is_done_without(cache, monkeypatch):
     (cache / "file").touch()
     monkeypatch.setenv("GRAPHMOD_CACHE", str(cache / "file" / "below"))
