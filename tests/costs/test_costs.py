@@ -124,16 +124,16 @@ def test_measurements_show_their_progress_and_are_made_once(cache, capsys, monke
         )
 
 
-def test_workers_whose_speed_drifts_wait_for_the_slowest(cache):
+def test_workers_whose_speed_drifts_wait_for_the_slowest(cache, sim):
     def step_time(strategy, spread):
         def plan():
-            options = {"devices": ["cpu", "cpu"], "hardware": gm.Hardware(devices=2, kind="cpu"), "costs": "measure"}
-            return gm.plan(nn.Linear(16, 16), (torch.randn(4, 16),), strategy=strategy, optimizer=None, **options)
+            options = {"devices": sim.DEVICES[:2], "strategy": strategy, "costs": "measure"}
+            return gm.plan(nn.Linear(16, 16), (torch.randn(4, 16),), optimizer=None, **options)
 
         plan()
         (path,) = cache.iterdir()
         data = json.loads(path.read_text())
-        seconds = {key: spread if key.startswith("spread") else 1.0 for key in data["seconds"]}
+        seconds = {key: {"spread": spread, "link": 1e-9}.get(key.split()[0], 1.0) for key in data["seconds"]}
         path.write_text(json.dumps(data | {"seconds": seconds}))
         return plan().step_time
 
