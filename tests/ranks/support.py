@@ -44,7 +44,7 @@ def _serve(folder):
         faulthandler.register(signal.SIGUSR1, printed)
         line.send(os.getpid())
         while True:
-            (function, args, kwargs, settings), definitions = parcels.unpack(line.recv_bytes())
+            (function, args, kwargs, settings), definitions = parcels.unpack(line.recv_bytes(), "cpu")
             settings.apply()
             line.send_bytes(parcels.pack_reply(function(*args, **kwargs), definitions))
 

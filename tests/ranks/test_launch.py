@@ -182,6 +182,17 @@ def test_interrupting_or_killing_a_script_leaves_nothing(number, tmp_path):
         assert "the next call gives 7" in printed and (tmp_path / "cleaned").exists()
 
 
+def test_tensors_from_an_accelerator_arrive_on_each_ranks_own_device(devices):
+    def job(layer, rows):
+        assert layer.weight.device.type == rows.device.type == "cpu"
+        return layer(rows).detach()
+
+    layer, rows = torch.nn.Linear(3, 2), torch.randn(4, 3)
+    expected = layer(rows).detach()
+    found = gm.launch(job, layer.to(devices[0]), rows.to(devices[-1]), devices=["cpu", "cpu"])
+    torch.testing.assert_close(found, expected)
+
+
 def test_inside_a_job_launch_starts_nothing():
     results = on_ranks(2, lambda: (os.getpid(), gm.launch(os.getpid, devices=TWO)))
     assert [shared for _, shared in results] == [results[0][0]] * 2

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import torch
 
 _registry = threading.Lock()  # cloudpickle has one list of the modules that it sends by value.
 
@@ -66,6 +67,22 @@ class _Sender(cloudpickle.Pickler):
 
 
 class _Receiver(pickle.Unpickler):
+    def __init__(self, data: bytes, device: torch.device | str) -> None:
+        super().__init__(io.BytesIO(data))
+        self._device = str(device)
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._storage if found is torch.storage._load_from_bytes else found
+
+    def _storage(self, data: bytes) -> Any:
+        """PyTorch would put it where the sender had it, and so every rank's copy on one GPU."""
+
+        def place(storage: Any, location: str) -> Any:
+            return torch.serialization.default_restore_location(storage, "cpu" if location == "cpu" else self._device)
+
+        return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+
     def persistent_load(self, scope: tuple[str, str | None]) -> dict[str, Any]:
         module = sys.modules.setdefault(scope[0], types.ModuleType(scope[0]))
         module.__package__ = scope[1]
@@ -86,9 +103,12 @@ def pack(value: Any) -> tuple[bytes, list[Any]]:
     return file.getvalue(), sender.definitions
 
 
-def unpack(data: bytes) -> tuple[Any, list[Any]]:
-    """The inverse of `pack`. What the sender's script defined can then be found by name, as `torch.save` needs."""
-    reader = _Receiver(io.BytesIO(data))
+def unpack(data: bytes, device: torch.device | str) -> tuple[Any, list[Any]]:
+    """The inverse of `pack`, with tensors that were on an accelerator now on `device`.
+
+    What the sender's script defined can then be found by name, as `torch.save` needs.
+    """
+    reader = _Receiver(data, device)
     value, (definitions, cells) = reader.load(), reader.load()
     linecache.cache.update(cells)
     for each in definitions:

@@ -63,7 +63,7 @@ def live(rank: int, job: Job) -> None:
             multiprocessing.set_start_method("fork", force=True)
         torch.set_num_threads(job.threads)
         enter_group(job.backend, dist.FileStore(str(job.folder / "store"), -1), rank, size, job.devices[rank])
-        (function, args, settings), definitions = parcels.unpack(job.read("call"))
+        (function, args, settings), definitions = parcels.unpack(job.read("call"), job.devices[rank])
         settings.apply()
         result = _call(function, args)
         if rank == 0:
