@@ -2,12 +2,14 @@
 
 import inspect
 import re
+import textwrap
 from typing import Any
 
 import torch
 from torch import nn
 
 from graphmod import internals, tables
+from graphmod.analysis.calls import words
 from graphmod.errors import dtype_name
 from graphmod.importing.glue import Glue
 from graphmod.ir.labels import kind_of, label_of
@@ -16,6 +18,9 @@ from graphmod.ir.structure import Method, Ref
 from graphmod.tables import LITERALS, children, leaves
 
 _LONGEST = 44
+_REARRANGING = words(
+    "contiguous entry expand flatten getattr getitem permute reshape squeeze t to transpose unsqueeze view"
+)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # It would make each drawing differ.
 _OUTER_COMMA = re.compile(r",\s*(?![^()\[\]]*[)\]])")
 
@@ -27,7 +32,9 @@ def caption(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     if target is tables.entry:
         return f"entry {args[1]} of {args[2]}"
     if isinstance(target, Glue):
-        return kind_of(target)
+        others = sorted([name for name in target.operations if name != kind_of(target)], key=_REARRANGING.__contains__)
+        listed = textwrap.shorten(", ".join(others), _LONGEST, placeholder=" ...")
+        return f"{kind_of(target)} with {listed}" if others else kind_of(target)
     if not isinstance(target, nn.Module):
         return _call(kind_of(target), _arguments(args, kwargs))
     if (label := label_of(target)) != kind_of(target):

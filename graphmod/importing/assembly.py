@@ -144,11 +144,15 @@ def _plain_call(node: Expression) -> tuple[Any, tuple[Any, ...], dict[str, Any]]
     return node.target, node.args, node.kwargs
 
 
+def _operation(expression: Expression) -> str:
+    return default_name(expression.args[0] if expression.target is glue.on_copy else expression.target)
+
+
 def _label(node: Expression, inside: list[Expression]) -> str:
     """Glue goes by its weightiest operation, or else by its last."""
     if not node.tensor and any(each.target in (glue.reject, glue.unforeseen, glue.expect) for each in inside):
         return "check"
-    names = [default_name(each.args[0] if each.target is glue.on_copy else each.target) for each in reversed(inside)]
+    names = [_operation(each) for each in reversed(inside)]
     names = [name for name in names if name != "choose"] or names
     heavy = [name for word in _WEIGHTY for name in names if word in name]
     return (heavy or names)[0]
@@ -178,7 +182,8 @@ def _call_of(node: Expression, ends: Collection[Expression], calls: set[Expressi
     writer = _GlueWriter(operands)
     read = set(walk([node], lambda each: [] if is_operand(each) or _measures(each) else each.operands))
     measured = tuple(place for place, operand in enumerate(operands) if operand not in read)
-    return name, glue.Glue(label, writer.block(node, writer.known), measured), tuple(operands), {}
+    operations = dict.fromkeys(_operation(each) for each in inside if each.tensor and each.target is not choose)
+    return name, glue.Glue(label, writer.block(node, writer.known), measured, tuple(operations)), tuple(operands), {}
 
 
 def assemble(

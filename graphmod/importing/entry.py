@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import copy
 import inspect
 import math
 import warnings
@@ -18,7 +17,8 @@ from graphmod.errors import GraphError, count
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.graph import Graph
 from graphmod.importing.assembly import assemble
-from graphmod.importing.imported import Assumptions, ImportedGraph, is_plain_setting
+from graphmod.importing.assumptions import Assumptions, frozen
+from graphmod.importing.imported import ImportedGraph
 from graphmod.importing.interception import intercepting
 from graphmod.importing.parts import Part, open_call
 from graphmod.importing.resizing import Arguments
@@ -121,8 +121,8 @@ def _assumptions(source: Source, parts: list[Part]) -> Assumptions:
         return source.keys.get(id(module), kind_of(module))
 
     opened = dict.fromkeys(part.module for part in parts if part.body)
-    read = {key: value for part in parts for key, value in part.settings.items() if is_plain_setting(value)}
-    settings = [(path(module), module, name, copy.deepcopy(value)) for (module, name), value in read.items()]
+    read = {key: value for part in parts for key, value in part.settings.items()}
+    settings = [(path(module), module, name, frozen(value)) for (module, name), value in read.items()]
     containers, pending = [], list(opened)
     for module in pending:
         members = internals.children_of(module)

@@ -63,11 +63,12 @@ class Branch(Leaf):
 class Glue(Leaf):
     """Operations of a `forward` that yield one value. It reads sizes, dtypes and devices anew at each call.
 
-    `measured` has the places of the operands of which it reads nothing else.
+    `measured` has the places of the operands of which it reads nothing else, and `operations` the names of those
+    operations that give tensors.
     """
 
-    def __init__(self, name: str, block: Block, measured: tuple[int, ...]) -> None:
-        self.__name__, self.block, self.measured = name, block, measured
+    def __init__(self, name: str, block: Block, measured: tuple[int, ...], operations: tuple[str, ...]) -> None:
+        self.__name__, self.block, self.measured, self.operations = name, block, measured, operations
 
     def __call__(self, *operands: Any) -> Any:
         return self.block.run(dict(enumerate(operands)))

@@ -2,60 +2,23 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
+import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.errors import GraphError
 from graphmod.graph.building import flatten
 from graphmod.graph.graph import Graph
 from graphmod.graph.node import Node
-from graphmod.importing.source import is_hooked
+from graphmod.importing.assumptions import Assumptions
 from graphmod.ir.lowering import Lowering
 from graphmod.ir.standard import is_intercepted
 from graphmod.ir.structure import Entry, Held, Structure
-from graphmod.ir.watch import Watch
 from graphmod.runtime.executor import Executed
-from graphmod.tables import LITERALS, children, leaves, map_type
+from graphmod.tables import leaves, map_type
 
 ROOT = "_model"  # The key of the model itself, for when it stays one node.
-_MISSING = object()
-
-
-@dataclass(frozen=True)
-class Assumptions:
-    """What the nodes between the modules took for granted. `path`s are only for messages."""
-
-    opened: tuple[tuple[str, nn.Module], ...] = ()
-    settings: tuple[tuple[str, nn.Module, str, Any], ...] = ()  # Attributes, and opened sub-modules.
-    containers: tuple[tuple[str, nn.Module, tuple[str, ...]], ...] = ()
-
-    def check(self, watch: Watch) -> None:
-        """Once `watch` sees a change, the graph is lowered, and this is checked, again."""
-        for path, module in self.opened:
-            watch.module(module)
-            if is_hooked(module):
-                _outdated(f"{path or 'the model'!r} has been given a hook, which its nodes would not call")
-        for path, module, name, value in self.settings:
-            if (now := getattr(module, name, _MISSING)) is not value and now != value:
-                _outdated(f"{f'{path}.{name}'.lstrip('.')!r} has changed")
-            if name in vars(module):
-                watch.settings(module, name)
-        for path, module, names in self.containers:
-            if tuple(internals.children_of(module)) != names:
-                _outdated(f"{path!r} has gained or lost a module")
-
-
-def is_plain_setting(value: Any) -> bool:
-    return all(isinstance(leaf, LITERALS) for leaf in leaves(value)) and (
-        children(value) is None or type(value) in (list, tuple, dict)
-    )
-
-
-def _outdated(change: str) -> NoReturn:
-    raise GraphError(f"since the model was imported, {change}.\n  Call from_module again.")
 
 
 def _member(module: nn.Module, name: str) -> Any:
@@ -101,7 +64,9 @@ class ImportedGraph(Graph):
         return Structure(tuple(entries), self._template.inputs, self._template.outputs)
 
     def __getattr__(self, name: str) -> Any:
-        return self._at(name) if "." in name else super().__getattr__(name)
+        model = vars(self).get("_model")
+        plain = model is not None and isinstance(vars(model).get(name), torch.Tensor)
+        return self._at(name) if plain or "." in name else super().__getattr__(name)
 
     def _at(self, path: str) -> Any:
         """A plain tensor attribute of the model itself is the one thing that is not shared."""

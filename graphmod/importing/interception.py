@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
+from graphmod import internals
 from graphmod.importing.symbols import Symbol
 
 _MISSING = object()
@@ -24,7 +25,7 @@ class Listener(Protocol):
     def compute(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def call_module(self, module: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def call_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
-    def read_attribute(self, module: nn.Module, name: str, value: Any) -> Any: ...
+    def read_attribute(self, module: nn.Module, name: str) -> Any: ...
 
 
 class _Current(threading.local):
@@ -44,16 +45,15 @@ def _module_call(plain: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _attribute(module: nn.Module, name: str) -> Any:
-    value = object.__getattribute__(module, name)
-    if current.listener is None or name.startswith("__"):
-        return value
-    return current.listener.read_attribute(module, name, value)
+    if current.listener is None or name.startswith("__") or name in internals.BOOKKEEPING:
+        return object.__getattribute__(module, name)
+    return current.listener.read_attribute(module, name)
 
 
 def _function_apply(plain: Any) -> Any:
     def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         if current.listener is None:
-            return plain.__func__(kind, *args, **kwargs)
+            return plain.__get__(None, kind)(*args, **kwargs)
         return current.listener.call_function(plain.__get__(None, kind), args, kwargs)
 
     return classmethod(apply)

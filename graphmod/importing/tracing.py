@@ -19,6 +19,7 @@ from graphmod import internals, tables
 from graphmod.analysis import calls
 from graphmod.analysis.snapshot import Snapshot
 from graphmod.importing import glue
+from graphmod.importing.assumptions import is_data, setting
 from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, choose, picks_of, walk
 from graphmod.importing.frames import line_tests_identity, raised_at, user_site
 from graphmod.importing.interception import current
@@ -304,14 +305,15 @@ class Tracer(TorchFunctionMode):
         if expression not in self.path.effects:
             self.path.effects.append(expression)
 
-    def read_attribute(self, module: nn.Module, name: str, value: Any) -> Any:
-        if name in internals.BOOKKEEPING or name not in vars(module) or isinstance(value, torch.Tensor):
-            return value
-        with self._aside():
-            if name == "training" and id(module) in self._source.keys:
+    def read_attribute(self, module: nn.Module, name: str) -> Any:
+        """A default on the class counts as a setting too, and so does finding no such attribute."""
+        value, own = setting(module, name), name in vars(module)
+        if name == "training" and id(module) in self._source.keys:
+            with self._aside():
                 return self._branch(self._express(self._source.mode_of(module)), value, False)
+        if not isinstance(value, torch.Tensor) and (own or (is_data(value) and id(module) in self._source.keys)):
             self.path.settings[module, name] = value
-        return value
+        return object.__getattribute__(module, name)
 
     # What it does with tensors.
 

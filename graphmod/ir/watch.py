@@ -1,6 +1,7 @@
 """Noticing, in a few microseconds, that the modules behind a lowered graph have changed."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,7 @@ class Watch:
         self._seen: set[nn.Module] = set()
         self._modules: list[tuple[nn.Module, type, dict[str, Any], int, bool]] = []
         self._settings: list[tuple[dict[str, Any], str, Any]] = []
+        self._tests: list[Callable[[], bool]] = []
         self._global_hooks = any(internals.GLOBAL_HOOKS)
 
     def module(self, module: nn.Module) -> None:
@@ -31,6 +33,10 @@ class Watch:
         state = vars(module)
         self._settings += [(state, name, copy.copy(state[name])) for name in names]
 
+    def that(self, test: Callable[[], bool]) -> None:
+        """Assume that the test stays true."""
+        self._tests.append(test)
+
     def holds(self) -> bool:
         # This runs on every call. Plain loops measure faster here than `all` or `map`.
         a, b, c, d = internals.HOOK_TABLES
@@ -43,5 +49,8 @@ class Watch:
                 return False
         for state, name, value in self._settings:
             if state[name] != value:
+                return False
+        for test in self._tests:
+            if not test():
                 return False
         return any(internals.GLOBAL_HOOKS) is self._global_hooks

@@ -4,6 +4,7 @@ import builtins
 import copy
 import pickle
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -178,6 +179,71 @@ def test_a_change_that_the_nodes_cannot_follow_is_an_error(change, message):
     change(model)
     with pytest.raises(gm.GraphError, match=message):
         graph(rows())
+
+
+class Tuned(nn.Module):
+    frozen, sizes = True, (1, 2)
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.head = nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
+        self.schedule, self.squash, self.nested, self.rate = numpy.ones(2), torch.tanh, [[1.0]], 1.0
+        self.scale = torch.arange(4.0)
+
+    def forward(self, x):
+        x = self.trunk(x).detach() if self.frozen else self.trunk(x)
+        x = x * float(self.schedule[0]) * self.nested[0][0] * self.sizes[1] * self.rate * self.scale
+        x = x * getattr(self, "heat", 1.0) * getattr(self.head, "gain", 1.0)
+        return self.squash(self.head(x)) + (1 if self.head.bias is None else 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda m: setattr(m, "frozen", False), "frozen"),
+        (lambda m: setattr(type(m), "sizes", (1, 3)), "sizes"),
+        (lambda m: setattr(m, "heat", 2.0), "heat"),
+        (lambda m: m.register_buffer("heat", torch.ones(4)), "heat"),
+        (lambda m: setattr(m.head, "gain", 2.0), "head.gain"),
+        (lambda m: setattr(m.head, "bias", nn.Parameter(torch.ones(4))), "head.bias"),
+        (lambda m: m.schedule.fill(2), "schedule"),
+        (lambda m: setattr(m, "squash", torch.relu), "squash"),
+        (lambda m: m.nested[0].insert(0, 2.0), "nested"),
+        (lambda m: setattr(m, "rate", torch.ones(4)), "rate"),
+    ],
+)
+def test_a_setting_is_watched_wherever_and_however_it_is_stored(change, name):
+    graph, reference = imported(model := type("Own", (Tuned,), {})(), rows())
+    model.rate, model.unread, model.schedule = 1.0, 2, numpy.ones(2)
+    assert_same_seeded_call(graph, reference, rows())
+    change(model)
+    with pytest.raises(gm.GraphError, match=f"'{name}' has changed"):
+        graph(rows())
+
+
+def test_a_copy_has_the_settings_that_it_assumes():
+    graph, x = gm.from_module(model := Tuned(), rows()), rows()
+    for twin in (copy.deepcopy(graph), pickle.loads(pickle.dumps(graph))):
+        assert_close(twin(x), model(x))
+
+
+@pytest.mark.parametrize("strategy", ["data", "pipeline"])
+def test_a_plain_tensor_of_the_model_itself_is_followed(strategy, devices):
+    graph, x = gm.from_module(model := Tuned(), rows()), rows()
+    reference, spread = copy.deepcopy(model), gm.parallelize(graph, (x,), devices=devices, strategy=strategy)
+    assert not graph.opaque and {worker for node in spread.plan.nodes for worker in node.workers} > {0}
+    for scale in (model.scale, torch.randn(4)):
+        model.scale = reference.scale = scale
+        assert_close(spread(x).cpu(), reference(x))
+
+
+def test_a_node_of_several_operations_lists_them_in_a_diagram(tmp_path):
+    class Attention(Block):
+        def forward(self, x):
+            return (self.linear(x) @ x.T).masked_fill(x[:, 0] > 9, 0).softmax(1)
+
+    gm.draw(gm.from_module(Attention(), rows()), tmp_path / "graph.dot")
+    assert "masked_fill" in (tmp_path / "graph.dot").read_text()
 
 
 def test_edits_keep_the_paths_and_the_modes():

@@ -34,6 +34,16 @@ def prepared(name):
     return copy.deepcopy(graph), copy.deepcopy(reference), keywords
 
 
+@pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
+def test_using_the_original_does_not_outdate_the_graph(name, tmp_path):
+    model, keywords = MODELS[name]()
+    graph, reference = imported(model.eval(), given := keywords(2, 6))
+    model.generate(given["input_ids"], max_new_tokens=2, decoder_start_token_id=0, pad_token_id=0)
+    model(**given, output_hidden_states=True)
+    model.save_pretrained(tmp_path)
+    assert_same_seeded_call(graph, reference, extra=no_cache(reference), **given)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_it_is_the_same_model_in_both_modes_and_at_any_size(name):
     model, keywords = MODELS[name]()
