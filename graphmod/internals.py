@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import inspect
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -278,7 +280,14 @@ class Facade(nn.Module):
 
 
 SET_GRAD_MODE = "_set_grad_enabled"
+_CLIPPING = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
 TYPE_INFO = (torch.finfo, torch.iinfo)
+
+
+def in_stock_clipping() -> bool:
+    """Whether one of the nearest callers is `torch.nn.utils.clip_grad_norm_`."""
+    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
+    return any(frame.f_code is _CLIPPING for frame, _ in callers)
 
 
 def autocast_depth() -> int:

@@ -11,6 +11,7 @@ from graphmod.errors import GraphError
 from graphmod.parallel.model import ParallelModel
 from graphmod.planner.plan import Plan
 from graphmod.ranks import states
+from graphmod.ranks.absent import refuse_stock_clipping
 from graphmod.ranks.executor import RankExecutor
 from graphmod.ranks.holdings import Holding
 from graphmod.ranks.loader import Loader
@@ -60,6 +61,8 @@ class RankedModel(ParallelModel):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Any]]:
+        if any(each.ranks != self._world.ranks or self._register.is_sliced(each) for each in self._holdings):
+            refuse_stock_clipping()
         yield from self._own(self.module.named_parameters(prefix, recurse, remove_duplicate))
         if self._spare is not None and recurse:
             yield (f"{prefix}.{_SPARE}" if prefix else _SPARE), self._spare

@@ -5,9 +5,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphmod import internals
 from graphmod.analysis.forms import Ordinary
 from graphmod.errors import GraphError
 from graphmod.tables import leaves
+
+
+def refuse_stock_clipping() -> None:
+    """For where some rank lacks some weight, so that each would clip by a norm of its own."""
+    if internals.in_stock_clipping():
+        raise GraphError(
+            "torch.nn.utils.clip_grad_norm_ would see only this rank's share of the gradients.\n"
+            "  Call model.clip_grad_norm_(max_norm), on the model that parallelize returned."
+        )
 
 
 class Absent(nn.Parameter, Ordinary):
@@ -17,6 +27,7 @@ class Absent(nn.Parameter, Ordinary):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        refuse_stock_clipping()
         if (len(args) > 1 or kwargs) and function is not torch.Tensor.copy_:
             tensors = leaves((args, kwargs), torch.Tensor)
             if any(not each.is_meta and each.dim() for each in tensors):

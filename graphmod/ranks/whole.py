@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -142,7 +143,16 @@ class WholeRun:
                 f"{step.title} reaches {holding.names[0]!r} from outside the graph, and rank {self._rank} does not hold"
                 " it.\n  Make it an argument of the node, or a weight of its module."
             )
-        return self._ledger.lend([weight])[0] if self._ledger.is_shared(weight) else weight
+        if self._ledger.is_shared(weight):
+            return self._ledger.lend([weight])[0]
+        if not holding and weight.requires_grad and torch.is_grad_enabled() and self._register.world.size > 1:
+            warnings.warn(
+                f"{step.title} reads a parameter from outside the model, which gets its gradient on rank {self._rank}"
+                " alone. To train and save it, make it a weight of a module in the graph, or of the loss module."
+                " Otherwise set its requires_grad to False.",
+                stacklevel=1,
+            )
+        return weight
 
     def note(self, stand_ins: dict[int, torch.Tensor]) -> None:
         self._latest.update(stand_ins)
