@@ -281,6 +281,7 @@ class Facade(nn.Module):
 
 SET_GRAD_MODE = "_set_grad_enabled"
 _CLIPPING = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
+UNPICKLE_STORAGE = torch.storage._load_from_bytes
 TYPE_INFO = (torch.finfo, torch.iinfo)
 
 

@@ -52,9 +52,7 @@ def _attribute(module: nn.Module, name: str) -> Any:
 
 def _function_apply(plain: Any) -> Any:
     def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if current.listener is None:
-            return plain.__get__(None, kind)(*args, **kwargs)
-        return current.listener.call_function(plain.__get__(None, kind), args, kwargs)
+        return _as_one(plain.__get__(None, kind))(*args, **kwargs)
 
     return classmethod(apply)
 

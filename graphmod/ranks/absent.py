@@ -1,5 +1,6 @@
 """What a module holds in place of a weight that this rank does not have whole."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from graphmod import internals
 from graphmod.analysis.forms import Ordinary
 from graphmod.errors import GraphError
 from graphmod.tables import leaves
+
+_READ_GRAD = inspect.getattr_static(torch.Tensor, "grad").__get__
 
 
 def refuse_stock_clipping() -> None:
@@ -27,7 +30,8 @@ class Absent(nn.Parameter, Ordinary):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        refuse_stock_clipping()
+        if function == _READ_GRAD:
+            refuse_stock_clipping()
         if (len(args) > 1 or kwargs) and function is not torch.Tensor.copy_:
             tensors = leaves((args, kwargs), torch.Tensor)
             if any(not each.is_meta and each.dim() for each in tensors):

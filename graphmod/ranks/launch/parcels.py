@@ -13,6 +13,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from graphmod import internals
+
 _registry = threading.Lock()  # cloudpickle has one list of the modules that it sends by value.
 
 
@@ -73,7 +75,7 @@ class _Receiver(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self._storage if found is torch.storage._load_from_bytes else found
+        return self._storage if found is internals.UNPICKLE_STORAGE else found
 
     def _storage(self, data: bytes) -> Any:
         """PyTorch would put it where the sender had it, and so every rank's copy on one GPU."""
