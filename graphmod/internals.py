@@ -6,6 +6,7 @@ import inspect
 import itertools
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -280,15 +281,23 @@ class Facade(nn.Module):
 
 
 SET_GRAD_MODE = "_set_grad_enabled"
-_CLIPPING = inspect.unwrap(nn.utils.clip_grad_norm_).__code__
 UNPICKLE_STORAGE = torch.storage._load_from_bytes
 TYPE_INFO = (torch.finfo, torch.iinfo)
 
 
-def in_stock_clipping() -> bool:
-    """Whether one of the nearest callers is `torch.nn.utils.clip_grad_norm_`."""
-    callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
-    return any(frame.f_code is _CLIPPING for frame, _ in callers)
+def is_called_by(function: Callable[..., Any]) -> bool:
+    """Whether one of the nearest callers is this function of PyTorch's."""
+    code, callers = inspect.unwrap(function).__code__, itertools.islice(traceback.walk_stack(sys._getframe(1)), 6)
+    return any(frame.f_code is code for frame, _ in callers)
+
+
+def body_of(function: Any) -> Callable[..., Any]:
+    """A function of `torch.nn.functional` that shows a function mode the calls within it, and not itself.
+
+    `torch.overrides.redispatch_function` does this, but torch 2.11 lacks it.
+    """
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
 def autocast_depth() -> int:

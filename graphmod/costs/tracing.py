@@ -116,10 +116,10 @@ class _Metered(StandIns):
             padded = data.unflatten(0, (len(steps), -1))
             output, *states = self.call(func, name, (padded, state, *rest, False), kwargs)
             return output.flatten(0, 1), *states
-        if func is functional.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
+        if func is functional.multi_head_attention_forward:
             TorchFunctionMode.__enter__(self)
             try:
-                return torch.overrides.redispatch_function(func, (), args, kwargs)
+                return internals.body_of(func)(*args, **kwargs)
             finally:
                 TorchFunctionMode.__exit__(self, None, None, None)
         if name == "scaled_dot_product_attention" and self._fuses_attention(args, kwargs):

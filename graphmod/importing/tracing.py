@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from graphmod import internals, tables
 from graphmod.analysis import calls
@@ -327,6 +328,8 @@ class Tracer(TorchFunctionMode):
                 return func(*args, **kwargs)
             if name in ("shape", "size"):
                 return self._sizes(args[0], *args[1:], **kwargs)
+            if name == "grad_fn" and internals.is_called_by(checkpoint):  # Torch 2.11 reads it before any call.
+                self._refuse("uses torch.utils.checkpoint")
             if name in _AUTOGRAD:
                 self._refuse("assigns to a tensor's attribute" if name == "__set__" else f"uses autograd's {name}")
             if name in ("__repr__", "__format__"):

@@ -16,7 +16,7 @@ _READ_GRAD = inspect.getattr_static(torch.Tensor, "grad").__get__
 
 def refuse_stock_clipping() -> None:
     """For where some rank lacks some weight, so that each would clip by a norm of its own."""
-    if internals.in_stock_clipping():
+    if internals.is_called_by(nn.utils.clip_grad_norm_):
         raise GraphError(
             "torch.nn.utils.clip_grad_norm_ would see only this rank's share of the gradients.\n"
             "  Call model.clip_grad_norm_(max_norm), on the model that parallelize returned."
