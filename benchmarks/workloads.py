@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 import graphmod as gm
 
@@ -94,3 +95,79 @@ def transformer() -> nn.Sequential:
     """Four encoder layers, 256 wide, that predict one of 1,000 tokens at each position."""
     blocks = [nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True) for _ in range(4)]
     return nn.Sequential(nn.Embedding(1000, 256), *blocks, nn.Linear(256, 1000))
+
+
+def _normed_conv(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False), nn.BatchNorm2d(outputs)]
+
+
+class Bottleneck(nn.Module):
+    """ResNet's residual block: down to `width` channels, a 3 by 3 convolution, and up to four times as many."""
+
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        outputs = 4 * width
+        narrow, mix = _normed_conv(inputs, width, 1), _normed_conv(width, width, 3, stride)
+        widen = _normed_conv(width, outputs, 1)
+        self.main = nn.Sequential(*narrow, nn.ReLU(inplace=True), *mix, nn.ReLU(inplace=True), *widen)
+        keeps_shape = stride == 1 and inputs == outputs
+        self.skip = nn.Identity() if keeps_shape else nn.Sequential(*_normed_conv(inputs, outputs, 1, stride))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.main(x) + self.skip(x))
+
+
+def resnet50(width: int = 64, classes: int = 1000) -> nn.Sequential:
+    """ResNet-50, with its 53 BatchNorms. At width 2, on 32 by 32 images, nearly all of its time is the host's."""
+    net = nn.Sequential(*_normed_conv(3, width, 7, 2), nn.ReLU(), nn.MaxPool2d(3, stride=2, padding=1))
+    channels = width
+    for scale, blocks, stride in ((1, 3, 1), (2, 4, 2), (4, 6, 2), (8, 3, 2)):
+        net.append(Bottleneck(channels, scale * width, stride))
+        channels = 4 * scale * width
+        net.extend(Bottleneck(channels, scale * width, 1) for _ in range(blocks - 1))
+    return net.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, classes)])
+
+
+class DecoderBlock(nn.Module):
+    """Causal self-attention and then an MLP, each normalised before and added to its input after."""
+
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads = heads
+        self.drop = nn.Dropout(dropout)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        packed = self.qkv(self.norm1(x))
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in packed.chunk(3, -1))
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.drop(self.out(attended.transpose(1, 2).flatten(2)))
+        return x + self.drop(self.mlp(self.norm2(x)))
+
+
+class GPT(nn.Module):
+    """GPT-2 small, with its embedding tied to its head. At width 24, nearly all of its time is the host's."""
+
+    def __init__(
+        self, width: int = 768, layers: int = 12, heads: int = 12, words: int = 50304, dropout: float = 0.1
+    ) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(words, width)
+        self.positions = nn.Embedding(1024, width)
+        self.blocks = nn.Sequential(*(DecoderBlock(width, heads, dropout) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, words, bias=False)
+        self.tokens.weight = self.head.weight
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        embedded = self.tokens(ids) + self.positions(torch.arange(ids.shape[1], device=ids.device))
+        return self.head(self.norm(self.blocks(embedded)))
+
+
+def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The mean cross-entropy over every position of every row."""
+    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
