@@ -1,6 +1,7 @@
 """The simulated devices catch what a GPU would, and compute what the CPU does."""
 
 import copy
+import threading
 
 import pytest
 import torch
@@ -34,6 +35,127 @@ def test_bytes_are_counted(sim):
     sim.reset()
     assert sim.moved() == {}
     assert sim.peaks() == sim.live()
+
+
+def test_copies_are_counted_on_each_link(sim):
+    x = torch.ones(4).to("sim:0")
+    x.to("sim:1"), x[:1].to("sim:1"), x[:0].to("sim:2"), x.clone()
+    assert sim.copies() == {"cpu->sim:0": 1, "sim:0->sim:1": 2}
+    sim.reset()
+    assert sim.copies() == {}
+
+
+def test_a_copy_is_on_a_side_stream_if_its_sources_stream_is(sim):
+    x = torch.ones(4, device="sim:0")
+    x.to("sim:1")
+    with torch.Stream("sim:1"):
+        x.to("sim:1")
+        torch.ones(4).to("sim:1")
+    with torch.Stream("sim:0"):
+        x.to("sim:1")
+    assert sim.copies() == {"cpu->sim:1": 1, "sim:0->sim:1": 3}
+    assert sim.copies(side_streams=True) == {"cpu->sim:1": 1, "sim:0->sim:1": 1}
+    sim.reset()
+    assert sim.copies(side_streams=True) == {}
+
+
+def test_streams_are_ordered_without_the_host_waiting(sim):
+    x = torch.ones(4, device="sim:0", requires_grad=True)
+    sending, receiving = torch.Stream("sim:0"), torch.Stream(torch.device("sim:1"))
+    doubled = 2 * x
+    sending.wait_stream(torch.accelerator.current_stream(0))
+    with sending, receiving:
+        y = doubled.to("sim:1", non_blocking=True)
+    doubled.record_stream(sending)
+    torch.accelerator.current_stream(1).wait_event(arrived := receiving.record_event())
+    y.record_stream(torch.accelerator.current_stream(1))
+    y.sum().backward()
+    assert arrived.query() and sim.host_waits() == 0
+    assert sim.copies(side_streams=True) == {"sim:0->sim:1": 1, "sim:1->sim:0": 1}
+    assert x.grad.tolist() == [2, 2, 2, 2]
+
+
+WAITS = {
+    "item": lambda x: x[0].item(),
+    "bool": lambda x: bool(x[0]),
+    "tolist": lambda x: x.tolist(),
+    "equal": lambda x: torch.equal(x, x),
+    "allclose": lambda x: torch.allclose(x, x),
+    "nonzero": lambda x: x.nonzero(),
+    "masked_select": lambda x: x.masked_select(x > 1),
+    "unique": lambda x: x.unique(),
+    "bincount": lambda x: x.bincount(),
+    "repeat_interleave": lambda x: x.repeat_interleave(x),
+    "read by mask": lambda x: x[x > 1],
+    "write by mask": lambda x: x.index_put_((x > 1,), x[:2] + 1),
+    "read by host indices": lambda x: x[torch.tensor([0, 1])],
+    "write by host indices": lambda x: x.index_put_((torch.tensor([0, 1]),), x[:2] + 1),
+    "to host": lambda x: x.cpu(),
+    "from host": lambda x: x.copy_(torch.arange(4)),
+    "from pinned host": lambda x: torch.ones(4).pin_memory().to(x.device),
+    "from python": lambda x: torch.tensor(1.0, device=x.device),
+    "device": lambda x: torch.accelerator.synchronize(x.device),
+    "stream": lambda x: torch.Stream(x.device).synchronize(),
+    "event": lambda x: torch.Stream(x.device).record_event().synchronize(),
+}
+NO_WAITS = {
+    "arithmetic": lambda x: torch.where(x > 1, x * torch.tensor(2), 0).sum(),
+    "fill": lambda x: torch.full((), 2.0, device=x.device),
+    "read by indices": lambda x: x[x],
+    "write by indices": lambda x: x.index_put_((x.clone(),), x + 1),
+    "sized repeat_interleave": lambda x: x.repeat_interleave(x, output_size=6),
+    "between devices": lambda x: x.to("sim:2"),
+    "to host": lambda x: x.to("cpu", non_blocking=True),
+    "from host": lambda x: torch.ones(4).pin_memory().to(x.device, non_blocking=True),
+    "nothing to copy": lambda x: x[:0].cpu(),
+    "host's own item": lambda x: torch.ones(()).item(),
+}
+
+
+@pytest.mark.parametrize("case", WAITS)
+def test_what_makes_a_cuda_host_wait_counts_once(sim, case):
+    WAITS[case](torch.arange(4, device="sim:1"))
+    assert sim.host_waits() == 1, sim.host_wait_causes()
+
+
+@pytest.mark.parametrize("case", NO_WAITS)
+def test_what_cuda_only_queues_is_no_wait(sim, case):
+    NO_WAITS[case](torch.arange(4, device="sim:1"))
+    assert sim.host_wait_causes() == {}
+
+
+def test_waits_on_every_thread_are_named_until_reset(sim):
+    x = torch.ones(2, device="sim:0")
+    (thread := threading.Thread(target=x.nonzero)).start()
+    thread.join()
+    x.cpu(), x.cpu()
+    assert sim.host_wait_causes() == {"aten::nonzero": 1, "copy to host": 2}
+    sim.reset()
+    assert sim.host_waits() == 0
+
+
+@pytest.mark.parametrize(("implementation", "scalers_reads"), [("foreach", 1), ("fused", 0)])
+def test_a_plain_training_step_waits_only_for_the_scaler(sim, implementation, scalers_reads):
+    layers = nn.Embedding(5, 8), encoder(), nn.BatchNorm1d(4), nn.Dropout(), nn.Flatten(), nn.Linear(32, 5)
+    module, ids = nn.Sequential(*layers).to("sim:1"), torch.randint(5, (3, 4), device="sim:1")
+    optimizer = torch.optim.AdamW(module.parameters(), **{implementation: True})
+    scaler = torch.amp.GradScaler("sim")
+    for _ in range(2):
+        sim.reset()
+        scaler.scale(nn.functional.cross_entropy(module(ids), ids[:, 0])).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+    assert sim.host_waits() == scalers_reads, sim.host_wait_causes()
+
+
+def test_pinned_memory_is_told_from_ordinary_memory(sim):
+    ordinary = torch.arange(4.0)
+    pinned = ordinary.pin_memory()
+    assert pinned.is_pinned() and pinned[2:].is_pinned() and torch.empty(2, pin_memory=True).is_pinned()
+    assert not ordinary.is_pinned() and not pinned.clone().is_pinned()
+    assert torch.equal(pinned, ordinary)
 
 
 def test_a_tensor_that_is_written_off_counts_neither_alive_nor_freed(sim):

@@ -8,6 +8,16 @@ the CPU's kernels, but mixing two of them raises as CUDA does, and each counts t
     simdev.register()  # Compiles on first use, into $XDG_CACHE_HOME/graphmod or ~/.cache/graphmod.
     torch.ones(4, device="sim:0").to("sim:1")
     simdev.moved()  # {"sim:0->sim:1": 16}
+    simdev.copies()  # {"sim:0->sim:1": 1}, and with side_streams=True only those made off the default stream
+    simdev.host_waits()  # 0
+
+`host_waits()` counts what would make a CUDA host wait, and `host_wait_causes()` says what it was:
+- an operator whose Python result or whose shape depends on data: item, equal, nonzero, masked_select, unique and so on;
+- indexing by a mask, or by indices that are on the CPU;
+- a copy to or from the CPU without non_blocking, which includes tolist() and torch.tensor(..., device=...);
+- synchronising a device, a stream or a recorded event.
+
+torch.Stream, torch.Event, Tensor.record_stream and pinned memory all work, though every kernel finishes at once.
 
 Once they are registered, torch.accelerator reports "sim", even beside a real GPU.
 
@@ -16,12 +26,14 @@ Limits:
   torch.autograd.set_multithreading_enabled(False) makes them repeat.
 - All devices draw from the CPU's random generator: there is no torch.Generator("sim").
 - Sparse tensors and Event.elapsed_time are not supported, and Gloo rejects these devices.
-- They cannot show speed, stream races, non_blocking mistakes, NCCL, cuDNN, kernel workspaces or fragmentation.
+- A non_blocking copy never counts as a wait, though CUDA's may wait if the host's memory is not pinned. Nor do the
+  reads inside some CUDA kernels, such as linalg's. `x[mask] = 0` does count, though CUDA makes a masked_fill of it.
+- They cannot show speed, stream races, a non_blocking copy read too soon, NCCL, cuDNN, workspaces or fragmentation.
 """
 
 from .backend import DEVICES, register
 from .build import Unavailable
-from .controls import broken_link, capacity, live, moved, peaks, reset, write_off
+from .controls import broken_link, capacity, copies, host_wait_causes, host_waits, live, moved, peaks, reset, write_off
 from .data_parallel import shim_data_parallel
 
 __all__ = [
@@ -29,6 +41,9 @@ __all__ = [
     "Unavailable",
     "broken_link",
     "capacity",
+    "copies",
+    "host_wait_causes",
+    "host_waits",
     "live",
     "moved",
     "peaks",

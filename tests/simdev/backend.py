@@ -54,7 +54,10 @@ def _load():
         (library.sim_exchange_capacity, [index, nbytes], nbytes),
         (library.sim_exchange_broken, [index, index, flag], flag),
         (library.sim_moved, [index, index], nbytes),
-        (library.sim_reset_moved, [], None),
+        (library.sim_copies, [index, index], ctypes.c_int64),
+        (library.sim_side_stream_copies, [index, index], ctypes.c_int64),
+        (library.sim_host_waits, [], ctypes.c_char_p),
+        (library.sim_reset_counts, [], None),
         (library.sim_write_off, [], None),
     ]:
         function.argtypes, function.restype = arguments, result

@@ -19,18 +19,42 @@ def live():
 
 def moved():
     """The bytes copied since the last `reset()`, such as {"cpu->sim:0": 64}. Unused links are left out."""
+    return _by_link(native().sim_moved)
+
+
+def copies(side_streams=False):
+    """The number of copies since the last `reset()`, keyed like `moved()`.
+
+    With `side_streams`, only those made while the source's current stream was not its default one. For a copy from the
+    CPU it is the target's stream that counts, as on CUDA.
+    """
+    return _by_link(native().sim_side_stream_copies if side_streams else native().sim_copies)
+
+
+def _by_link(read):
     endpoints = list(enumerate([*DEVICES, "cpu"]))
     return {
-        f"{source_name}->{target_name}": nbytes
+        f"{source_name}->{target_name}": count
         for source, source_name in endpoints
         for target, target_name in endpoints
-        if (nbytes := native().sim_moved(source, target))
+        if (count := read(source, target))
     }
 
 
+def host_waits():
+    """How many times since the last `reset()` a CUDA host would have waited for a device, on any thread."""
+    return sum(host_wait_causes().values())
+
+
+def host_wait_causes():
+    """`host_waits()` by cause, such as {"aten::nonzero": 1, "copy to host": 2, "synchronize stream": 1}."""
+    lines = (line.partition(" ") for line in native().sim_host_waits().decode().splitlines())
+    return {cause: int(count) for count, _, cause in lines}
+
+
 def reset():
-    """Forget the bytes moved, and bring each peak down to what is live."""
-    native().sim_reset_moved()
+    """Forget the copies and the host's waits, and bring each peak down to what is live."""
+    native().sim_reset_counts()
     for index in range(len(DEVICES)):
         torch.accelerator.reset_peak_memory_stats(index)
 

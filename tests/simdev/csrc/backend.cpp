@@ -6,6 +6,7 @@
 #include "autocast.h"
 #include "fallback.h"
 #include "links.h"
+#include "pinned.h"
 
 namespace sim {
 namespace {
@@ -17,7 +18,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetAllocator(c10::kCPU); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::get(); }
+  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::get().owns(data); }
   void resizePrivateUse1Bytes(const Storage& storage, size_t size) const override {
     reallocate(storage, size, storage);
   }
@@ -91,9 +93,21 @@ bool sim_exchange_broken(int source, int target, bool broken) { return links[sou
 
 int64_t sim_moved(int source, int target) { return links[source][target].moved; }
 
-void sim_reset_moved() {
+int64_t sim_copies(int source, int target) { return links[source][target].copies; }
+
+int64_t sim_side_stream_copies(int source, int target) { return links[source][target].side_stream_copies; }
+
+// The text lasts until this thread asks again.
+const char* sim_host_waits() {
+  static thread_local std::string report;
+  report = HostWaits::get().report();
+  return report.c_str();
+}
+
+void sim_reset_counts() {
   for (auto& row : links)
-    for (Link& link : row) link.moved = 0;
+    for (Link& link : row) link.moved = link.copies = link.side_stream_copies = 0;
+  HostWaits::get().clear();
 }
 
 }  // extern "C"

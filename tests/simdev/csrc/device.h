@@ -7,6 +7,8 @@
 #include <array>
 #include <atomic>
 
+#include "waits.h"
+
 namespace sim {
 
 using c10::Device;
@@ -56,14 +58,14 @@ struct DeviceRuntime final : c10::impl::DeviceGuardImplInterface {
     return previous;
   }
 
-  // Every kernel has finished when it returns, so there is never anything to wait for.
+  // Every kernel has finished when it returns, so there is never anything to wait for, only waits to count.
   void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const Stream&) const override { return true; }
-  void synchronizeEvent(void*) const override {}
-  void synchronizeStream(const Stream&) const override {}
-  void synchronizeDevice(const DeviceIndex) const override {}
+  void synchronizeEvent(void*) const override { HostWaits::get().add("synchronize event"); }
+  void synchronizeStream(const Stream&) const override { HostWaits::get().add("synchronize stream"); }
+  void synchronizeDevice(const DeviceIndex) const override { HostWaits::get().add("synchronize device"); }
 };
 
 }  // namespace sim

@@ -26,16 +26,40 @@ c10::IValue map_tensors(const c10::IValue& value, Function function) {
   return value;
 }
 
+inline bool is_index_list(const c10::Argument& argument) {
+  static const auto index_list = c10::ListType::ofOptionalTensors();
+  return argument.name() == "indices" && *argument.type() == *index_list;
+}
+
 // CUDA accepts two kinds of CPU tensor beside its own: indices, and scalars that it only reads.
 inline bool may_stay_on_cpu(const c10::Argument& argument, const Tensor& tensor) {
-  static const auto index_list = c10::ListType::ofOptionalTensors();
-  if (argument.name() == "indices" && *argument.type() == *index_list) return true;
+  if (is_index_list(argument)) return true;
   const bool written = argument.alias_info() && argument.alias_info()->isWrite();
   return tensor.dim() == 0 && !written;
 }
 
+// Whether CUDA would make the host wait: to return a Python value, to size the result, or to ready the indices.
+inline bool waits_on_cuda(const c10::OperatorHandle& op, const c10::Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  auto slot = stack.end() - schema.arguments().size();
+  for (const c10::Argument& argument : schema.arguments()) {
+    const c10::IValue& value = *slot++;
+    if (argument.name() == "output_size" && schema.name() == "aten::repeat_interleave") return value.isNone();
+    // Reading by index is not judged here: its generic kernel has already called nonzero, or copied the indices.
+    if (is_index_list(argument) && schema.name() != "aten::index") {
+      for (const auto& index : value.toOptionalTensorVector()) {
+        if (!index || !index->defined()) continue;
+        const bool mask = index->scalar_type() == c10::kBool || index->scalar_type() == c10::kByte;
+        if (mask || index->is_cpu()) return true;
+      }
+    }
+  }
+  return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
+}
+
 inline void run_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
+  if (waits_on_cuda(op, *stack)) HostWaits::get().add(schema.name());
   std::optional<Device> device;
   auto require_device = [&](Device found) {
     if (!device) device = found;
