@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint pytest
+.PHONY: demo test lint pytest gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -18,6 +18,10 @@ lint: .venv/installed
 pytest: .venv/installed
 	$(BIN)/python -m compileall -q graphmod
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# A GPU machine may have no network, so this installs nothing. ARGS=--dry-run tries it on the CPU.
+gpu:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
