@@ -99,7 +99,7 @@ def _elementwise(op: Op) -> None:
 
 
 @functools.cache
-def _is_tagged_pointwise(name: str) -> bool:
+def is_tagged_pointwise(name: str) -> bool:
     packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)
@@ -416,6 +416,6 @@ def needs_all_shards(op: Op) -> bool:
 def rule_for(op: Op) -> Rule:
     if op.name in _RULES:
         return _RULES[op.name]
-    if _is_tagged_pointwise(op.name):
+    if is_tagged_pointwise(op.name):
         return _elementwise
     raise NotRowWise(f"calls {op.name}, which is not known to keep rows apart")

@@ -28,10 +28,10 @@ from graphmod.caches import Variants
 from graphmod.devices import CPU
 from graphmod.errors import dtype_name
 from graphmod.ir.standard import is_standard_call
-from graphmod.ir.structure import Declared, Ref
+from graphmod.ir.structure import Composite, Declared, Ref
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, outline, refill
 
-_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)), Composite.FILE)
 _ABOUT_STAND_INS = re.compile(r"meta|device|cuda|cpu|data pointer|storage|numpy|grad", re.IGNORECASE)
 
 

@@ -24,7 +24,7 @@ def harmless_types(graph: nn.Module, structure: Structure) -> tuple[type | bool,
     for entry in structure.entries:
         target = getattr(graph, entry.target.key) if isinstance(entry.target, Held) else entry.target
         if not isinstance(target, nn.Module):
-            harmless = standard.is_standard_function(target) and not standard.writes_first_operand(
+            harmless = standard.is_standard_target(target) and not standard.writes_first_operand(
                 target, entry.args, entry.kwargs
             )
         elif (harmless := known.get(target)) is None:  # type: ignore[assignment]

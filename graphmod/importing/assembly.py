@@ -14,6 +14,8 @@ from torch import nn
 from graphmod import tables
 from graphmod.graph.node import Node
 from graphmod.importing import glue
+from graphmod.importing.blocks import Block, Branch, Operation
+from graphmod.importing.effects import Effects
 from graphmod.importing.expressions import Argument, Expression, Result, choose, picks_of, walk
 from graphmod.importing.imported import ROOT
 from graphmod.importing.parts import Part
@@ -116,8 +118,8 @@ class _GlueWriter:
         self._places = itertools.count(len(operands))
         self.known = {operand: Ref(place) for place, operand in enumerate(operands)}
 
-    def block(self, value: Any, outer: dict[Expression, Ref]) -> glue.Block:
-        known, lines = dict(outer), list[glue.Operation | glue.Branch]()
+    def block(self, value: Any, outer: dict[Expression, Ref]) -> Block:
+        known, lines = dict(outer), list[Operation | Branch]()
         needed = walk(leaves(value, Expression), lambda each: [] if each in outer else each.needs)
         drawn = sorted([each for each in needed if each.draws], key=lambda each: each.time)
         for each in walk([*drawn, *needed], lambda each: [] if each in outer else each.needs):
@@ -126,12 +128,12 @@ class _GlueWriter:
             place = next(self._places)
             if each.target is choose:
                 test, *sides = each.args
-                lines.append(glue.Branch(place, known[test], *[self.block(side, known) for side in sides]))
+                lines.append(Branch(place, known[test], *[self.block(side, known) for side in sides]))
             else:
                 args, kwargs = map_type(Expression, known.__getitem__, (each.args, each.kwargs))
-                lines.append(glue.Operation(place, each.target, args, kwargs))
+                lines.append(Operation(place, each.target, args, kwargs))
             known[each] = Ref(place)
-        return glue.Block(tuple(lines), map_type(Expression, known.__getitem__, value))
+        return Block(tuple(lines), map_type(Expression, known.__getitem__, value))
 
 
 def _plain_call(node: Expression) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
@@ -177,13 +179,17 @@ def _call_of(node: Expression, ends: Collection[Expression], calls: set[Expressi
     reached = walk([node], lambda each: [] if is_operand(each) else each.operands)
     operands, inside = list(filter(is_operand, reached)), [each for each in reached if not is_operand(each)]
     name = f"{node.scope}.{(label := _label(node, inside))}".lstrip(".")
-    if len(inside) == 1 and node.target is not choose:
-        return name, *_plain_call(node)
     writer = _GlueWriter(operands)
+    effects = Effects(block := writer.block(node, writer.known))
+    if len(inside) == 1 and node.target is not choose:
+        call = _plain_call(node)
+        if standard.is_standard_function(call[0]) or not effects.standard:  # Only glue can vouch for a helper.
+            return name, *call
     read = set(walk([node], lambda each: [] if is_operand(each) or _measures(each) else each.operands))
     measured = tuple(place for place, operand in enumerate(operands) if operand not in read)
     operations = dict.fromkeys(_operation(each) for each in inside if each.tensor and each.target is not choose)
-    return name, glue.Glue(label, writer.block(node, writer.known), measured, tuple(operations)), tuple(operands), {}
+    target = glue.Glue(label, block, measured, tuple(operations), standard=effects.standard, static=effects.static)
+    return name, target, tuple(operands), {}
 
 
 def assemble(

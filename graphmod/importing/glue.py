@@ -2,16 +2,16 @@
 
 import builtins
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
 
 from graphmod.errors import GraphError
+from graphmod.importing.blocks import Block, Branch, Operation, write_function  # noqa: F401  # Pickles name them here.
 from graphmod.ir.lowering import Lowering, Openable
-from graphmod.ir.structure import Ref
-from graphmod.tables import Leaf, children, map_type
+from graphmod.ir.structure import Composite
+from graphmod.tables import children
 
 
 class Unforeseen(GraphError):
@@ -24,54 +24,33 @@ class Unforeseen(GraphError):
         )
 
 
-@dataclass(frozen=True, slots=True)
-class Operation(Leaf):
-    """Puts the result of a call in the place `result`. `Ref`s in the arguments read other places."""
-
-    result: int
-    target: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Block(Leaf):
-    lines: tuple["Operation | Branch", ...]
-    value: Any
-
-    def run(self, values: dict[int, Any]) -> Any:
-        def read(ref: Ref) -> Any:
-            return values[ref.index]
-
-        for line in self.lines:
-            if isinstance(line, Branch):
-                values[line.result] = (line.if_true if read(line.condition) else line.if_false).run(values)
-            else:
-                args, kwargs = map_type(Ref, read, (line.args, line.kwargs))
-                values[line.result] = line.target(*args, **kwargs)
-        return map_type(Ref, read, self.value)
-
-
-@dataclass(frozen=True, slots=True)
-class Branch(Leaf):
-    result: int
-    condition: Ref
-    if_true: Block
-    if_false: Block
-
-
-class Glue(Leaf):
+class Glue(Composite):
     """Operations of a `forward` that yield one value. It reads sizes, dtypes and devices anew at each call.
 
     `measured` has the places of the operands of which it reads nothing else, and `operations` the names of those
     operations that give tensors.
     """
 
-    def __init__(self, name: str, block: Block, measured: tuple[int, ...], operations: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        name: str,
+        block: Block,
+        measured: tuple[int, ...],
+        operations: tuple[str, ...],
+        *,
+        standard: bool = False,
+        static: bool = False,
+    ) -> None:
         self.__name__, self.block, self.measured, self.operations = name, block, measured, operations
+        self.standard, self.static = standard, static
+        self.function = write_function(block)  # Not at the first call, which a compiler may be following.
 
-    def __call__(self, *operands: Any) -> Any:
-        return self.block.run(dict(enumerate(operands)))
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "function"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.function = write_function(self.block)
 
 
 class Training(Openable):

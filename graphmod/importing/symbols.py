@@ -19,8 +19,11 @@ class Follower(Protocol):
     def fix(self, symbol: "Symbol") -> Any: ...
 
 
-def _as_python(function: numpy.ufunc, *operands: Any) -> Any:
+def as_python(function: numpy.ufunc, *operands: Any) -> Any:
     return function(*operands).item()
+
+
+_as_python = as_python  # Pickles of imported graphs may hold this name.
 
 
 class Symbol:
@@ -79,7 +82,7 @@ class Symbol:
         ):
             plain = [self._follower.fix(each) if isinstance(each, Symbol) else each for each in operands]
             return getattr(function, method)(*plain, **options)
-        return self._follower.compute(_as_python, function, *operands)
+        return self._follower.compute(as_python, function, *operands)
 
     def __deepcopy__(self, memo: Any) -> "Symbol":
         return self

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.ir.structure import Method, Ref
+from graphmod.ir.structure import Composite, Method, Ref
 from graphmod.tables import LITERALS, leaves
 
 _PACKAGES = ("torch.nn.modules.", "graphmod.layers.")
@@ -49,10 +49,20 @@ def is_standard_module(module: nn.Module) -> bool:
     )
 
 
+def is_plain(value: Any) -> bool:
+    """Whether a table holds only `Ref`s and constants that are neither tensors nor the user's objects."""
+    return all(isinstance(leaf, _PLAIN_VALUES) for leaf in leaves(value))
+
+
+def is_standard_target(target: Any) -> bool:
+    if isinstance(target, Composite):
+        return target.standard
+    return is_standard_module(target) if isinstance(target, nn.Module) else is_standard_function(target)
+
+
 def is_standard_call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether no code of the user's runs in this call."""
-    known = is_standard_module(target) if isinstance(target, nn.Module) else is_standard_function(target)
-    return known and all(isinstance(leaf, _PLAIN_VALUES) for leaf in leaves((args, kwargs)))
+    return is_standard_target(target) and is_plain((args, kwargs))
 
 
 def makes_fresh_value(target: Any) -> bool:
@@ -70,6 +80,8 @@ def has_in_place_name(target: Any) -> bool:
 
 def writes_first_operand(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a standard call may work in place."""
+    if isinstance(target, Composite):  # Whatever its name is.
+        return not target.standard
     if isinstance(target, nn.Module):
         return any(vars(inner).get("inplace") for inner in target.modules())
     if getattr(target, "__module__", None) == "torch.nn.functional" and any(arg is True for arg in args):

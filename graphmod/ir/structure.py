@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -32,6 +32,23 @@ class Method(Leaf):
 
     def __call__(self, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(owner, self.name)(*args, **kwargs)
+
+
+class Composite(Leaf):
+    """A target that stands for several operations, which graphmod has written out as one plain function."""
+
+    FILE: ClassVar[str] = "<graphmod composite>"  # What tracebacks call that function's file.
+
+    function: Callable[..., Any]
+    """From the operands to the value."""
+    standard: bool = False
+    """It runs no code of the user's, writes no operand, makes tensors only where its operands are, and takes a branch
+    on a dtype, device or layout only to raise an error."""
+    static: bool = False
+    """In no branch does it read a tensor's values into Python, or make a tensor whose shape depends on them."""
+
+    def __call__(self, *operands: Any) -> Any:
+        return self.function(*operands)
 
 
 @dataclass(frozen=True, slots=True)
