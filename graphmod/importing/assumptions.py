@@ -88,7 +88,9 @@ class Assumptions:
         for path, module, name, value in self.settings:
             if not _keeps(module, name, value):
                 _outdated(f"{f'{path}.{name}'.lstrip('.')!r} has changed")
-            if not isinstance(value, nn.Module):  # The graph watches all tables of children.
+            if type(vars(module).get(name, Unset.UNSET)) in LITERALS:
+                watch.settings(module, name)
+            elif not isinstance(value, nn.Module):  # The graph watches all tables of children.
                 watch.that(functools.partial(_keeps, module, name, value))
         for path, module, names in self.containers:
             if tuple(internals.children_of(module)) != names:

@@ -8,6 +8,8 @@ from torch import nn
 
 from graphmod import internals
 
+_DELETED = object()
+
 
 class Watch:
     """What lowering assumed of the modules that it saw: their types, hooks and children, and some settings."""
@@ -48,7 +50,8 @@ class Watch:
             ):
                 return False
         for state, name, value in self._settings:
-            if state[name] != value:
+            # A NaN is only itself, and a tensor in a number's place cannot be compared with it.
+            if (now := state.get(name, _DELETED)) is not value and (type(now) is not type(value) or now != value):
                 return False
         for test in self._tests:
             if not test():

@@ -210,6 +210,10 @@ class Tuned(nn.Module):
         (lambda m: setattr(m, "squash", torch.relu), "squash"),
         (lambda m: m.nested[0].insert(0, 2.0), "nested"),
         (lambda m: setattr(m, "rate", torch.ones(4)), "rate"),
+        (lambda m: setattr(m, "rate", numpy.ones(4)), "rate"),
+        (lambda m: setattr(m, "rate", nn.Parameter(torch.ones(()))), "rate"),
+        (lambda m: setattr(m, "rate", float("nan")), "rate"),
+        (lambda m: (delattr(m, "rate"), setattr(m, "other", 1.0)), "rate"),
     ],
 )
 def test_a_setting_is_watched_wherever_and_however_it_is_stored(change, name):
@@ -219,6 +223,21 @@ def test_a_setting_is_watched_wherever_and_however_it_is_stored(change, name):
     change(model)
     with pytest.raises(gm.GraphError, match=f"'{name}' has changed"):
         graph(rows())
+
+
+def test_a_literal_setting_is_watched_without_a_python_call_even_if_it_is_nan():
+    class Filling(Block):
+        def forward(self, x):
+            return self.linear(x).masked_fill(x > 0, self.filler)
+
+    model = Filling()
+    model.filler = float("nan")
+    graph = gm.from_module(model, x := rows())
+    for _ in range(2):
+        assert_close(graph(x), model(x))
+        watch = graph._own_executor().direct.watch
+        assert watch.holds() and not watch._tests
+        model.filler = float("nan")
 
 
 def test_a_copy_has_the_settings_that_it_assumes():
