@@ -6,6 +6,7 @@ Every choice is proved before it is used, so a poor guess at the batch axis can 
 import dataclasses
 import functools
 import itertools
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -20,12 +21,14 @@ from graphmod.analysis.trace import Lessons
 from graphmod.analysis.verdict import Conditions, Verdict, judge
 from graphmod.caches import Variants
 from graphmod.ir.steps import Lowered, Step
-from graphmod.ir.structure import Ref
+from graphmod.ir.structure import Composite, Ref
 from graphmod.tables import Leaf, leaves, refill
 
 _MAX_TRIES = 48
 _MAX_PATIENCE = 1024
 _MAX_SURPRISES = 8  # In one call. After that the step's code is taken to be beyond following.
+_FAILS = "does not run on a part of the batch"
+_SIZES_CLASH = re.compile(rf"{_FAILS} \((Runtime|Index)Error: .*\b(size|shape|broadcast|dim)", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,15 @@ class Decision(Leaf):
     def splits(self) -> bool:
         """Whether shards get different work, as opposed to a copy each of the same."""
         return self.verdict.reason is None and any(form.axis for form in leaves(self.operands, Form))
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage(Leaf):
+    """What a value's place in the graph says about whether it holds rows."""
+
+    follows: bool  # It descends from a value that is known to hold the batch.
+    free: bool  # It descends from an input that may hold the batch.
+    carries: bool  # It descends from the numbers of either kind, and not just from their sizes, dtypes or devices.
 
 
 class Patience:
@@ -89,6 +101,15 @@ class Splitter:
         decision = self._decisions.find(key, lambda decision: decision.verdict.holds())
         return decision or self._decisions.add(key, self._search(step, operands, batch, conditions))
 
+    def lineage(self, ref: Ref, batch: Batch) -> Lineage:
+        known = tuple(each for each, _ in batch.known)
+        inputs = tuple(each for each in self._lowered.inputs if each not in batch.never)
+        return Lineage(
+            ref in self._descendants(known),
+            ref in self._descendants(inputs),
+            ref in self._descendants(known + inputs, by_numbers=True),
+        )
+
     def surprise(self, step: Step, conditions: Conditions, lessons: Lessons, times: int) -> None:
         """A shard did something other than what was proved, and this is what it had seen until then."""
         self._decisions.discard(lambda decision: decision.verdict.step is step)
@@ -112,7 +133,10 @@ class Splitter:
                 return Decision(verdict, batch.cut, cut)
             rejected.append(Decision(verdict, batch.cut, cut))
         if rejected:
-            return next((each for each in rejected if "does not run" not in str(each.verdict.reason)), rejected[0])
+            telling = next((each for each in rejected if _FAILS not in str(each.verdict.reason)), rejected[0])
+            if _SIZES_CLASH.match(str(telling.verdict.reason)):
+                telling.verdict.reason = "has sizes that fit only the whole batch"
+            return telling
         return Decision(
             Verdict(step, fingerprint(step.modules), reason="has no batch axis in its input"), batch.cut, operands
         )
@@ -131,7 +155,8 @@ class Splitter:
         if len(batch.cut.sizes) == 1:
             yield (None,) * len(tensors)
             return
-        follows = self._descendants(tuple(ref for ref, _ in batch.known))
+        lineages = {ref: self.lineage(ref, batch) for ref in operands}
+        follows = {ref for ref, lineage in lineages.items() if lineage.follows}
         weighted = any(True for module in step.modules for _ in module.parameters())
         eager = weighted and not any(ref in follows for ref in operands)
         layouts = [form.axis for _, form in tensors if form.axis and form.cut == batch.cut]
@@ -142,7 +167,7 @@ class Splitter:
                 ref,
                 form,
                 batch,
-                ref in follows,
+                lineages[ref],
                 eager,
                 layouts,
                 batch.dim if len(form.shape) in ranks or not ranks else 0,
@@ -161,19 +186,28 @@ class Splitter:
         starts = dict.fromkeys([tuple(next(filter(None, each), None) for each in options), best])
         changes = [(place, axis) for place, each in enumerate(options) for axis in each]
         seen = {best}
+        # A copy is cut only to meet the rows of something else. That its size fits says nothing.
+        leading = [not self._is_copy(ref, form, batch, lineages[ref]) for ref, form in tensors]
+        counted = bool(leaves(operands, Count))
         none: list[tuple[Any, ...]] = [()]
         for changed in itertools.chain(none, zip(changes), itertools.combinations(changes, 2)):
             for start in starts:
                 axes = tuple(dict(changed).get(place, axis) for place, axis in enumerate(start))
-                if any(axes) and axes not in seen:
+                if any(axes if counted else itertools.compress(axes, leading)) and axes not in seen:
                     seen.add(axes)
                     yield axes
 
+    @staticmethod
+    def _is_copy(ref: Ref, form: Form, batch: Batch, lineage: Lineage) -> bool:
+        """Whether every shard has made the same of it, other than from an input whose batch axis is still unclear."""
+        unclear = lineage.free and not lineage.follows
+        return form.cut == batch.cut and form.axis is None and not unclear and ref not in dict(batch.known)
+
     def _options(
-        self, ref: Ref, form: Form, batch: Batch, follows: bool, eager: bool, layouts: list[Axis], likeliest: int
+        self, ref: Ref, form: Form, batch: Batch, lineage: Lineage, eager: bool, layouts: list[Axis], likeliest: int
     ) -> list[Axis | None]:
         if form.axis and form.cut == batch.cut:
-            return [form.axis] if follows else [form.axis, None]
+            return [form.axis] if lineage.follows and lineage.carries else [form.axis, None]
         if self._lowered.parts.get(ref, {ref}) <= batch.never or ref in self._stored:
             return [None]
         rows = batch.cut.rows
@@ -185,15 +219,18 @@ class Splitter:
         multiple = form.shape and form.shape[0] > rows and form.shape[0] % rows == 0
         unlikely = [Axis(0, 1, form.shape[0] // rows)] if multiple else []
         axes = exact + merged
-        if follows:
-            return list(dict.fromkeys([*axes, *unlikely, None]))
-        free = self._descendants(tuple(each for each in self._lowered.inputs if each not in batch.never))
-        clear = ref in free and exact and (len(exact) == 1 or eager)
+        if self._is_copy(ref, form, batch, lineage):
+            return list(dict.fromkeys([None, *axes, *unlikely]))
+        if lineage.follows:
+            return list(dict.fromkeys([*axes, *unlikely, None] if lineage.carries else [*axes, None, *unlikely]))
+        clear = lineage.free and exact and (len(exact) == 1 or eager)
         return list(dict.fromkeys([*axes, None, *unlikely] if clear else [None, *axes, *unlikely]))
 
-    def _find_descendants(self, sources: tuple[Ref, ...]) -> frozenset[Ref]:
+    def _find_descendants(self, sources: tuple[Ref, ...], *, by_numbers: bool = False) -> frozenset[Ref]:
         found = set(sources) | {table for table, parts in self._lowered.parts.items() if not parts.isdisjoint(sources)}
         for step in self._lowered.steps:
-            if not found.isdisjoint(step.operands):
+            measured = step.target.measured if by_numbers and isinstance(step.target, Composite) else ()
+            read = [arg for place, arg in enumerate(step.args) if place not in measured]
+            if not found.isdisjoint(leaves(read, Ref) if measured else step.operands):
                 found.add(step.ref)
         return frozenset(found)

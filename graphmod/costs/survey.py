@@ -107,7 +107,8 @@ class Survey(Binding):
         operands = [forms[ref] for ref in step.operands]
         # Where an operand is not cut yet, the choice of its axis depends on where in the graph it is.
         settled = all(form.cut for form in leaves(operands, Form))
-        key = (likeness(step), signature(operands), batch.cut, settled or (step.origin.name, batch))
+        lineages = tuple(self._splitter.lineage(ref, batch) for ref in step.operands)
+        key = (likeness(step), signature(operands), batch.cut, lineages, settled or (step.origin.name, batch))
         if key not in self._alike:
             self._alike[key] = self._examine(step, forms, batch)
         return self._alike[key]

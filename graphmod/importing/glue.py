@@ -27,8 +27,7 @@ class Unforeseen(GraphError):
 class Glue(Composite):
     """Operations of a `forward` that yield one value. It reads sizes, dtypes and devices anew at each call.
 
-    `measured` has the places of the operands of which it reads nothing else, and `operations` the names of those
-    operations that give tensors.
+    `operations` has the names of those that give tensors.
     """
 
     def __init__(

@@ -41,6 +41,8 @@ class Composite(Leaf):
 
     function: Callable[..., Any]
     """From the operands to the value."""
+    measured: tuple[int, ...] = ()
+    """The places of the operands of which it reads only sizes, dtypes and devices."""
     standard: bool = False
     """It runs no code of the user's, writes no operand, makes tensors only where its operands are, and takes a branch
     on a dtype, device or layout only to raise an error."""
