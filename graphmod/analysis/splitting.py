@@ -91,7 +91,10 @@ class Splitter:
         self._beyond_following: dict[tuple[Ref, Conditions], list[Any]] = {}
         self._descendants = functools.cache(self._find_descendants)
 
-    def decide(self, step: Step, forms: dict[Ref, Any], batch: Batch, conditions: Conditions) -> Decision:
+    def decide(
+        self, step: Step, forms: dict[Ref, Any], batch: Batch, conditions: Conditions, lessons: Lessons | None = None
+    ) -> Decision:
+        """`lessons` take the place of those that real runs have given."""
         operands = {ref: forms[ref] for ref in step.operands}
         if self._beyond_following.get((step.ref, conditions)) == (settings := fingerprint(step.modules)):
             return Decision(
@@ -99,7 +102,7 @@ class Splitter:
             )
         key: Hashable = (step.ref, signature(list(operands.values())), batch, conditions)
         decision = self._decisions.find(key, lambda decision: decision.verdict.holds())
-        return decision or self._decisions.add(key, self._search(step, operands, batch, conditions))
+        return decision or self._decisions.add(key, self._search(step, operands, batch, conditions, lessons))
 
     def lineage(self, ref: Ref, batch: Batch) -> Lineage:
         known = tuple(each for each, _ in batch.known)
@@ -118,11 +121,13 @@ class Splitter:
         if times >= _MAX_SURPRISES:
             self._beyond_following[step.ref, conditions] = fingerprint(step.modules)
 
-    def _search(self, step: Step, operands: dict[Ref, Any], batch: Batch, conditions: Conditions) -> Decision:
+    def _search(
+        self, step: Step, operands: dict[Ref, Any], batch: Batch, conditions: Conditions, lessons: Lessons | None
+    ) -> Decision:
         if refusal := self._refusal(operands, batch):
             return Decision(Verdict(step, fingerprint(step.modules), reason=refusal), batch.cut, operands)
         rejected: list[Decision] = []
-        lessons = self._lessons.get((step.ref, conditions)) or Lessons()
+        lessons = lessons or self._lessons.get((step.ref, conditions)) or Lessons()
         for axes in itertools.islice(self._choices(step, operands, batch), _MAX_TRIES):
             forms = [
                 dataclasses.replace(form, axis=axis) for form, axis in zip(leaves(operands, Form), axes, strict=True)

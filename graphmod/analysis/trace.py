@@ -1,6 +1,7 @@
 """Recording the PyTorch calls that a step makes on stand-ins."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from graphmod.analysis import calls
 from graphmod.analysis.forms import Axis, memory_order
 from graphmod.analysis.kernels import ReadsData
 from graphmod.analysis.standins import StandIns
+from graphmod.devices import CPU
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, refill
 
 UNIT = "<declared row-wise>"
@@ -80,6 +82,9 @@ class Lessons:
     # Autocast does not act on the meta device. These are the dtypes of the operands and of each call's results.
     operands: list[torch.dtype] = field(default_factory=list)
     dtypes: dict[Hashable, list[torch.dtype]] = field(default_factory=dict)
+    # Where no real run is to come, as in planning: the n-th tensor among the operands, if its numbers are known.
+    example: Callable[[int], torch.Tensor | None] | None = None
+    consulted: bool = False  # A read was answered from `example` or from the weights.
 
 
 def dtypes_key(name: str, args: Any, kwargs: Any) -> Hashable:
@@ -88,6 +93,43 @@ def dtypes_key(name: str, args: Any, kwargs: Any) -> Hashable:
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+
+
+def _leading_to(slots: list[Slot], trace: Trace) -> list[Op]:
+    """The calls that make these tensors, or write to their memory, in order."""
+    needed, storages, found = set(slots), {slot.storage for slot in slots}, []
+    for op in reversed(trace.ops):
+        if not needed.isdisjoint(op.results) or not storages.isdisjoint(op.written):
+            found.append(op)
+            needed.update(op.operands)
+            storages.update(slot.storage for slot in op.operands)
+    return found[::-1]
+
+
+def _replay(slots: list[Slot], trace: Trace, example: Callable[[int], torch.Tensor | None]) -> list[torch.Tensor]:
+    """The real values of some tensors of a trace, computed on copies on the CPU. Raises `ReadsData` if none can be."""
+    values: dict[Slot, torch.Tensor] = {}
+
+    def value(slot: Slot) -> torch.Tensor:
+        if slot not in values:
+            real = example(trace.inputs.index(slot)) if slot in trace.inputs else slot.real
+            if real is None or real.is_meta or real.shape != slot.shape:
+                raise ReadsData
+            values[slot] = real.detach().to(CPU, copy=True)
+        return values[slot]
+
+    def argument(read: list[Slot], leaf: Any) -> Any:
+        if isinstance(leaf, Slot):
+            return value(leaf) if leaf in read else torch.empty((), dtype=leaf.dtype).expand(leaf.shape)
+        return CPU if isinstance(leaf, torch.device) else leaf
+
+    for op in _leading_to(slots, trace):
+        if op.random or op.name == UNIT:
+            raise ReadsData
+        args, kwargs = map_leaves(functools.partial(argument, op.operands), (op.args, op.kwargs))
+        result = op.function(*args, **kwargs)
+        values.update(zip(op.results, [args[0]] if op.name == "setitem" else leaves(result, torch.Tensor), strict=True))
+    return list(map(value, slots))
 
 
 class Recorder(StandIns):
@@ -99,7 +141,7 @@ class Recorder(StandIns):
         self.tensors: list[torch.Tensor] = []  # Kept alive, so that ids stay unique.
         self._slots: dict[int, Slot] = {}
         self._answers, self._dtypes, self._autocast = list(lessons.answers), lessons.dtypes, autocast
-        self._inside = 0
+        self._inside, self._lessons = 0, lessons
 
     def input(self, tensor: torch.Tensor, *, from_rows: bool) -> torch.Tensor:
         self.trace.inputs.append(slot := self._new_slot(tensor, self.trace.slots))
@@ -157,9 +199,20 @@ class Recorder(StandIns):
             raise ReadsData
         if self._answers:
             return self._answers.pop(0)
+        self._lessons.consulted |= self._lessons.example is not None
         try:
             return super().read(func, name, args)
         except ReadsData:
+            if example := self._lessons.example:
+                slots = list(map(self._slot, leaves(args, torch.Tensor)))
+                # If the real numbers raise an error, it is the real call's to report.
+                with (
+                    contextlib.suppress(Exception, ReadsData),
+                    internals.no_function_modes(),
+                    internals.no_dispatch_modes(),
+                    torch.no_grad(),
+                ):
+                    return func(*refill(args, _replay(slots, self.trace, example), torch.Tensor))
             return self.make_up(name, args[0])
 
     def unit(self, function: Callable[..., Any], local: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Following an example through a lowered graph: which steps can be split, and what each does at each size of shard."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,9 @@ import torch
 
 from graphmod.analysis.forms import Count, Cut, Form, signature
 from graphmod.analysis.splitting import Batch, Splitter
+from graphmod.analysis.trace import Lessons
 from graphmod.analysis.verdict import Conditions
+from graphmod.costs.example import Example
 from graphmod.costs.likeness import likeness
 from graphmod.costs.tracing import Trace, trace_step
 from graphmod.ir.steps import Kind, Step
@@ -54,7 +57,7 @@ class Survey(Binding):
         super().__init__(request, constraints=True)
         self.device, self._workers, self._sizes, self._conditions = device, workers, sizes, Conditions(grad=grad)
         self._splitter = Splitter(self.lowered)
-        self._alike = alike
+        self._alike, self._example = alike, Example(self.lowered, {})
         self.forms: dict[Ref, Any] = {}
         self.findings: dict[Ref, Finding] = {}
         self.batch: Batch | None = None
@@ -64,7 +67,9 @@ class Survey(Binding):
         if values is None:
             self.findings = {step.ref: Finding() for step in self.lowered.steps if step.kind is Kind.CALL}
             return
-        given = {ref: forms_of(value) for ref, value in self.inputs(values).items()}
+        inputs = self.inputs(values)
+        self._example = Example(self.lowered, inputs)
+        given = {ref: forms_of(value) for ref, value in inputs.items()}
         best = -1
         for batch in graph_batches(self.arguments, self._declared, given, (self.device,)):  # type: ignore[arg-type]
             forms, findings = dict(given), {}
@@ -109,13 +114,18 @@ class Survey(Binding):
         settled = all(form.cut for form in leaves(operands, Form))
         lineages = tuple(self._splitter.lineage(ref, batch) for ref in step.operands)
         key = (likeness(step), signature(operands), batch.cut, lineages, settled or (step.origin.name, batch))
-        if key not in self._alike:
-            self._alike[key] = self._examine(step, forms, batch)
-        return self._alike[key]
+        if key in self._alike:
+            return self._alike[key]
+        # A step may branch on a tensor that is not cut, such as a mask. A call would learn which way it goes.
+        lessons = Lessons(example=functools.partial(self._example.operand, step, forms))
+        finding = self._examine(step, forms, batch, lessons)
+        if not lessons.consulted:  # Otherwise it holds for these numbers only.
+            self._alike[key] = finding
+        return finding
 
-    def _examine(self, step: Step, forms: dict[Ref, Any], batch: Batch) -> Finding:
-        decision, rows = self._splitter.decide(step, forms, batch, self._conditions), max(1, batch.cut.rows)
-        verdict = decision.verdict
+    def _examine(self, step: Step, forms: dict[Ref, Any], batch: Batch, lessons: Lessons) -> Finding:
+        decision = self._splitter.decide(step, forms, batch, self._conditions, lessons)
+        verdict, rows = decision.verdict, max(1, batch.cut.rows)
         splits = not verdict.reason and rows > 1 and (decision.splits or bool(leaves(decision.operands, Count)))
         traces = self._trace(step, decision.operands, self._sizes(rows) if splits else [], rows)
         finding = Finding(traces, rows, verdict.reason, operands=list(decision.operands.values()))
