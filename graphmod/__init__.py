@@ -1,7 +1,7 @@
 """Declare a model as a graph, run it on any devices with the same result, and draw both passes."""
 
-from graphmod.analysis.declarations import per_shard_statistics, rowwise
 from graphmod.diagrams import debug, draw, summary
+from graphmod.distributed.launch import launch
 from graphmod.errors import GraphError, PlanError
 from graphmod.graph.data_parallel import DataParallelTable
 from graphmod.graph.declare import declare
@@ -40,9 +40,9 @@ from graphmod.parallel.parallelizing import parallelize
 from graphmod.parallel.planning import plan
 from graphmod.parallel.verification import verify
 from graphmod.planner import Hardware, Plan
-from graphmod.ranks.launch import launch
 from graphmod.runtime.run import Run
 from graphmod.storage import gather_state_dict, load, load_checkpoint, save, save_checkpoint
+from graphmod.tracing.declarations import per_shard_statistics, rowwise
 
 __all__ = [
     "MM",

@@ -16,6 +16,12 @@ def accelerators() -> tuple[torch.device, ...]:
     return tuple(torch.device(kind.type, index) for index in range(torch.accelerator.device_count())) if kind else ()
 
 
+def device_kinds() -> tuple[str, ...]:
+    """The accelerator's, if PyTorch was built for one, and then the CPU's."""
+    kind = torch.accelerator.current_accelerator()
+    return (kind.type, "cpu") if kind else ("cpu",)
+
+
 def device_name(device: Device, user: str) -> str:
     """The spelling to store for a device, which need not exist here. A number means that accelerator."""
     if isinstance(device, int) and not isinstance(device, bool) and device >= 0:

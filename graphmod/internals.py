@@ -7,7 +7,7 @@ import itertools
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -338,6 +338,84 @@ def fused_attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
     if on_cpu:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
     return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
+
+
+def flatten_tensors(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The elements of all, in one call. For a single tensor this may be a view."""
+    return torch._C._nn.flatten_dense_tensors(list(tensors))
+
+
+def unflatten_tensors(flat: torch.Tensor, likes: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return torch._C._nn.unflatten_dense_tensors(flat, list(likes))
+
+
+def copy_tensors(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_to_tensors(targets: Sequence[torch.Tensor], terms: Sequence[torch.Tensor]) -> None:
+    torch._foreach_add_(list(targets), list(terms))
+
+
+def scale_tensors(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    if tensors:
+        torch._foreach_mul_(list(tensors), factor)
+
+
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # Attributes of a tensor.
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the backward pass that is running was asked to `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
+
+
+class SymbolicSizes:
+    """A symbol for each hint, and a `mode` in which tensors are fake. Each symbol stands for a size of at least 2."""
+
+    def __init__(self, hints: Sequence[int]) -> None:
+        # These take a while to import.
+        from torch._dynamo.source import ConstantSource
+        from torch._subclasses.fake_tensor import FakeTensorMode
+        from torch.fx.experimental import symbolic_shapes
+
+        self._names = symbolic_shapes.SYMPY_INTERP
+        self._shapes = shapes = symbolic_shapes.ShapeEnv(
+            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
+        self.mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._originals = [
+            shapes.create_symbol(hint, ConstantSource(f"size_{place}"), symbolic_shapes.DimDynamic.DYNAMIC)
+            for place, hint in enumerate(hints)
+        ]
+        pairs = zip(self._originals, hints, strict=True)
+        self.symbols: list[Any] = [shapes.create_symintnode(symbol, hint=hint) for symbol, hint in pairs]
+
+    @staticmethod
+    def expression(number: Any) -> Any:
+        """As SymPy has it."""
+        return number.node.expr if hasattr(number, "node") else number
+
+    def conditions(self) -> Callable[[Sequence[int]], bool]:
+        """Whether all that was assumed so far holds for these values of the symbols."""
+        text = self._shapes.produce_guards_expression(self.symbols, ignore_static=False) or "True"
+        code, names = compile(text, "<graphmod sizes>", "eval"), dict(self._names)
+        return lambda values: (
+            min(values, default=2) >= 2
+            and eval(code, names, {"L": {f"t{at}": value for at, value in enumerate(values)}})
+        )
+
+    def formula(self, size: Any) -> Callable[[Sequence[int]], int]:
+        expression, originals = self.expression(size), self._originals
+        if isinstance(expression, int):
+            return lambda values: expression
+        if expression in originals:
+            place = originals.index(expression)
+            return lambda values: values[place]
+        return lambda values: int(expression.xreplace(dict(zip(originals, values, strict=True))))
 
 
 def is_fully_sharded(module: nn.Module) -> bool:

@@ -75,6 +75,8 @@ def map_type(kind: type | tuple[type, ...], function: Callable[[Any], Any], valu
 
 def leaves(value: Any, kind: type | tuple[type, ...] = object) -> list[Any]:
     """The leaves of one kind, in order."""
+    if type(value) is kind is torch.Tensor:
+        return [value]
     if (items := children(value)) is None:
         return [value] if isinstance(value, kind) else []
     return [leaf for item in items for leaf in leaves(item, kind)]
@@ -104,4 +106,4 @@ def entries(table: Any, length: int | None = None) -> list[Any]:
 
 def entry(table: Any, index: int, length: int) -> Any:
     """Entry `index` of a table that must have `length` entries."""
-    return entries(table, length)[index]
+    return table[index] if type(table) is tuple and len(table) == length else entries(table, length)[index]

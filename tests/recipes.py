@@ -11,7 +11,15 @@ from torch import nn
 from torch.nn import functional as F
 
 import graphmod as gm
-from tests.support import Function, assert_close, forward_backward, latest_placements, seated
+from tests.support import (
+    Function,
+    assert_cannot_deadlock,
+    assert_close,
+    forward_backward,
+    latest_placements,
+    latest_regions,
+    seated,
+)
 
 EXAMPLES = int(os.environ.get("GRAPHMOD_EXAMPLES", "0"))
 
@@ -25,6 +33,31 @@ class Tally(Function):
     def __init__(self, width):
         super().__init__(tally, unused=nn.Identity())
         self.register_buffer("total", torch.zeros(width))
+
+
+class Counting(nn.Module):
+    """Its state is a Python number."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * (1 + self.calls / 8)
+
+
+OUTSIDE = {"mix": False}  # What a recipe's calls switch, behind the modules' backs.
+
+
+def by_a_global(x):
+    return x.flip(0 if OUTSIDE["mix"] else 2)
+
+
+def by_the_environment(x):
+    return x - x.mean(0 if os.environ.get("GRAPHMOD_MIX") else 1, keepdim=True)
+
+
+def switch(mix):
+    OUTSIDE["mix"], os.environ["GRAPHMOD_MIX"] = mix, "1" * mix
 
 
 def attend(self, x):
@@ -53,6 +86,10 @@ MODULES = {
     ),
     "branch on the data": lambda width: Function(lambda x: x * 2 if x.abs().sum() > len(x) * 3.3 else x.roll(1, 2)),
     "branch on the size": lambda width: Function(lambda x: x / 2 if len(x) > 3 else x.mT),
+    "counts its calls": lambda width: Counting(),
+    "switched by a global": lambda width: Function(by_a_global),
+    "switched by the environment": lambda width: Function(by_the_environment),
+    "mixes at a large size": lambda width: Function(lambda x: x.roll(1, 0 if x.shape[0] > 10 else 1)),
     "doubles in place": lambda width: Function(lambda x: x.mul_(2)),
 }
 REAL_MODULES = {
@@ -92,6 +129,29 @@ LOSSES = {
 }
 
 
+# A call is its rows, and whether it is in training, is a run, and has the switches on.
+
+
+def any_calls():
+    return st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans(), st.booleans()), min_size=1, max_size=3)
+
+
+@st.composite
+def repeated_calls(draw):
+    """Only these are steady, and the switches then flip."""
+    rows, training, mix = draw(st.integers(2, 9)), draw(st.booleans()), draw(st.booleans())
+    return [(rows, training, False, each) for each in (mix, mix, not mix, not mix)]
+
+
+@st.composite
+def growing_calls(draw):
+    """Only these reach a family of sizes."""
+    first, training = draw(st.integers(4, 8)), draw(st.booleans())
+    return [
+        (rows, training, False, False) for rows in (first, first + 1, first + 2, first + 3, draw(st.integers(1, 20)))
+    ]
+
+
 @st.composite
 def recipes(draw, counts, strategies, shardings=(None,)):
     """The strategy `"seats"` stands for a plan with random seats."""
@@ -120,7 +180,7 @@ def recipes(draw, counts, strategies, shardings=(None,)):
         "devices": count,
         "strategy": draw(st.sampled_from(strategies)),
         "loss": draw(st.sampled_from(list(LOSSES))),
-        "calls": draw(st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans()), min_size=1, max_size=3)),
+        "calls": draw(st.one_of(any_calls(), any_calls(), repeated_calls(), repeated_calls(), growing_calls())),
     }
 
 
@@ -189,6 +249,7 @@ def examples(number):
 def check(recipe, devices, compare=same_state):
     """Returns whether the last call was split."""
     torch.manual_seed(0)
+    switch(False)
     dtype, loss = recipe["dtype"], LOSSES[recipe["loss"]]
     modules = make_modules(recipe)
     twins = copy.deepcopy(modules)
@@ -204,7 +265,8 @@ def check(recipe, devices, compare=same_state):
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*nothing to split")
-        for rows, training, as_run in recipe["calls"]:
+        for rows, training, as_run, mix in recipe["calls"]:
+            switch(mix)
             inputs = [torch.randn(rows, recipe["width"], recipe["width"], dtype=dtype) for _ in recipe["inputs"]]
             for each in (model, *filter(None, twins)):
                 each.train(training)
@@ -223,4 +285,6 @@ def check(recipe, devices, compare=same_state):
             else:
                 assert_close(forward_backward(model, inputs, {}), forward_backward(reference, inputs, {}), tolerance)
             compare(model, modules, twins, tolerance)
+            if latest_regions(model):
+                assert_cannot_deadlock(model)
     return "split" if any(isinstance(each, int) for each in latest_placements(model).values()) else "not split"

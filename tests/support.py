@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 import graphmod as gm
+from graphmod.planner import deadlock
 
 
 class Function(nn.Module):
@@ -90,14 +91,26 @@ def seated(module, devices, seats, microbatches=1, example=None, compile=False, 
     return gm.parallelize(module, example, plan=plan, compile=compile)
 
 
+def latest_regions(model):
+    latest = model._own_executor().latest
+    return latest.regions if latest else []
+
+
+def assert_cannot_deadlock(model):
+    """Check the program of the latest call, with the instructions of every worker. Returns what each communicates."""
+    parts = model._own_executor().latest.parts()
+    operations = deadlock.operations((region.wiring.outlines if region else (), own) for region, own in parts)
+    deadlock.check(operations)
+    return operations
+
+
 def latest_placements(model):
     """For each step of the latest call of a model, table or graph: on how many shards it ran, and else why."""
     found = {}
-    for stage in model._own_executor().last_stages:
-        layout = stage.layout
-        found |= {step.origin.name: len(each.cut.sizes) for step, each in layout.region if each and each.splits}
+    for layout in [region.layout for region in latest_regions(model)]:
+        found |= {step.origin.name: len(each.partition.sizes) for step, each in layout.split if each and each.splits}
         if layout.refused:
-            found[layout.refused.verdict.step.origin.name] = layout.refused.verdict.reason
+            found[layout.refused.decision.step.origin.name] = layout.refused.decision.reason
     return found
 
 

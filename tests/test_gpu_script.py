@@ -35,9 +35,9 @@ def test_the_dry_run_passes_every_part_and_prints_the_table():
     assert f"torch {torch.__version__}" in result.stdout
     for case in ("single", "data", "model", "pipeline", "auto", "BatchNorm", "tied weights", "sharded weights"):
         assert re.search(rf"{case}.* \.\.\.\n +holds", result.stdout), case
-    verdicts, figures = tables(result.stdout)
-    assert [row["Result"] for row in verdicts] == ["passed"] * 6
-    assert verdicts[0]["Details"] == "1 passed"
+    decisions, figures = tables(result.stdout)
+    assert [row["Result"] for row in decisions] == ["passed"] * 6
+    assert decisions[0]["Details"] == "1 passed"
     for model in ("ResNet-50", "GPT"):
         for setting, theirs, ours in [
             ("2 ranks", "DDP", ["data", "data"]),
@@ -81,8 +81,8 @@ sys.exit(script.main())
 def test_a_hang_a_crash_and_a_missing_package_are_reported_and_stop_no_other_part():
     result = python("-c", TROUBLE, "--dry-run", "speed")
     assert result.returncode == 1
-    verdicts, figures = tables(result.stdout)
-    assert [tuple(row.values()) for row in verdicts] == [
+    decisions, figures = tables(result.stdout)
+    assert [tuple(row.values()) for row in decisions] == [
         ("hang", "FAILED", "hung, or too slow: stopped after 2 s"),
         ("crash", "FAILED", "rank 1 ended with status 1"),
         ("lack", "FAILED", "not run, since this Python lacks a_package_that_is_absent"),

@@ -4,22 +4,26 @@ import copy
 import dataclasses
 import functools
 import gc
+import os
 import time
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import graphmod as gm
-from graphmod.runtime.flows.split import SplitFlow
+from benchmarks import workloads
+from graphmod.runtime.loop import Loop
 from tests import support
 from tests.ranks.support import on_ranks
 from tests.scheduled import assert_same_call, assert_same_state, assert_same_step, everyones, mlp, place
-from tests.support import Function, assert_close, forward_backward, latest_placements
+from tests.support import Function, assert_close, forward_backward, latest_placements, latest_regions
 
 pytestmark = pytest.mark.usefixtures("float64")
 CHAIN = [(0,), (0,), (1,), (1,), (2,), (2,)]
@@ -69,15 +73,14 @@ def test_batches_too_small_for_the_plan(place, rows):
 def test_a_step_keeps_few_micro_batches_at_a_time(place):
     """One forward, one backward: the first of three stages never has more than three under way."""
     model, _ = place(mlp(), CHAIN, 8, loss=nn.MSELoss())
-    events, forward = [], SplitFlow._forward
+    events, run_pass = [], Loop._pass
 
-    def noting(self, state, number, action):
-        later = forward(self, state, number, action)
-        events.append((number, 1))
-        return later and (lambda: (later(), events.append((number, -1))))
+    def noting(self, communicator, worker, during):
+        run_pass(self, communicator, worker, during)
+        events.append((worker, -1 if during.backward else 1))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SplitFlow, "_forward", noting)
+        patch.setattr(Loop, "_pass", noting)
         model.step(torch.randn(16, 4), target=torch.randn(16, 4))
     events = everyones(events)
     held = [torch.tensor([change for worker, change in events if worker == each]).cumsum(0) for each in ALL]
@@ -198,7 +201,7 @@ def test_an_object_that_is_no_table_carries_its_gradient(place):
 def test_two_replicas_of_a_model_that_spans_two_devices(place, microbatches):
     model, twin = place(mlp(layers=2), [(0, 1), (0, 1), (2, 3), (2, 3), (2, 3)], microbatches, loss=nn.MSELoss())
     assert_same_step(model, twin, torch.randn(8, 4), target=torch.randn(8, 4))
-    assert len(model._own_executor().last_stages) == 1  # Nothing is gathered between the halves.
+    assert len(latest_regions(model)) == 1  # Nothing is gathered between the halves.
 
 
 @everywhere()
@@ -438,7 +441,8 @@ def test_each_workers_share_is_compiled(place, kind):
     model, twin = place(gm.Graph(x, last), seats, loss=nn.MSELoss(), compile={"backend": backend})
     for _ in range(3):
         assert_same_step(model, twin, torch.randn(8, 4), target=torch.randn(8, 4))
-    assert sorted(everyones(graphs)) == ([1, 2] if kind == "whole" else [1, 1, 2, 2])
+    split = [3, 3] if dist.is_initialized() else [1, 1, 2, 2]  # Threads end a graph at an exact BatchNorm.
+    assert sorted(everyones(graphs)) == ([1, 2] if kind == "whole" else split)
 
 
 @everywhere()
@@ -456,16 +460,71 @@ def test_a_table_splits_along_its_own_dim_in_a_pipeline(place, rows):
 @everywhere()
 def test_without_gradients_no_stage_runs_far_ahead(place):
     model, twin = place(mlp(), [(0, 1), (0, 1), (2,), (2,), (0,), (1, 2)], 7)
-    forward, moments = SplitFlow._forward, []
+    run_pass, moments = Loop._pass, []
 
-    def noting(self, state, number, action):
-        later = forward(self, state, number, action)
-        moments.append((time.time(), action.segment, action.microbatch))
-        time.sleep(0.01 * (action.segment == 1))
-        return later
+    def noting(self, communicator, worker, during):
+        run_pass(self, communicator, worker, during)
+        moments.append((time.time(), during.stage, during.microbatch))
+        time.sleep(0.01 * (during.stage == 1))
 
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(SplitFlow, "_forward", noting)
+        patch.setattr(Loop, "_pass", noting)
         assert_close(model(x := torch.randn(14, 4)), twin(x))
     order = [(segment, microbatch) for _, segment, microbatch in sorted(everyones(moments))]
     assert order.index((0, 6)) > order.index((1, 1))
+
+
+@everywhere(2)
+@cases("gpt", "imported", "pipeline")
+def test_a_settled_stage_is_one_graph_with_its_loss(place, kind):
+    graphs = []
+    net, size = workloads.GPT(12, 2, 2, words=11, dropout=0.0), (4, 3)
+    twin = copy.deepcopy(net)
+    graph = net if kind == "gpt" else gm.from_module(net, (torch.randint(11, size),))
+    options = {"backend": lambda graph, inputs: graphs.append(graph) or graph, "fullgraph": True}
+    torch.compiler.reset()
+    meshes, microbatches = ([(0,)] * 12 + [(1,)] * 50, 2) if kind == "pipeline" else ([(0, 1)], 1)
+    model, _ = place(graph, meshes, microbatches, loss=workloads.token_loss, compile=options)
+    for _ in range(3):
+        assert_same_step(model, twin, torch.randint(11, size), target=torch.randint(11, size))
+    with_loss = [any(node.target is F.cross_entropy for node in each.graph.nodes) for each in graphs]
+    assert sorted(everyones(with_loss)) == [kind != "pipeline", True]
+
+
+@everywhere(2)
+@cases([(0, 1)], [(0,), (1,)])
+def test_compiled_code_obeys_a_switch_in_the_environment(place, meshes):
+    graphs = []
+    mixer = Function(lambda x: x.flip(0) if os.environ.get("MIX_ROWS") else x.flip(1))
+    options = {"backend": lambda graph, inputs: graphs.append(graph) or graph}
+    torch.compiler.reset()
+    model, twin = place(nn.Sequential(nn.Linear(4, 4), mixer, nn.Linear(4, 4)), meshes, compile=options)
+    with pytest.MonkeyPatch.context() as patch:
+        for mix in ("", "", "", "1", "1", "", "1"):
+            patch.setenv("MIX_ROWS", mix)
+            assert_same_call(model, twin, torch.randn(6, 4))
+    assert everyones([len(graphs)])[0] > 0
+
+
+def test_compiled_batch_norms_make_their_collectives_in_one_order_on_all_ranks():
+    """Each takes a result of the one before it, which leaves a compiler no choice."""
+
+    def run():
+        chained = []
+
+        def compiler(graph, inputs):
+            calls = [node for node in graph.graph.nodes if "graphmod" in str(node.target)]
+            after = [node.args[3 if len(chained) == 0 else 6] for node in calls]
+            chained.append([each and each.args[0] for each in after] == [None, *calls[:-1]] and len(calls))
+            return make_boxed_func(graph.forward)
+
+        x = gm.Input(4)
+        graph = gm.Graph(x, (x >> nn.Linear(4, 4) >> nn.BatchNorm1d(4)) * (x.sin() >> nn.BatchNorm1d(4)))
+        torch.compiler.reset()
+        options = {"backend": aot_autograd(fw_compiler=compiler), "fullgraph": True}
+        model, twin = place("auto", graph, [(0, 1)], loss=nn.MSELoss(), compile=options)
+        for _ in range(2):
+            assert_same_step(model, twin, torch.randn(7, 4), target=torch.randn(7, 4))
+        return chained
+
+    assert on_ranks(2, run) == [[2, 2]] * 2

@@ -67,8 +67,8 @@ def run_all(chosen: list[Part], gpus: int, budget: float = BUDGET) -> dict[str, 
             outcome = Outcome(False, f"not run, since this Python lacks {absent}")
         else:
             outcome = parts.run(replace(part, limit=min(part.limit, spare)), gpus)
-        verdict = "Passed" if outcome.passed else "FAILED"
-        print(f"  {verdict} in {time.monotonic() - start:.0f} s: {outcome.summary}", flush=True)
+        decision = "Passed" if outcome.passed else "FAILED"
+        print(f"  {decision} in {time.monotonic() - start:.0f} s: {outcome.summary}", flush=True)
         outcomes[part.title] = outcome
     return outcomes
 
@@ -79,8 +79,8 @@ def print_tables(outcomes: dict[str, Outcome], gpus: int) -> None:
         print("A dry run, on the CPU with tiny models: its figures mean nothing.\n")
     elif gpus == 1:
         print("Ranks and workers share the one GPU, and NCCL runs over loopback sockets: compare only the ratios.\n")
-    verdicts = [(title, "passed" if each.passed else "FAILED", each.summary) for title, each in outcomes.items()]
-    print(markdown(("Part", "Result", "Details"), verdicts))
+    decisions = [(title, "passed" if each.passed else "FAILED", each.summary) for title, each in outcomes.items()]
+    print(markdown(("Part", "Result", "Details"), decisions))
     if rows := [row for outcome in outcomes.values() for row in outcome.rows]:
         if gpus:
             print("\nA step is forward, backward and fused AdamW under bfloat16 autocast. Each rank or worker has")

@@ -122,9 +122,9 @@ def run(context: Context) -> str:
         except Exception:
             holds = False
             print(f"On rank {context.rank}: {traceback.format_exc()}", file=sys.stderr, flush=True)
-        dist.all_reduce(verdict := torch.tensor(int(holds)), dist.ReduceOp.MIN)
-        context.say(f"    {'holds' if verdict else 'FAILS'} ({time.perf_counter() - start:.1f} s)")
-        if not verdict:
+        dist.all_reduce(decision := torch.tensor(int(holds)), dist.ReduceOp.MIN)
+        context.say(f"    {'holds' if decision else 'FAILS'} ({time.perf_counter() - start:.1f} s)")
+        if not decision:
             failed.append(case.title)
     if failed:
         raise PartFailed(f"{len(failed)} of {len(cases)} cases fail: {'; '.join(failed)}")

@@ -1,1 +1,1 @@
-"""What a call does to shapes and to the rows of a batch, found by running it on tensors that hold no data."""
+"""The names under which pickles of version 1 refer to what is now in `graphmod.tracing`. Nothing else imports this."""

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphmod.analysis.shapes import concrete, spec_of_input
 from graphmod.cli import arguments, sources
 from graphmod.cli.sources import Mistake, ScriptError
 from graphmod.diagrams import draw, rendering, summary
@@ -24,6 +23,7 @@ from graphmod.parallel.planning import plan
 from graphmod.planner.hardware import Hardware
 from graphmod.planner.plan import Plan
 from graphmod.tables import map_type
+from graphmod.tracing.shapes import concrete, spec_of_input
 
 _PLANNING = ("devices", "machines", "strategy", "memory", "microbatches", "loss", "optimizer")
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from graphmod import internals
-from graphmod.analysis.kernels import META
+from graphmod.tracing.kernels import META
 
 _ROWS = "graphmod_rows"
 

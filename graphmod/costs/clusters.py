@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from graphmod.devices import CPU, Devices, find_devices
+from graphmod.distributed.world import World
 from graphmod.errors import PlanError
 from graphmod.planner.hardware import Cluster, Hardware
-from graphmod.ranks.world import World
 
 _GPUS = ("cuda", "xpu")
 
@@ -86,5 +86,4 @@ def ranked_cluster(world: World, hardware: Hardware | None, memory: float | None
     hosts, reported = zip(*world.all_gather_object((socket.gethostname(), reported_memory(world.device))), strict=True)
     machines = len(set(hosts)) if world.size % len(set(hosts)) == 0 else world.size
     speeds = hardware or typical_hardware(world.device.type, world.size, machines)
-    described = hardware is not None or world.rehearsal
-    return _cluster(speeds, world.devices, reported, memory, ranks=True, described=described)
+    return _cluster(speeds, world.devices, reported, memory, ranks=True, described=hardware is not None)

@@ -30,7 +30,7 @@ def demanded_seat(step: Step, devices: tuple[str, ...]) -> Workers | None:
         return None
     if step.table.devices == "auto":
         return tuple(range(len(devices)))
-    seat: set[int] = set()
+    mesh: set[int] = set()
     for name in step.table.devices:
-        seat.update([place for place in _places(name, devices, step.table.title) if place not in seat][:1])
-    return tuple(sorted(seat))
+        mesh.update([place for place in _places(name, devices, step.table.title) if place not in mesh][:1])
+    return tuple(sorted(mesh))

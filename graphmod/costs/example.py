@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from graphmod.analysis.forms import Form
 from graphmod.devices import CPU
 from graphmod.ir.steps import Invocation, Kind, Lowered, Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import leaves, map_type
+from graphmod.tracing.specs import TensorSpec
 
 
 class Example:
@@ -17,9 +17,11 @@ class Example:
     def __init__(self, lowered: Lowered, given: dict[Ref, Any]) -> None:
         self._steps, self._values = lowered.steps, dict(given)
 
-    def operand(self, step: Step, forms: dict[Ref, Any], number: int) -> torch.Tensor | None:
+    def operand(self, step: Step, specs: dict[Ref, Any], number: int) -> torch.Tensor | None:
         """The n-th tensor among a step's operands, or None if it cannot be known."""
-        ref, place = [(ref, place) for ref in step.operands for place in range(len(leaves(forms[ref], Form)))][number]
+        ref, place = [(ref, place) for ref in step.operands for place in range(len(leaves(specs[ref], TensorSpec)))][
+            number
+        ]
         return leaves(self._values[ref], torch.Tensor)[place] if self._compute(ref) else None
 
     def _compute(self, ref: Ref) -> bool:

@@ -8,8 +8,7 @@ import networkx
 import torch
 from torch import nn
 
-from graphmod.analysis.entanglement import entangled
-from graphmod.analysis.forms import Form
+from graphmod.calls.protection import Protection
 from graphmod.costs.constraints import demanded_seat
 from graphmod.costs.optimizers import Appetite
 from graphmod.costs.parcels import Parcels
@@ -21,8 +20,9 @@ from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Cost, Curve, Job, Task, Weight
-from graphmod.runtime.protection import Protection
 from graphmod.tables import leaves
+from graphmod.tracing.entanglement import entangled
+from graphmod.tracing.specs import TensorSpec
 
 
 def _features(step: Step) -> tuple[int, int] | None:
@@ -62,8 +62,8 @@ class _Assembly:
             self.tasks.append(self._node(step, survey.findings[step.ref]))
 
     def _forms(self, ref: Ref) -> str:
-        forms = leaves(self.survey.forms.get(ref), Form)
-        return ", ".join([*map(repr, forms[:4]), *["..."] * (len(forms) > 4)])
+        specs = leaves(self.survey.specs.get(ref), TensorSpec)
+        return ", ".join([*map(repr, specs[:4]), *["..."] * (len(specs) > 4)])
 
     def _exposed(self, step: Step) -> float:
         safe = (self.protection.private, self.protection.lent, self.stored)
@@ -71,27 +71,27 @@ class _Assembly:
         return sum(self.tasks[self.places[ref]].whole.output for ref in refs)
 
     def _input(self, ref: Ref) -> Task:
-        forms, cut = leaves(self.survey.forms.get(ref), Form), False
-        rows = max(1, self.survey.batch.cut.rows) if self.survey.batch else 1
+        specs, partition = leaves(self.survey.specs.get(ref), TensorSpec), False
+        rows = max(1, self.survey.batch.partition.rows) if self.survey.batch else 1
         if reader := self._first_readers.get(ref):
             finding = self.survey.findings[reader.ref]
             seen = finding.operands[reader.operands.index(ref)] if finding.operands else None
-            cut, rows = any(form.axis for form in leaves(seen, Form)) or not finding.operands, finding.rows
-        size = sum(math.prod(form.shape) * form.dtype.itemsize for form in forms)
-        curve = Curve((0, rows), (Cost(output=0 if cut else size), Cost(output=size)))
+            partition, rows = any(spec.axis for spec in leaves(seen, TensorSpec)) or not finding.operands, finding.rows
+        size = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+        curve = Curve((0, rows), (Cost(output=0 if partition else size), Cost(output=size)))
         devices = self.cluster.devices
-        home = next((devices.index(str(form.device)) for form in forms if str(form.device) in devices), None)
-        needs_grad = self.training and any(form.requires_grad for form in forms)
+        home = next((devices.index(str(spec.device)) for spec in specs if str(spec.device) in devices), None)
+        needs_grad = self.training and any(spec.requires_grad for spec in specs)
         name, group = self.survey.lowered.names[ref], self.places[ref]
         return Task(
             name,
             "Input",
             curve,
             rows,
-            forms=self._forms(ref),
+            specs=self._forms(ref),
             given=True,
             home=home,
-            copied=not cut,
+            copied=not partition,
             needs_grad=needs_grad,
             group=group,
         )
@@ -134,7 +134,7 @@ class _Assembly:
             saves=frozenset(place for place in saves if place is not None),
             alias=alias,
             overwrites=alias is not None and bool(trace and trace.forward.operations),
-            seat=self._seats[constraint],
+            mesh=self._seats[constraint],
             pinned=bool(step.pin),
             group=self._firsts.setdefault(self._groups[name], index),
             entangled=name in self._entangled,

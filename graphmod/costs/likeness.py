@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.mirror import settings_of
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Method, Ref
 from graphmod.tables import LITERALS, outline
+from graphmod.tracing.mirror import settings_of
 
 _DEPTH = 3
 

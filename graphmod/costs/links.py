@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from graphmod.costs.stopwatch import time_transfer
+from graphmod.distributed.world import World
 from graphmod.planner.hardware import Cluster
-from graphmod.ranks.world import World
-from graphmod.runtime.transfers import move
+from graphmod.sharding.transfers import move
 
 Probes = dict[str, Callable[[], float]]  # What gives the seconds, by the name to keep them under.
 _SMALL, _LARGE = 64, 16 << 20
@@ -23,7 +23,7 @@ def _copy(source: torch.device, target: torch.device, size: int) -> float:
 
 def _sum(world: World, ranks: tuple[int, ...], size: int) -> float:
     """Half of an all-reduce, which is a sum and a gather."""
-    group: Any = world.group(ranks, "measuring")
+    group: Any = world.group(ranks, "data")
     if world.rank not in ranks:
         return 1.0
     tensor = torch.zeros(size // 4, dtype=torch.float32, device=world.device)

@@ -24,8 +24,8 @@ from graphmod.costs.prices import Estimates
 from graphmod.costs.stopwatch import is_calm, time_once, time_work, typical
 from graphmod.costs.store import Store, digest
 from graphmod.devices import CPU
+from graphmod.distributed.world import World
 from graphmod.planner.hardware import Cluster
-from graphmod.ranks.world import World
 from graphmod.tables import map_type
 
 _MOST_BYTES = 256 << 20

@@ -6,8 +6,8 @@ import networkx
 import torch
 from torch import nn
 
+from graphmod.calls.owners import own_tensors
 from graphmod.ir.steps import Step
-from graphmod.runtime.owners import own_tensors
 
 
 class Parcels:

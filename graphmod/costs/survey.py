@@ -8,19 +8,19 @@ from typing import Any
 
 import torch
 
-from graphmod.analysis.forms import Count, Cut, Form, signature
-from graphmod.analysis.splitting import Batch, Splitter
-from graphmod.analysis.trace import Lessons
-from graphmod.analysis.verdict import Conditions
 from graphmod.costs.example import Example
 from graphmod.costs.likeness import likeness
 from graphmod.costs.tracing import Trace, trace_step
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
-from graphmod.runtime.batches import graph_batches, table_batch
 from graphmod.runtime.binding import Binding, Request
-from graphmod.runtime.shards import forms_of
+from graphmod.sharding.batches import graph_batches, table_batch
+from graphmod.sharding.decision import Conditions
+from graphmod.sharding.propagation import Batch, Propagation
+from graphmod.sharding.shards import specs_of
 from graphmod.tables import leaves, map_type
+from graphmod.tracing.specs import Count, Partition, TensorSpec, signature
+from graphmod.tracing.trace import Lessons
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class Finding:
     additive: bool = False
     strays: bool = False
     outputs: Any = NotImplemented
-    operands: list[Any] = field(default_factory=list)  # Their forms, with the axes along which they are cut.
+    operands: list[Any] = field(default_factory=list)  # Their specs, with the axes along which they are cut.
 
 
 class Survey(Binding):
@@ -56,87 +56,89 @@ class Survey(Binding):
     ) -> None:
         super().__init__(request, constraints=True)
         self.device, self._workers, self._sizes, self._conditions = device, workers, sizes, Conditions(grad=grad)
-        self._splitter = Splitter(self.lowered)
+        self._splitter = Propagation(self.lowered)
         self._alike, self._example = alike, Example(self.lowered, {})
-        self.forms: dict[Ref, Any] = {}
+        self.specs: dict[Ref, Any] = {}
         self.findings: dict[Ref, Finding] = {}
         self.batch: Batch | None = None
 
     def follow(self, values: Sequence[Any] | None) -> None:
-        """Fill `forms` and `findings`. Where no input declares the batch, it is the axis that splits most layers."""
+        """Fill `specs` and `findings`. Where no input declares the batch, it is the axis that splits most layers."""
         if values is None:
             self.findings = {step.ref: Finding() for step in self.lowered.steps if step.kind is Kind.CALL}
             return
         inputs = self.inputs(values)
         self._example = Example(self.lowered, inputs)
-        given = {ref: forms_of(value) for ref, value in inputs.items()}
+        given = {ref: specs_of(value) for ref, value in inputs.items()}
         best = -1
         for batch in graph_batches(self.arguments, self._declared, given, (self.device,)):  # type: ignore[arg-type]
-            forms, findings = dict(given), {}
+            specs, findings = dict(given), {}
             for step in self.lowered.steps:
-                if finding := self._follow(step, forms, self._probe(batch)):
+                if finding := self._follow(step, specs, self._probe(batch)):
                     findings[step.ref] = finding
             layers = [findings[step.ref] for step in self.lowered.steps if _has_weights(step)]
             score = sum(bool(each.traces) and not each.reason and not each.copied and each.rows > 1 for each in layers)
             if score > best:
-                best, self.forms, self.findings, self.batch = score, forms, findings, batch
+                best, self.specs, self.findings, self.batch = score, specs, findings, batch
             if not any(each.reason for each in layers):
                 break
 
     def _probe(self, batch: Batch) -> Batch:
         """Cut in two: halves, or a single row and the rest if some worker would get no more."""
-        rows = batch.cut.rows
+        rows = batch.partition.rows
         small = rows // 2 if rows >= 2 * self._workers else 1
         sizes = (rows - small, small) if rows > 1 else (rows,)
-        return dataclasses.replace(batch, cut=Cut((self.device,) * len(sizes), sizes, (0, 1)[: len(sizes)]))
+        return dataclasses.replace(batch, partition=Partition((self.device,) * len(sizes), sizes, (0, 1)[: len(sizes)]))
 
-    def _follow(self, step: Step, forms: dict[Ref, Any], batch: Batch) -> Finding | None:
+    def _follow(self, step: Step, specs: dict[Ref, Any], batch: Batch) -> Finding | None:
         if step.kind is Kind.CHECK:
-            forms[step.ref] = None
-        elif any(forms[ref] is NotImplemented for ref in step.reads):
-            forms[step.ref] = NotImplemented
-            return Finding(rows=max(1, batch.cut.rows)) if step.kind is Kind.CALL else None
+            specs[step.ref] = None
+        elif any(specs[ref] is NotImplemented for ref in step.reads):
+            specs[step.ref] = NotImplemented
+            return Finding(rows=max(1, batch.partition.rows)) if step.kind is Kind.CALL else None
         elif step.kind is Kind.ENTER:
             assert step.table
             args, kwargs = step.args[0]
-            forms[step.ref] = self._probe(table_batch(step.table, [*args, *kwargs.values()], forms, (self.device,)))
+            specs[step.ref] = self._probe(table_batch(step.table, [*args, *kwargs.values()], specs, (self.device,)))
         elif step.kind is not Kind.CALL:
-            forms[step.ref] = forms[step.args[0]]
+            specs[step.ref] = specs[step.args[0]]
         else:
-            finding = self._find(step, forms, forms[step.table.batch] if step.table else batch)
-            forms[step.ref] = finding.outputs
+            finding = self._find(step, specs, specs[step.table.batch] if step.table else batch)
+            specs[step.ref] = finding.outputs
             return finding
         return None
 
-    def _find(self, step: Step, forms: dict[Ref, Any], batch: Batch) -> Finding:
-        operands = [forms[ref] for ref in step.operands]
+    def _find(self, step: Step, specs: dict[Ref, Any], batch: Batch) -> Finding:
+        operands = [specs[ref] for ref in step.operands]
         # Where an operand is not cut yet, the choice of its axis depends on where in the graph it is.
-        settled = all(form.cut for form in leaves(operands, Form))
+        settled = all(spec.partition for spec in leaves(operands, TensorSpec))
         lineages = tuple(self._splitter.lineage(ref, batch) for ref in step.operands)
-        key = (likeness(step), signature(operands), batch.cut, lineages, settled or (step.origin.name, batch))
+        key = (likeness(step), signature(operands), batch.partition, lineages, settled or (step.origin.name, batch))
         if key in self._alike:
             return self._alike[key]
         # A step may branch on a tensor that is not cut, such as a mask. A call would learn which way it goes.
-        lessons = Lessons(example=functools.partial(self._example.operand, step, forms))
-        finding = self._examine(step, forms, batch, lessons)
+        lessons = Lessons(example=functools.partial(self._example.operand, step, specs))
+        finding = self._examine(step, specs, batch, lessons)
         if not lessons.consulted:  # Otherwise it holds for these numbers only.
             self._alike[key] = finding
         return finding
 
-    def _examine(self, step: Step, forms: dict[Ref, Any], batch: Batch, lessons: Lessons) -> Finding:
-        decision = self._splitter.decide(step, forms, batch, self._conditions, lessons)
-        verdict, rows = decision.verdict, max(1, batch.cut.rows)
-        splits = not verdict.reason and rows > 1 and (decision.splits or bool(leaves(decision.operands, Count)))
-        traces = self._trace(step, decision.operands, self._sizes(rows) if splits else [], rows)
-        finding = Finding(traces, rows, verdict.reason, operands=list(decision.operands.values()))
-        if verdict.reason:
-            finding.outputs = traces[rows].forms if traces else NotImplemented
+    def _examine(self, step: Step, specs: dict[Ref, Any], batch: Batch, lessons: Lessons) -> Finding:
+        placement = self._splitter.decide(step, specs, batch, self._conditions, lessons)
+        decision, rows = placement.decision, max(1, batch.partition.rows)
+        splits = not decision.reason and rows > 1 and (placement.splits or bool(leaves(placement.operands, Count)))
+        traces = self._trace(step, placement.operands, self._sizes(rows) if splits else [], rows)
+        finding = Finding(traces, rows, decision.reason, operands=list(placement.operands.values()))
+        if decision.reason:
+            finding.outputs = traces[rows].specs if traces else NotImplemented
         else:
-            finding.copied, finding.meets = rows > 1 and not decision.splits, verdict.meets
-            finding.additive, finding.strays = verdict.additive, verdict.strays
-            finding.outputs = verdict.outputs
-            if traces and not traces[rows].needs_grad:  # A verdict allows for frozen weights being thawed.
-                frozen = map_type(Form, lambda form: dataclasses.replace(form, requires_grad=False), verdict.outputs)
+            finding.copied, finding.meets = rows > 1 and not placement.splits, decision.meets
+            finding.additive, finding.strays = decision.additive, decision.strays
+            finding.outputs = decision.outputs
+            if traces and not traces[rows].needs_grad:  # A decision allows for frozen weights being thawed.
+                frozen = map_type(
+                    TensorSpec, lambda spec: dataclasses.replace(spec, requires_grad=False), decision.outputs
+                )
                 finding.outputs = frozen
         return finding
 

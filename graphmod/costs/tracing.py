@@ -12,16 +12,16 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 from graphmod import internals
-from graphmod.analysis import calls, losses
-from graphmod.analysis.forms import Count, Form, form_of
-from graphmod.analysis.kernels import META, ReadsData, empty
-from graphmod.analysis.sandbox import try_call
-from graphmod.analysis.standins import StandIns
 from graphmod.costs.bounds import batch_sizes, largest_result, packed_rows
 from graphmod.costs.meter import Meter, Operation, describe_call
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, rebuild
+from graphmod.tracing import calls, losses
+from graphmod.tracing.kernels import META, ReadsData, empty
+from graphmod.tracing.sandbox import try_call
+from graphmod.tracing.specs import Count, TensorSpec, spec_of
+from graphmod.tracing.standins import StandIns
 
 # For each kind of recurrent cell: its operators besides the two products, and the states' worth that it saves.
 _CELLS = {"lstm": (10, 8), "gru": (9, 9), "rnn_tanh": (2, 2), "rnn_relu": (2, 2)}
@@ -42,7 +42,7 @@ class Usage:
 class Trace:
     """Sizes are in bytes. Operands go by their places, and the result by -1."""
 
-    forms: Any  # Of the result, or `NotImplemented` if it holds an object.
+    specs: Any  # Of the result, or `NotImplemented` if it holds an object.
     forward: Usage
     backward: Usage
     output: int
@@ -170,12 +170,12 @@ class _Tracer:
     def __init__(
         self, step: Step, operands: dict[Ref, Any], rows: int | None, device: torch.device, grad: bool
     ) -> None:
-        self.step, self.forms, self.rows, self.grad, self.mode = step, operands, rows, grad, _Metered(device)
+        self.step, self.specs, self.rows, self.grad, self.mode = step, operands, rows, grad, _Metered(device)
         self.operands: list[Any] = []
         self.sources: list[torch.Tensor] = []
 
     def arguments(self) -> Any:
-        values = {ref: map_leaves(self._stand_in, value, keep=PackedSequence) for ref, value in self.forms.items()}
+        values = {ref: map_leaves(self._stand_in, value, keep=PackedSequence) for ref, value in self.specs.items()}
         self.operands = [_storages(value) for value in values.values()]
         return map_type(Ref, values.__getitem__, (self.step.args, self.step.kwargs))
 
@@ -184,8 +184,8 @@ class _Tracer:
             data, (steps,) = self._stand_in(leaf.data), leaf.batch_sizes.shape
             return rebuild(leaf, [data, batch_sizes(steps, len(data) // steps), *map(self._stand_in, leaf[2:])])
         if isinstance(leaf, Count):
-            return _count_at(leaf, self.rows or leaf.cut.rows)
-        if not isinstance(leaf, Form):
+            return _count_at(leaf, self.rows or leaf.partition.rows)
+        if not isinstance(leaf, TensorSpec):
             return leaf
         tensor = empty(leaf.shape if self.rows is None else leaf.shape_at(self.rows), leaf.dtype, leaf.order)
         if self.grad and leaf.requires_grad:
@@ -204,7 +204,7 @@ class _Tracer:
         saves |= {-1} if made & mode.packed else set()
         alias = next((place for place, each in enumerate(self.operands) if each & made), None)
         plain = all(isinstance(leaf, (torch.Tensor, *LITERALS)) for leaf in leaves(result))
-        forms = map_type(torch.Tensor, lambda each: dataclasses.replace(form_of(each), device=mode.device), result)
+        specs = map_type(torch.Tensor, lambda each: dataclasses.replace(spec_of(each), device=mode.device), result)
         ends, saved = [each for each in tensors if each.requires_grad], meter.held - fresh
         backward = self._backward(ends, forward) if ends and self.grad else Usage()
         forward.operations += mode.recurrent
@@ -214,7 +214,7 @@ class _Tracer:
             backward.calls += 2 * mode.recurrent.total()
         output = sum(each.nbytes for each in tensors)
         sizes = (output, fresh, saved * self.grad)
-        return Trace(forms if plain else NotImplemented, forward, backward, *sizes, frozenset(saves), alias, bool(ends))
+        return Trace(specs if plain else NotImplemented, forward, backward, *sizes, frozenset(saves), alias, bool(ends))
 
     def _backward(self, ends: list[torch.Tensor], forward: Usage) -> Usage:
         meter, before = self.mode.meter, self.mode.meter.held

@@ -14,8 +14,6 @@ import torch
 from torch import nn
 
 from graphmod import tables
-from graphmod.analysis.forms import Form
-from graphmod.analysis.shapes import Spec, spec_of_input
 from graphmod.diagrams.inference import Flow, Inference, gives_integers
 from graphmod.diagrams.measuring import RunReader, specs_of
 from graphmod.diagrams.model import Measurement
@@ -30,6 +28,8 @@ from graphmod.ir.lowering import Lowering
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Declared, Entry, Marks, Ref, Structure
 from graphmod.tables import leaves, map_leaves, map_type, refill
+from graphmod.tracing.shapes import Spec, spec_of_input
+from graphmod.tracing.specs import TensorSpec
 
 _PASS = nn.Identity()
 
@@ -73,7 +73,7 @@ def _required_arguments(module: nn.Module) -> list[str]:
 class CallTree(Lowering):
     """`inputs` and `root` are the calls, and `facts` has an item for each `Ref` in them.
 
-    `example` has forms by name, for what is neither declared nor can be inferred. Without `gradients`, no time is spent
+    `example` has specs by name, for what is neither declared nor can be inferred. Without `gradients`, no time is spent
     on finding out where those go.
     """
 
@@ -137,12 +137,12 @@ class CallTree(Lowering):
     def _from_example(self, name: str) -> Any:
         """A float goes with the weights, which may have been cast since."""
 
-        def spec(form: Form) -> Spec:
+        def shown(spec: TensorSpec) -> Spec:
             weights = [weight.dtype for weight in self._module.parameters() if weight.is_floating_point()]
-            cast = form.dtype.is_floating_point and weights and form.dtype not in weights
-            return Spec(form.shape, weights[0] if cast else form.dtype)
+            cast = spec.dtype.is_floating_point and weights and spec.dtype not in weights
+            return Spec(spec.shape, weights[0] if cast else spec.dtype)
 
-        return map_type(Form, spec, self._example.get(name, UNKNOWN))
+        return map_type(TensorSpec, shown, self._example.get(name, UNKNOWN))
 
     def _new(self, fact: Fact) -> Ref:
         self.facts.append(fact)

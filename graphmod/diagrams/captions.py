@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from graphmod import internals, tables
-from graphmod.analysis.calls import words
 from graphmod.errors import dtype_name
 from graphmod.importing.glue import Glue
 from graphmod.ir.labels import kind_of, label_of
 from graphmod.ir.standard import is_standard_layer
 from graphmod.ir.structure import Method, Ref
 from graphmod.tables import LITERALS, children, leaves
+from graphmod.tracing.calls import words
 
 _LONGEST = 44
 _REARRANGING = words(

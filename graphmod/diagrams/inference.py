@@ -9,11 +9,6 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.kernels import empty
-from graphmod.analysis.mirror import settings_of
-from graphmod.analysis.sandbox import try_call
-from graphmod.analysis.shapes import Free, Mismatch, Spec, infer
-from graphmod.analysis.standins import StandIns
 from graphmod.devices import CPU
 from graphmod.graph.checks import UNKNOWN
 from graphmod.ir.labels import kind_of
@@ -21,6 +16,11 @@ from graphmod.ir.standard import is_standard_function
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Method, Ref
 from graphmod.tables import LITERALS, children, leaves, map_type, outline
+from graphmod.tracing.kernels import empty
+from graphmod.tracing.mirror import settings_of
+from graphmod.tracing.sandbox import try_call
+from graphmod.tracing.shapes import Free, Mismatch, Spec, infer
+from graphmod.tracing.standins import StandIns
 
 _MOST_SLOW_TRIALS = 600
 _DEEPEST = 16  # Levels of modules that are compared.

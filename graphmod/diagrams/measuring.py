@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from graphmod.analysis.forms import Count, Cut, Form
-from graphmod.analysis.shapes import Spec
 from graphmod.diagrams.model import Measurement, Piece, Placement, Reading, workers_on
+from graphmod.distributed.run import RankRun
 from graphmod.graph.checks import UNKNOWN
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.observers import flaw_of, stored_values
-from graphmod.ranks.run import RankRun
-from graphmod.runtime.flows.program import FlowProgram
+from graphmod.passes.scheduled import PlanPlacer
 from graphmod.runtime.run import Run
-from graphmod.runtime.shards import Shards
+from graphmod.sharding.shards import Shards
 from graphmod.tables import LITERALS, leaves, map_leaves, map_type
+from graphmod.tracing.shapes import Spec
+from graphmod.tracing.specs import Count, Partition, TensorSpec
 
 
 def _norm(tensor: torch.Tensor) -> float:
@@ -49,7 +49,7 @@ def specs_of(held: Any) -> Any:
 
     def spec(leaf: Any) -> Any:
         if isinstance(leaf, Shards):
-            return leaf.whole() if isinstance(leaf.form, Count) else Spec(leaf.form.shape, leaf.form.dtype)
+            return leaf.whole() if isinstance(leaf.spec, Count) else Spec(leaf.spec.shape, leaf.spec.dtype)
         if isinstance(leaf, torch.Tensor) and not leaf.is_nested:
             return Spec(tuple(leaf.shape), leaf.dtype)
         return leaf if isinstance(leaf, LITERALS) else UNKNOWN
@@ -67,13 +67,14 @@ class RunReader:
     def __init__(self, run: Run) -> None:
         self._run, self._execution, self._lowered = run, run._execution, run._lowered
         self.module, self.differentiated, self.plan = run._module, run._differentiated, run._plan
-        program: Any = self._execution.program
+        program: Any = self._execution.course.program
         self._program = program
-        self._scheduled = isinstance(self._execution.program, FlowProgram)
+        self._scheduled = isinstance(program.placer, PlanPlacer)
         self.ranks = isinstance(run, RankRun)
-        self.devices = list(map(str, program.devices if self._scheduled else program.placer.devices))
-        self._decisions = [each for stage in self._execution.stages for _, each in stage.layout.region if each]
-        self.microbatches = max((each.cut.microbatches for each in self._decisions), default=1)
+        self.devices = list(map(str, program.placer.devices))
+        self._layouts = [region.layout for region in self._execution.course.regions]
+        self._placements = [each for layout in self._layouts for _, each in layout.split if each]
+        self.microbatches = max((each.partition.microbatches for each in self._placements), default=1)
 
     def inputs(self) -> list[tuple[str, Any]]:
         """The name and value of each argument."""
@@ -93,7 +94,7 @@ class RunReader:
         tensors = leaves(leaf.pieces if isinstance(leaf, Shards) else leaf, torch.Tensor)
         # Ranks see copies, which tell nothing of that.
         wanted = None if self.ranks else any(tensor.requires_grad for tensor in tensors)
-        copies = len(tensors) > 1 and leaf.form.axis is None  # Each worker has all of it, and a term of its gradient.
+        copies = len(tensors) > 1 and leaf.spec.axis is None  # Each worker has all of it, and a term of its gradient.
         seen = Measurement(
             wanted, tuple(str(each.device) for each in tensors), reading(tensors[: 1 if copies else None])
         )
@@ -102,12 +103,12 @@ class RunReader:
             return seen
         if copies:
             return dataclasses.replace(seen, grad=reading([torch.stack([grad.cpu() for grad in grads]).sum(0)]))
-        pieces = self._pieces(leaf.form, found) if len(tensors) > 1 else ()
+        pieces = self._pieces(leaf.spec, found) if len(tensors) > 1 else ()
         return dataclasses.replace(seen, grad=reading(grads), pieces=pieces)
 
     def pieces(self, path: str) -> list[tuple[Piece, ...]]:
         """For each leaf of an input, or of what passed through a table: the gradient as the workers share it."""
-        if self._scheduled or not self._decisions or not self.differentiated:
+        if self._scheduled or not self._placements or not self.differentiated:
             return []
         shards = [leaves(shard) for shard in self._run.grad_shards(path)]
         found = []
@@ -120,42 +121,46 @@ class RunReader:
         """Where each step really ran, by its name. Nothing, if neither a plan nor the graph says where to run."""
         if not self.devices and not self._lowered.constrained:
             return
-        for layout in (stage.layout for stage in self._execution.stages):
-            for step, decision in layout.region:
-                if decision:
-                    rows = self._rows(decision.cut)
-                    kind = "whole" if len(rows) == 1 else "split" if decision.splits else "copied"
+        for layout in self._layouts:
+            whole = [step for step, _ in layout.split] if layout.alone else layout.whole
+            for step, placement in () if layout.alone else layout.split:
+                if placement:
+                    rows = self._rows(placement.partition)
+                    kind = "whole" if len(rows) == 1 else "split" if placement.splits else "copied"
                     yield self._placement(step, kind, tuple(rows), tuple(rows.values()) if kind == "split" else ())
-            for step in (step for step in layout.after if step.kind is Kind.CALL):
+            for step in (step for step in whole if step.kind is Kind.CALL):
                 reason = (
-                    layout.refused.verdict.reason if layout.refused and layout.refused.verdict.step is step else None
+                    layout.refused.decision.reason if layout.refused and layout.refused.decision.step is step else None
                 )
                 yield self._placement(step, "whole", self._worker(step), (), reason)
 
     def _placement(
         self, step: Step, kind: str, workers: tuple[int, ...], rows: tuple[int, ...], reason: str | None = None
     ) -> tuple[str, Placement]:
-        seating = self._program.seating if self._scheduled else None
-        how = (seating.shardings.get(step.ref), seating.seats[step.ref].span is not None) if seating else (None, False)
+        meshes = self._program.placer.meshes if self._scheduled else None
+        how = (meshes.shardings.get(step.ref), meshes.of[step.ref].span is not None) if meshes else (None, False)
         return step.origin.name, Placement(kind, workers, rows, reason, *how)
 
-    def _rows(self, cut: Cut) -> dict[int, int]:
+    def _rows(self, partition: Partition) -> dict[int, int]:
         """Each worker's, in all micro-batches together."""
-        workers = cut.workers if self._scheduled else workers_on(self.devices, map(str, cut.devices))
-        return {worker: sum(cut.sizes[turn :: cut.width]) for turn, worker in enumerate(workers[: cut.width])}
+        workers = partition.workers if self._scheduled else workers_on(self.devices, map(str, partition.devices))
+        return {
+            worker: sum(partition.sizes[turn :: partition.width])
+            for turn, worker in enumerate(workers[: partition.width])
+        }
 
-    def _pieces(self, form: Form, grads: list[torch.Tensor | None]) -> tuple[Piece, ...]:
-        assert form.cut
-        rows, width = self._rows(form.cut), form.cut.width
+    def _pieces(self, spec: TensorSpec, grads: list[torch.Tensor | None]) -> tuple[Piece, ...]:
+        assert spec.partition
+        rows, width = self._rows(spec.partition), spec.partition.width
         return tuple(
-            Piece(worker, tuple(form.shape_at(size)), reading(leaves(grads[turn::width], torch.Tensor)) or Reading(0.0))
+            Piece(worker, tuple(spec.shape_at(size)), reading(leaves(grads[turn::width], torch.Tensor)) or Reading(0.0))
             for turn, (worker, size) in enumerate(rows.items() if width > 1 else ())
         )
 
     def _worker(self, step: Step) -> tuple[int, ...]:
         """Of a step that ran whole. One whose value was not kept ran where its weights are."""
         if self._scheduled:
-            return self._program.seating.seats[step.ref].workers[:1]
+            return self._program.placer.mesh(step).workers[:1]
         if step.pin:
             return workers_on(self.devices, [str(self._program.placer.pins[step.pin])])
         kept = self.held(step.origin.name) if self.keeps(step.origin.name) else self._execution.values.get(step.ref)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphmod.analysis.shapes import Free, Spec
 from graphmod.diagrams.calls import Call, CallTree, Fact
 from graphmod.diagrams.captions import caption
 from graphmod.diagrams.inference import is_differentiable
@@ -23,6 +22,7 @@ from graphmod.ir.structure import Declared, Marks, Ref
 from graphmod.observers import flaw_of
 from graphmod.planner.plan import Plan
 from graphmod.tables import children, leaves
+from graphmod.tracing.shapes import Free, Spec
 
 
 def read_module(

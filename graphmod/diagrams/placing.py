@@ -36,7 +36,7 @@ def _placement(diagram: Diagram, node: NodePlan, scheduled: bool) -> Placement:
         kind, workers = "whole", workers[:1]
     elif not scheduled and tuple(diagram.devices[worker] for worker in workers[: len(node.devices)]) != node.devices:
         workers = workers_on(diagram.devices, node.devices)
-    elif node.devices or not scheduled:  # It may have too few rows for all of its seat.
+    elif node.devices or not scheduled:  # It may have too few rows for all of its mesh.
         workers = workers[: len(node.devices)]
     rows = node.rows if len(node.rows) == len(workers) else ()
     return Placement(kind, workers, rows, node.reason, node.sharding, node.span is not None)

@@ -5,10 +5,10 @@ from collections import Counter
 
 import torch
 
-from graphmod.analysis.forms import Form
 from graphmod.devices import CPU
 from graphmod.diagrams.model import Block, Diagram, Port, Value
 from graphmod.planner.plan import NodePlan, Plan
+from graphmod.tracing.specs import TensorSpec
 
 _FORM = re.compile(r"(\w+)\[([\d, ]*)\]")
 
@@ -17,12 +17,12 @@ def read_plan(plan: Plan) -> Diagram:
     return _PlanReader(plan).diagram
 
 
-def _forms(text: str) -> list[Form]:
+def _forms(text: str) -> list[TensorSpec]:
     found = [(getattr(torch, dtype, None), re.findall(r"\d+", sizes)) for dtype, sizes in _FORM.findall(text)]
-    return [Form(tuple(map(int, sizes)), dtype, CPU) for dtype, sizes in found if isinstance(dtype, torch.dtype)]
+    return [TensorSpec(tuple(map(int, sizes)), dtype, CPU) for dtype, sizes in found if isinstance(dtype, torch.dtype)]
 
 
-def example_of(plan: Plan) -> dict[str, Form]:
+def example_of(plan: Plan) -> dict[str, TensorSpec]:
     """By name, the inputs and steps that give one tensor for the plan's example."""
     uses = Counter(name for name, _, _ in plan.values)
     return {name: forms[0] for name, text, _ in plan.values if uses[name] == 1 and len(forms := _forms(text)) == 1}

@@ -7,12 +7,12 @@ from typing import Any
 from torch import nn
 
 from graphmod import internals, tables
-from graphmod.analysis.shapes import ANY, BATCH, Free, Mismatch, Spec, infer
 from graphmod.errors import GraphError
 from graphmod.ir.labels import label_of
 from graphmod.ir.lowering import Lowering, Openable
 from graphmod.ir.structure import Ref
 from graphmod.tables import leaves, map_type
+from graphmod.tracing.shapes import ANY, BATCH, Free, Mismatch, Spec, infer
 
 UNKNOWN = Ref(-1)  # Stands for any value. Tables around it are still known.
 

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.shapes import Free, Spec
 from graphmod.errors import GraphError
 from graphmod.graph.building import Visit, ancestors, as_node, held_by, redeclare
 from graphmod.graph.core import GraphCore
@@ -20,6 +19,7 @@ from graphmod.graph.node import Input, Node, apply
 from graphmod.ir.inputs import bind_inputs
 from graphmod.ir.structure import Declared, Entry, Held, Method
 from graphmod.tables import leaves, map_leaves
+from graphmod.tracing.shapes import Free, Spec
 
 AnyGraph = TypeVar("AnyGraph", bound=GraphCore)
 _lookups: weakref.WeakKeyDictionary[GraphCore, weakref.WeakValueDictionary[str, Node]] = weakref.WeakKeyDictionary()

@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from graphmod import internals, tables
-from graphmod.analysis.shapes import Mismatch, Spec, spec_of_input
 from graphmod.devices import Device, device_name
 from graphmod.errors import GraphError
 from graphmod.graph.checks import UNKNOWN, explain, know
@@ -22,6 +21,7 @@ from graphmod.ir.labels import Origin, default_name, kind_of
 from graphmod.ir.standard import has_in_place_name, is_standard_function
 from graphmod.ir.structure import Declared, Marks, Method, Ref, Site
 from graphmod.tables import Leaf, leaves, map_type
+from graphmod.tracing.shapes import Mismatch, Spec, spec_of_input
 
 # Nodes run in the order of these numbers. The random start keeps a pickled graph from mistaking another process's.
 _serials = itertools.count(secrets.randbits(48) << 40)

@@ -11,14 +11,14 @@ import numpy
 import torch
 
 from graphmod import tables
-from graphmod.analysis import calls
-from graphmod.analysis.rules import is_tagged_pointwise
 from graphmod.importing import glue
 from graphmod.importing.blocks import Block, Branch, Operation
 from graphmod.importing.symbols import as_python
 from graphmod.ir import standard
 from graphmod.ir.structure import Method, Ref
+from graphmod.sharding.rules import is_tagged_pointwise
 from graphmod.tables import leaves
+from graphmod.tracing import calls
 
 _RAISING = (glue.reject, glue.unforeseen)
 _ON_NUMBERS = (round, torch.finfo, torch.iinfo)

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.forms import Form
 from graphmod.errors import GraphError, count
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.graph import Graph
@@ -27,6 +26,7 @@ from graphmod.importing.tracing import Call
 from graphmod.importing.trials import Trials
 from graphmod.ir.labels import kind_of
 from graphmod.tables import LITERALS, map_leaves, map_type
+from graphmod.tracing.specs import TensorSpec
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
@@ -75,7 +75,7 @@ def _input_names(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 
 def _form(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor) and not leaf.is_nested:
-        return Form(tuple(leaf.shape), leaf.dtype, leaf.device)
+        return TensorSpec(tuple(leaf.shape), leaf.dtype, leaf.device)
     return leaf if isinstance(leaf, LITERALS) else UNKNOWN
 
 
@@ -217,10 +217,10 @@ def from_module(
             root = open_call(source, call, math.inf if depth is None else depth, outermost=True)
         names = _input_names(module, args, kwargs)
         settled = _settle(source, root, names, call, arguments)
-        forms = _forms(source, settled, names, arguments)
+        specs = _forms(source, settled, names, arguments)
     parts = list(root.walk())
     if opaque := {source.keys[id(part.module)]: part.reason for part in parts if part.reason}:
         _tell(source, opaque)
     graph = ImportedGraph(settled._template, kind_of(module), module, _assumptions(source, parts), opaque)
-    graph._example = forms
+    graph._example = specs
     return graph

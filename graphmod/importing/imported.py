@@ -39,7 +39,9 @@ class ImportedGraph(Graph):
     """For each module that could not be opened, by its path, the reason."""
     _model: nn.Module | None
     _assumptions: Assumptions
-    _example: dict[str, Any]  # For diagrams: what inputs and modules gave, by node, with a `Form` for each tensor.
+    _example: dict[
+        str, Any
+    ]  # For diagrams: what inputs and modules gave, by node, with a `TensorSpec` for each tensor.
     _template: Structure  # With a `Held` for each module, so that one which is swapped for another is followed.
 
     def __init__(

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.declarations import PER_SHARD, ROWWISE
 from graphmod.importing.expressions import CannotOpen, Expression, choose
 from graphmod.importing.paths import Body, Explorer
 from graphmod.importing.source import Source, is_hooked
@@ -17,6 +16,7 @@ from graphmod.importing.symbols import spelled_out
 from graphmod.importing.tracing import Call
 from graphmod.ir.lowering import Openable
 from graphmod.tables import LITERALS, leaves
+from graphmod.tracing.declarations import PER_SHARD, ROWWISE
 
 _INPUTS = (torch.Tensor, *LITERALS)
 _STACKS = (nn.Sequential, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.snapshot import Snapshot
-from graphmod.analysis.verdict import holder, tensor_places
 from graphmod.importing.glue import Training
+from graphmod.sharding.decision import holder, tensor_places
+from graphmod.tracing.snapshot import Snapshot
 
 _CAPTURING = "transformers.utils.output_capturing"
 

@@ -17,8 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from graphmod import internals, tables
-from graphmod.analysis import calls
-from graphmod.analysis.snapshot import Snapshot
+from graphmod.calls.randomness import MAY_DRAW
 from graphmod.importing import glue
 from graphmod.importing.assumptions import is_data, setting
 from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, choose, picks_of, walk
@@ -27,8 +26,9 @@ from graphmod.importing.interception import current
 from graphmod.importing.source import Source, without_cache
 from graphmod.importing.symbols import Integer, Other, Sizes, Symbol, map_values, spelled_out
 from graphmod.ir.structure import Held, Method, Site
-from graphmod.runtime.randomness import MAY_DRAW
 from graphmod.tables import LITERALS, children, leaves, map_type, rebuild
+from graphmod.tracing import calls
+from graphmod.tracing.snapshot import Snapshot
 
 _CONSTANTS = (*LITERALS, range, enum.Enum, type, torch.memory_format, torch.layout, types.BuiltinFunctionType)
 _RANKS = calls.words("dim ndim ndimension")

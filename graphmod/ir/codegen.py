@@ -1,6 +1,6 @@
 """Building a `torch.fx` graph from steps, and turning it into a Python function."""
 
-import functools
+import copy
 import keyword
 import linecache
 import math
@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace, TracebackType
 from typing import Any
 
+import torch
 from torch import fx
 
 from graphmod import observers
@@ -18,6 +19,10 @@ from graphmod.errors import describe
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import Leaf, children, leaves, refill
+
+# Each step that ran, with the autograd nodes of its results. It tells in which node a backward pass failed.
+Trail = list[tuple[Step, list[Any]]]
+_FREEING = re.compile(r";  \w+( = \w+)* = None$", re.MULTILINE)  # How fx ends a line that reads a value last.
 
 
 def identifier(name: str) -> str:
@@ -34,13 +39,19 @@ def fill(template: Any, *values: Any) -> Any:
     return refill(template, values, Ref)
 
 
+def _autograd_nodes(value: Any) -> list[Any]:
+    if type(value) is tuple and set(map(type, value)) == {torch.Tensor}:
+        return [tensor.grad_fn for tensor in value]
+    return [tensor.grad_fn for tensor in leaves(value, torch.Tensor)]
+
+
 class Code(Leaf):
     """A generated function. An error that passes through it gains a note that names the node."""
 
     def __init__(self, graph: fx.Graph, attributes: dict[str, Any], steps: dict[str, tuple[Step, Any]]) -> None:
         generated = graph.python_code("self")
         self.graph = graph
-        self.source = re.sub(r";  \w+( = \w+)* = None$", "", generated.src.strip(), flags=re.MULTILINE)
+        self.source = _FREEING.sub("", generated.src.strip())
         for alias, value in generated.globals.items():
             if alias.startswith("graphmod_"):
                 self.source = self.source.replace(f"{alias}(", f"{value.__name__}(")
@@ -50,32 +61,60 @@ class Code(Leaf):
         linecache.cache[self._file] = (len(generated.src), None, self._lines, self._file)
         weakref.finalize(self, linecache.cache.pop, self._file, None)
         self._globals, self._attributes = generated.globals, SimpleNamespace(**attributes)
-        self._plain = self._compile(self._lines)
+        self._variants: dict[tuple[bool, bool], Callable[..., Any]] = {}  # Copies of this share them.
+        self.plain = self._variant(False, False).__get__(self._attributes)
+        self._original: Code | None = None  # It keeps the lines in `linecache`.
 
     @property
     def function(self) -> Callable[..., Any]:
-        return self._observed if observers.active() else self._plain
+        return self._variant(True, False).__get__(self._attributes) if observers.active() else self.plain
 
-    @functools.cached_property
-    def _observed(self) -> Callable[..., Any]:
-        """The same lines, with the call of each step, which is the last line attributed to it, under observation."""
+    def swapping(self, swap: Callable[[Any], Any]) -> "Code":
+        """The same code, on `swap(value)` for each object that it refers to."""
+        other = copy.copy(self)
+        other._attributes = SimpleNamespace(**{name: swap(value) for name, value in vars(self._attributes).items()})
+        other.plain, other._original = self._variant(False, False).__get__(other._attributes), self
+        return other
+
+    def _variant(self, observed: bool, trailed: bool) -> Callable[..., Any]:
+        """The same lines, with more on the call of each step, which is the last line attributed to it.
+
+        An `observed` call is shown to the profiler and `debug`. A `trailed` one is added to a trail, given first.
+        """
+        if (observed, trailed) in self._variants:
+            return self._variants[observed, trailed]
         calls = {name: step for step, name in {step: name for name, (step, _) in self._steps.items()}.items()}
         lines = list(self._lines)
-        for place, line in enumerate(lines):
-            if (name := line.strip().partition(" ")[0]) in calls:
+        for place, line in enumerate(lines if observed or trailed else ()):
+            if (name := line.strip().partition(" ")[0]) not in calls:
+                continue
+            freeing = found[0] if (found := _FREEING.search(line)) else ""
+            line = line.strip().removesuffix(freeing)
+            if trailed:
+                nodes = f"[{name}.grad_fn] if isinstance({name}, __Tensor) else __autograd_nodes({name})"
+                line += f"; __trail.append((__calls[{name!r}], {nodes}))"
+            if observed:
                 operands = ", ".join(node.name for node in self._steps[name][1])
                 start = f"with __observe({calls[name].origin.name!r}, {calls[name].title!r}, [{operands}]) as __seen"
-                lines[place] = f"    {start}: {line.strip()}; __seen.result({name})\n"
-        return self._compile(lines)
-
-    def _compile(self, lines: list[str]) -> Callable[..., Any]:
-        scope: dict[str, Any] = self._globals | {"__observe": observers.Observation}
+                line = f"{start}: {line}; __seen.result({name})"
+            lines[place] = f"    {line}{freeing}\n"
+        if trailed:
+            lines = [line.replace("def forward(self, ", "def forward(self, __trail, ", 1) for line in lines]
+        scope: dict[str, Any] = self._globals | {
+            "__observe": observers.Observation,
+            "__Tensor": torch.Tensor,
+            "__calls": calls,
+        }
+        scope["__autograd_nodes"] = _autograd_nodes
         exec(compile("".join(lines), self._file, "exec"), scope)
-        return scope["forward"].__get__(self._attributes)
+        return self._variants.setdefault((observed, trailed), scope["forward"])
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, context: Any, *args: Any) -> Any:
+        """Run a function whose first argument has a `trail`, or None there."""
         try:
-            return self.function(*args)
+            if context.trail is None:
+                return self._variant(observers.active(), False)(self._attributes, context, *args)
+            return self._variant(observers.active(), True)(self._attributes, context.trail, context, *args)
         except Exception as error:
             self.blame(error)
             raise

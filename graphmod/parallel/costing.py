@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphmod.calls.owners import own_tensors
 from graphmod.costs.jobs import make_job
 from graphmod.costs.optimizers import appetite
 from graphmod.costs.parcels import Parcels
@@ -20,7 +21,6 @@ from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job
 from graphmod.runtime.binding import Mode, Request
 from graphmod.runtime.executor import Executor
-from graphmod.runtime.owners import own_tensors
 from graphmod.tables import map_type
 
 
@@ -71,7 +71,7 @@ class Costing:
         plain = self._survey(self.bound, self._options.example_target)
         if self._options.loss is None or self._options.example_target is not None or not self.bound:
             return plain
-        output = map_type(Ref, plain.forms.__getitem__, plain.lowered.outputs[0])
+        output = map_type(Ref, plain.specs.__getitem__, plain.lowered.outputs[0])
         for target in likely_targets(output, self._options.loss):
             with contextlib.suppress(TypeError, ValueError, LookupError):  # A loss that is a graph checks its inputs.
                 survey = self._survey(self.bound, target)

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from graphmod.analysis.forms import Form
-from graphmod.analysis.shapes import concrete, spec_of_input
 from graphmod.importing.imported import ImportedGraph
 from graphmod.runtime.executor import Executor
 from graphmod.tables import leaves
+from graphmod.tracing.shapes import concrete, spec_of_input
+from graphmod.tracing.specs import TensorSpec
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 ROWS_PER_WORKER = 4  # In the example that is made up.
@@ -45,10 +45,10 @@ def bind_example(executor: Executor, example: Any, keywords: dict[str, Any], wor
 
 def likely_targets(output: Any, loss: Any) -> Iterator[torch.Tensor]:
     """Stand-ins for a target that the user has not shown: classes along either axis, or the like of the output."""
-    for form in leaves(output, Form)[:1]:
-        shape = form.shape
+    for spec in leaves(output, TensorSpec)[:1]:
+        shape = spec.shape
         classes = [(shape[:1] + shape[2:], torch.int64), (shape[:-1], torch.int64)] * (len(shape) > 1)
-        alike = [(shape, form.dtype), (shape[:1], form.dtype), (shape, torch.int64)]
+        alike = [(shape, spec.dtype), (shape[:1], spec.dtype), (shape, torch.int64)]
         name = getattr(loss, "__name__", type(loss).__name__).lower().replace("_", "")
         by_class = name.startswith(("crossentropy", "nll", "multimargin"))
         for each, dtype in dict.fromkeys([*classes, *alike] if by_class else [*alike[:1], *classes, *alike[1:]]):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from graphmod import internals
+from graphmod.calls.owners import own_tensors
 from graphmod.errors import PlanError
 from graphmod.graph.core import GraphCore
 from graphmod.graph.data_parallel import DataParallelTable
@@ -12,7 +13,6 @@ from graphmod.ir.labels import label_of
 from graphmod.ir.structure import Held, Ref
 from graphmod.planner import consistency
 from graphmod.planner.plan import Plan
-from graphmod.runtime.owners import own_tensors
 from graphmod.tables import leaves
 
 _LAZY = "lazy"  # It takes another class and its shapes at the first call, so it matches anything.

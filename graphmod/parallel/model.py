@@ -7,16 +7,15 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.devices import find_devices
+from graphmod.distributed.loader import Loader
 from graphmod.errors import GraphError, describe
+from graphmod.ir.codegen import Trail
 from graphmod.planner.plan import Plan
-from graphmod.ranks.loader import Loader
 from graphmod.runtime import blame
 from graphmod.runtime.binding import Mode
-from graphmod.runtime.call import Trail
 from graphmod.runtime.executor import Executor, is_followed
-from graphmod.runtime.flows.executor import FlowExecutor
 from graphmod.runtime.run import Run
-from graphmod.runtime.transfers import move
+from graphmod.sharding.transfers import move
 from graphmod.tables import map_type
 
 
@@ -37,8 +36,9 @@ class ParallelModel(internals.Facade):
 
     @property
     def code(self) -> str:
-        """The generated `torch.fx` code of the latest call, or before any, of the example."""
-        return "\n\n".join(map(str, self._own_executor().last_stages)) or vars(self)["_foreseen"]
+        """The latest call's program, or before any, the example's: each stage's `torch.fx` code, and their order."""
+        latest = self._own_executor().latest
+        return latest.code if latest else vars(self)["_foreseen"]
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         plain = not torch.compiler.is_dynamo_compiling() and is_followed()
@@ -69,17 +69,21 @@ class ParallelModel(internals.Facade):
             raise GraphError("step was given a target, but the plan has no loss. Pass loss=... to parallelize.")
         mode = Mode(loss=function, output=return_output or function is None, step=True)
         factor = self._factor(weight, scaler) if torch.is_grad_enabled() else None
-        output, loss = executor.results(executor.execute(*executor.bind(inputs, named), mode, target, trail, factor))
+        execution = executor.execute(*executor.bind(inputs, named), mode, target, trail, factor)
+        output, loss = executor.results(execution)
+        streamed = execution.course.streamed
+        del execution  # Backward is to free its values.
         if function is None:
             loss = output
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             source = "with no loss in the plan, the graph's output" if function is None else "the loss"
             raise GraphError(f"step needs one number to differentiate, but {source} is {describe(loss)}.")
         output = map_type(torch.Tensor, torch.Tensor.detach, output)
-        if factor is not None:
-            scaled = loss * (move(factor, loss.device) if isinstance(factor, torch.Tensor) else factor)
-            with executor.attending_backward():
-                blame.backward([scaled], [None], trail)
+        if factor is not None and not streamed:
+            if isinstance(factor, torch.Tensor):
+                blame.backward([loss * move(factor, loss.device)], [None], trail)
+            else:
+                blame.backward([loss if factor == 1 else loss * factor], [None], trail)
         return (loss.detach(), output) if return_output else loss.detach()
 
     def _factor(self, weight: float | torch.Tensor, scaler: Any) -> float | torch.Tensor:
@@ -136,10 +140,7 @@ class ParallelModel(internals.Facade):
         return vars(self)["_executor"]
 
     def _new_executor(self) -> Executor:
-        plan, devices = self.plan, find_devices(self.plan.devices, "the plan")
-        if plan.scheduled or self._compile is not None:
-            return FlowExecutor(self.module, devices, plan, self._compile)
-        return Executor(self.module, devices, data=plan.strategy == "data" and len(devices) > 1, plan=plan)
+        return Executor(self.module, find_devices(self.plan.devices, "the plan"), self.plan, self._compile)
 
 
 @internals.never_compiled

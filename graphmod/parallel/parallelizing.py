@@ -8,25 +8,24 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.verdict import Conditions
+from graphmod.calls.owners import move_weights
 from graphmod.devices import find_devices
+from graphmod.distributed import agreement
+from graphmod.distributed.holders import holders_of
+from graphmod.distributed.initial import materialise
+from graphmod.distributed.votes import all_gather_values, digest, together
+from graphmod.distributed.world import World, current_world
 from graphmod.errors import PlanError, count
 from graphmod.parallel import planning
 from graphmod.parallel.examples import bind_example
 from graphmod.parallel.model import ParallelModel
 from graphmod.parallel.ranked import RankedModel
+from graphmod.passes.meshes import Meshes
 from graphmod.planner.plan import Plan
-from graphmod.ranks import agreement
-from graphmod.ranks.initial import materialise
-from graphmod.ranks.session import Session
-from graphmod.ranks.wire import wire_of
-from graphmod.ranks.wishes import wishes_of
-from graphmod.ranks.world import World, current_world
 from graphmod.runtime.binding import Mode
 from graphmod.runtime.executor import Executor
-from graphmod.runtime.flows.executor import FlowExecutor
-from graphmod.runtime.owners import move_weights
-from graphmod.runtime.transfers import check_links
+from graphmod.sharding.decision import Conditions
+from graphmod.sharding.transfers import check_links
 
 _EXAMPLE = {"example_kwargs", "example_target"}
 
@@ -72,7 +71,7 @@ def parallelize(
     model = ParallelModel(graph, plan, options)
     executor = model._own_executor()
     program, values, bound = _lowered(executor, plan, *given)
-    vars(model)["_foreseen"] = program.foreseen(values, Conditions()) if bound else ""
+    vars(model)["_foreseen"] = program.foreseen(values, Conditions()).code if bound else ""
     check_links(executor.devices)
     materialise(graph)
     move_weights((graph.get_submodule(path), find_devices(device, "the plan")[0]) for path, device in plan.owners)
@@ -88,19 +87,19 @@ def _lowered(executor: Executor, plan: Plan, example: Any, keywords: dict[str, A
 
 def _across_ranks(graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, Any, Any], world: World) -> RankedModel:
     """Whatever is wrong on one rank is raised on all, before any weight is touched."""
-    session = Session(wire_of(world))
-    with session.together():
+    with together(world):
         if len(plan.devices) != world.size:
             raise PlanError(
                 f"this plan has {count(len(plan.devices), 'worker')}, and the job has {count(world.size, 'rank')}."
             )
         planning.check_plan(plan, graph)
-        program, *_ = _lowered(FlowExecutor(graph, (world.device,) * world.size, plan), plan, *given)
-        wishes = wishes_of(graph, program.lowered, program.seating, world.ranks)
+        plan = dataclasses.replace(plan, ranks=True)
+        program, *_ = _lowered(Executor(graph, (world.device,) * world.size, plan), plan, *given)
+        holders = holders_of(graph, program.lowered, Meshes(plan.nodes, program.lowered), world.ranks)
         steps = agreement.describe_steps(program.lowered.steps)
-    seating = [plan.microbatches, [(node.name, node.workers, node.span, node.sharding) for node in plan.nodes]]
-    digests = session.roll_call(
-        "in parallelize", [agreement.digest(each) for each in (seating, [text for _, text in steps])]
+    placed = [plan.microbatches, [(node.name, node.workers, node.span, node.sharding) for node in plan.nodes]]
+    digests = all_gather_values(
+        world, "in parallelize", [digest(each) for each in (placed, [text for _, text in steps])]
     )
     for rank, (plan_digest, graph_digest) in enumerate(digests):
         if plan_digest != digests[0][0]:
@@ -111,7 +110,7 @@ def _across_ranks(graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, 
             raise PlanError(
                 f"the ranks have different graphs, at {title}.\n  rank 0: {first[:300]}\n  rank {rank}: {other[:300]}"
             )
-    return RankedModel(graph, dataclasses.replace(plan, ranks=True), compile, world, world.broadcast_object(wishes))
+    return RankedModel(graph, plan, compile, world, world.broadcast_object(holders))
 
 
 def _initialise_lazy(graph: nn.Module, example: Any, keywords: dict[str, Any]) -> None:

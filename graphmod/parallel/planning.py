@@ -12,6 +12,7 @@ from graphmod.costs import clusters
 from graphmod.costs.measuring import Measurements
 from graphmod.costs.prices import Estimates
 from graphmod.devices import Devices
+from graphmod.distributed.world import World, current_world
 from graphmod.errors import PlanError
 from graphmod.parallel.costing import Costing
 from graphmod.parallel.fingerprints import check_plan, fingerprint
@@ -19,7 +20,6 @@ from graphmod.parallel.options import Options
 from graphmod.planner.decision import decide
 from graphmod.planner.hardware import Cluster, Hardware
 from graphmod.planner.plan import Plan
-from graphmod.ranks.world import World, current_world
 
 __all__ = ["check_plan", "plan"]
 
@@ -104,9 +104,9 @@ def _plan_for_ranks(graph: nn.Module, example: Any, options: Options, world: Wor
     """The ranks talk only before and after looking at the graph, so an error there leaves none of them waiting."""
     cluster = clusters.ranked_cluster(world, options.hardware, options.memory)
     wanted = options.costs == "measure" or (options.costs is None and not options.hardware and world.size > 1)
-    measures = world.broadcast_object(wanted) and not world.rehearsal
+    measures = world.broadcast_object(wanted)
     prices = Measurements(cluster, world, options.optimizer) if measures else Estimates(cluster.hardware)
-    if world.rank and not world.rehearsal:
+    if world.rank:
         if measures:  # Rank 0 is to be measured beside busy neighbours. It alone reports errors.
             with contextlib.suppress(Exception):
                 Costing(graph, example, options, cluster, prices)

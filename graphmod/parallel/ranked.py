@@ -1,27 +1,29 @@
 """The model that `parallelize` returns in a job with one process for each device."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import nn
 
-from graphmod.analysis.forms import Cut
+from graphmod.distributed import states
+from graphmod.distributed.absent import refuse_stock_clipping
+from graphmod.distributed.executor import RankExecutor
+from graphmod.distributed.holders import Holders
+from graphmod.distributed.loader import Loader
+from graphmod.distributed.placing import place_weights
+from graphmod.distributed.register import Register
+from graphmod.distributed.run import RankRun
+from graphmod.distributed.world import World, start_all_gather
 from graphmod.errors import GraphError
 from graphmod.parallel.model import ParallelModel
 from graphmod.planner.plan import Plan
-from graphmod.ranks import states
-from graphmod.ranks.absent import refuse_stock_clipping
-from graphmod.ranks.executor import RankExecutor
-from graphmod.ranks.holdings import Holding
-from graphmod.ranks.loader import Loader
-from graphmod.ranks.placing import place_weights
-from graphmod.ranks.register import Register
-from graphmod.ranks.run import RankRun
-from graphmod.ranks.wishes import Wishes
-from graphmod.ranks.world import World
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.run import Run
+from graphmod.sharding.holdings import Holding
+from graphmod.tracing.specs import Partition
 
 _SPARE = "<none>"
 
@@ -36,16 +38,15 @@ class RankedModel(ParallelModel):
     _first: tuple[int, ...]
     _homes: dict[nn.Module, int]
 
-    def __init__(self, module: nn.Module, plan: Plan, compile: Any, world: World, wishes: Wishes) -> None:
+    def __init__(self, module: nn.Module, plan: Plan, compile: Any, world: World, holders: Holders) -> None:
         super().__init__(module, plan, compile)
-        holdings = place_weights(module, wishes.places, world)
+        holdings = place_weights(module, holders.places, world)
         # An optimizer refuses an empty list, and a `GradScaler` must see an overflow on every rank.
         trains = any(each.own.requires_grad and each.own.numel() and world.rank in each.ranks for each in holdings)
         spare = None if trains else nn.Parameter(torch.zeros(1, device=world.device))
         register = Register(module, holdings, world)
-        vars(self).update(_world=world, _holdings=holdings, _register=register, _spare=spare, _first=wishes.first)
-        vars(self)["_homes"] = {module.get_submodule(path): rank for path, rank in wishes.homes.items()}
-        self._own_executor()  # It makes process groups, which all ranks must do together.
+        vars(self).update(_world=world, _holdings=holdings, _register=register, _spare=spare, _first=holders.first)
+        vars(self)["_homes"] = {module.get_submodule(path): rank for path, rank in holders.homes.items()}
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         return self._call_executor(inputs, named)
@@ -56,12 +57,12 @@ class RankedModel(ParallelModel):
         return RankRun(executor, inputs, named)
 
     def loader(self, dataset: Any, batch_size: int = 1, **options: Any) -> Loader:
-        return Loader(dataset, batch_size, self._world, self._cut, **options)
+        return Loader(dataset, batch_size, self._world, self._partition, **options)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Any]]:
-        if any(each.ranks != self._world.ranks or self._register.is_sliced(each) for each in self._holdings):
+        if any(each.ranks != self._world.ranks or each.sliced for each in self._holdings):
             refuse_stock_clipping()
         yield from self._own(self.module.named_parameters(prefix, recurse, remove_duplicate))
         if self._spare is not None and recurse:
@@ -107,13 +108,25 @@ class RankedModel(ParallelModel):
         """Of all ranks' gradients, with each counted once."""
         repeated = {id(each.own) for each in self._holdings if each.dim is None and each.ranks[0] != self._world.rank}
         own = [each for each in self.parameters() if id(each) not in repeated and each is not self._spare]
-        norms = [norm.cpu() for norm in self._norms_of(own, norm_type)]
-        return [norm.to(self._world.device) for each in self._world.all_gather_object(norms) for norm in each]
+        world, dtype = self._world, self._norm_dtype()
+        if all(each.ranks == world.ranks and not each.sliced for each in self._holdings):
+            return self._norms_of([each for each in self.parameters() if each is not self._spare], norm_type)
+        neutral = torch.full((), math.inf if norm_type < 0 else 0.0, dtype=dtype, device=world.device)
+        norms = [neutral, *[norm.to(dtype) for norm in self._norms_of(own, norm_type)]]
+        total = torch.linalg.vector_norm(torch.stack(norms), norm_type)
+        gathered, work = start_all_gather(total, world.default, world.size)
+        work.wait()
+        return list(gathered)
 
-    def _cut(self, rows: int) -> Cut:
+    def _norm_dtype(self) -> torch.dtype:
+        dtypes = [each.seen.dtype.to_real() for each in self._holdings if isinstance(each.seen, nn.Parameter)]
+        floating = [dtype for dtype in dtypes if dtype.is_floating_point] or [torch.get_default_dtype()]
+        return functools.reduce(torch.promote_types, floating)
+
+    def _partition(self, rows: int) -> Partition:
         widest = max((len(node.workers) for node in self.plan.nodes), default=1)
         microbatches = min(self.plan.microbatches, max(1, rows // widest))
-        return Cut.over(rows, self._first, self._own_executor().devices, microbatches)
+        return Partition.over(rows, self._first, self._own_executor().devices, microbatches)
 
     def _new_executor(self) -> Executor:
         return RankExecutor(self.module, self.plan, self._register, self._spare, self._compile)

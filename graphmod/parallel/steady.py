@@ -7,8 +7,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from graphmod import internals
-from graphmod.analysis import calls, losses
 from graphmod.tables import leaves
+from graphmod.tracing import calls, losses
 
 _FILLED = calls.words("rand randn rand_like randn_like uniform exponential log_normal cauchy")
 _DISCRETE = calls.words("bernoulli poisson geometric")

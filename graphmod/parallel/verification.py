@@ -11,22 +11,22 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.analysis.mirror import attributes_of, put_back
-from graphmod.analysis.snapshot import Snapshot
 from graphmod.devices import CPU, accelerators
+from graphmod.distributed.executor import RankExecutor
+from graphmod.distributed.run import RankRun
 from graphmod.errors import GraphError
 from graphmod.ir.steps import Kind
 from graphmod.ir.structure import Ref
 from graphmod.parallel.model import ParallelModel
 from graphmod.parallel.steady import Steady
-from graphmod.ranks.executor import RankExecutor
-from graphmod.ranks.run import RankRun
 from graphmod.runtime.binding import Mode
 from graphmod.runtime.executor import Executed, Executor
 from graphmod.runtime.run import Run
-from graphmod.runtime.shards import Shards
-from graphmod.runtime.transfers import move
+from graphmod.sharding.shards import Shards
+from graphmod.sharding.transfers import move
 from graphmod.tables import leaves, map_type
+from graphmod.tracing.mirror import attributes_of, put_back
+from graphmod.tracing.snapshot import Snapshot
 
 # Relative to a tensor's norm. Rounding differs with the order of a sum, and grows with depth.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}

@@ -6,8 +6,8 @@ from graphmod.errors import count
 from graphmod.planner.choosing import GAIN
 from graphmod.planner.job import Candidate
 from graphmod.planner.plan import Activity, Alternative, Forecast, NodePlan, Transfer
+from graphmod.planner.program import SimulatedProgram, exchanged_bytes
 from graphmod.planner.report import format_seconds
-from graphmod.planner.route import Route, exchanged_bytes
 from graphmod.planner.schedule import even_sizes
 from graphmod.planner.simulator import Outcome
 from graphmod.text import format_bytes
@@ -16,20 +16,20 @@ _MOST_ACTIVITIES = 20_000
 _MOST_NAMES = 8
 
 
-def node_plans(route: Route) -> tuple[NodePlan, ...]:
-    job, candidate = route.job, route.candidate
-    names = {seat: tuple(route.cluster.devices[worker] for worker in seat) for seat in set(route.seats)}
+def node_plans(program: SimulatedProgram) -> tuple[NodePlan, ...]:
+    job, candidate = program.job, program.candidate
+    names = {mesh: tuple(program.cluster.devices[worker] for worker in mesh) for mesh in set(program.meshes)}
     shares: dict[tuple[int, int], tuple[int, ...]] = {}
     nodes = []
     for index in job.nodes:
-        task, seat, offered = job.tasks[index], route.seats[index], route.offered[index]
+        task, mesh, offered = job.tasks[index], program.meshes[index], program.offered[index]
         placement, rows, reason = "whole", tuple[int, ...](), None
-        could_split = len(candidate.seats[index]) > 1 or candidate.microbatches > 1 or len(task.seat or ()) > 1
+        could_split = len(candidate.meshes[index]) > 1 or candidate.microbatches > 1 or len(task.mesh or ()) > 1
         if task.pinned:
             reason = f"is pinned, and {task.reason}" if task.reason and candidate.microbatches > 1 else "is pinned"
         elif not task.known and not task.reason and could_split:
-            placement, reason, seat = "undecided", "takes an input whose shape only a call will show", ()
-        elif len(seat) > 1:
+            placement, reason, mesh = "undecided", "takes an input whose shape only a call will show", ()
+        elif len(mesh) > 1:
             placement = "copied" if task.copied else "split"
         elif task.reason and could_split:
             reason = task.reason
@@ -37,20 +37,20 @@ def node_plans(route: Route) -> tuple[NodePlan, ...]:
             reason = "shares state with another node"
         elif len(offered) > 1:
             reason = "has one row to share out"
-        if task.meets and candidate.microbatches > 1 and route.homes[index].microbatches == 1:
+        if task.meets and candidate.microbatches > 1 and program.homes[index].microbatches == 1:
             reason = reason or "needs all rows at once, and so has no micro-batches"
         if placement == "split":
-            if (key := (task.rows, len(seat))) not in shares:
+            if (key := (task.rows, len(mesh))) not in shares:
                 shares[key] = tuple(even_sizes(*key))
             rows = shares[key]
         reads = tuple(dict.fromkeys(job.tasks[source].name for source in task.reads))
         how = (offered, candidate.spans.get(index), candidate.shardings.get(index))
-        nodes.append(NodePlan(task.name, task.layer, placement, names.get(seat, ()), rows, reason, reads, *how))
+        nodes.append(NodePlan(task.name, task.layer, placement, names.get(mesh, ()), rows, reason, reads, *how))
     return tuple(nodes)
 
 
 def forecasts(outcome: Outcome) -> tuple[Forecast, ...]:
-    cluster = outcome.route.cluster
+    cluster = outcome.program.cluster
     return tuple(
         Forecast(
             worker, device, outcome.timing.busy[worker], round(outcome.usage[worker].peak), cluster.capacities[worker]
@@ -61,71 +61,71 @@ def forecasts(outcome: Outcome) -> tuple[Forecast, ...]:
 
 def timeline(outcome: Outcome) -> tuple[Activity, ...]:
     """A long one shows only the first of the workers that do the same, and then only as many workers as it can."""
-    route, spells = outcome.route, outcome.timing.spells
-    shown = set(range(len(route.role)))
+    program, spells = outcome.program, outcome.timing.spells
+    shown = set(range(len(program.role)))
     if sum(len(spell.workers) for spell in spells) > _MOST_ACTIVITIES:
-        firsts = sorted({role: worker for worker, role in reversed(list(enumerate(route.role)))}.values())
+        firsts = sorted({role: worker for worker, role in reversed(list(enumerate(program.role)))}.values())
         shown = set(firsts[: max(1, len(firsts) * _MOST_ACTIVITIES // len(spells))])
-    visible = {seat: sorted(shown.intersection(seat)) for seat in {spell.workers for spell in spells}}
+    visible = {mesh: sorted(shown.intersection(mesh)) for mesh in {spell.workers for spell in spells}}
     activities = []
     for spell in spells:
         tasks = spell.tasks if len(spell.tasks) <= _MOST_NAMES else [spell.tasks[0], spell.tasks[-1]]
-        names = tuple(route.job.tasks[index].name for index in tasks)
+        names = tuple(program.job.tasks[index].name for index in tasks)
         rest = (spell.kind, spell.microbatch, max(0.0, spell.start), spell.stop, names)
         activities += [Activity(worker, *rest) for worker in visible[spell.workers]]
     return tuple(sorted(activities, key=lambda each: (each.worker, each.start)))
 
 
-def _moves(route: Route) -> Iterator[Transfer]:
+def _moves(program: SimulatedProgram) -> Iterator[Transfer]:
     """Values that change workers, even where those share a device."""
-    job, sent = route.job, set()
+    job, sent = program.job, set()
     for index in job.nodes:
-        targets = route.seats[index]
+        targets = program.meshes[index]
         for value in job.tasks[index].reads:
-            task, sources = job.tasks[value], route.seats[value]
-            stays = task.given and not route.is_copied(value, route.homes[index])
-            stays = stays and (route.cluster.ranks or len(targets) == 1)
+            task, sources = job.tasks[value], program.meshes[value]
+            stays = task.given and not program.is_copied(value, program.homes[index])
+            stays = stays and (program.cluster.ranks or len(targets) == 1)
             if not stays and sources != targets and task.whole.output and (value, targets) not in sent:
                 sent.add((value, targets))
                 spread = len(targets) > max(1, len(sources))
                 kind = "scatter" if spread else "gather" if len(sources) > len(targets) else "send"
                 size = task.whole.output * (len(targets) if task.copied else 1)
                 yield Transfer(kind, task.name, job.tasks[index].name, sources, targets, round(size))
-    callers = tuple(range(len(route.role))) if route.cluster.ranks else (0,)
+    callers = tuple(range(len(program.role))) if program.cluster.ranks else (0,)
     for index in job.outputs:
-        task, seat = job.tasks[index], route.seats[index]
-        if seat and (len(seat) > 1 or seat != callers) and task.whole.output and not task.is_loss and not task.copied:
+        task, mesh = job.tasks[index], program.meshes[index]
+        if mesh and (len(mesh) > 1 or mesh != callers) and task.whole.output and not task.is_loss and not task.copied:
             yield Transfer(
-                "gather" if len(seat) > 1 else "send", task.name, "", seat, callers, round(task.whole.output)
+                "gather" if len(mesh) > 1 else "send", task.name, "", mesh, callers, round(task.whole.output)
             )
 
 
-def transfers(route: Route) -> Iterator[Transfer]:
-    job = route.job
-    yield from _moves(route)
+def transfers(program: SimulatedProgram) -> Iterator[Transfer]:
+    job = program.job
+    yield from _moves(program)
     for index in job.nodes:
-        task, seat = job.tasks[index], route.seats[index]
-        if sharding := route.candidate.shardings.get(index):
-            batches = route.homes[index].microbatches
-            size = sum(exchanged_bytes(job, index, len(seat), sharding, batches)) * batches * (len(seat) - 1)
-            yield Transfer("exchange", task.name, task.name, seat, seat, round(size))
+        task, mesh = job.tasks[index], program.meshes[index]
+        if sharding := program.candidate.shardings.get(index):
+            batches = program.homes[index].microbatches
+            size = sum(exchanged_bytes(job, index, len(mesh), sharding, batches)) * batches * (len(mesh) - 1)
+            yield Transfer("exchange", task.name, task.name, mesh, mesh, round(size))
         elif own := [weight for weight in task.weights if job.users[weight][0] == index]:
-            holders, owner = route.holders[own[0]], route.owners[job.weights[own[0]].parcel]
-            others = holders[1:] if route.cluster.ranks else [each for each in holders if each != owner]
+            holders, owner = program.holders[own[0]], program.owners[job.weights[own[0]].parcel]
+            others = holders[1:] if program.cluster.ranks else [each for each in holders if each != owner]
             trained = sum(job.weights[each].size for each in own if job.weights[each].trained) * len(others)
-            if others and not route.cluster.ranks:
+            if others and not program.cluster.ranks:
                 size = sum(job.weights[each].size for each in own) * len(others)
                 yield Transfer("broadcast", task.name, task.name, (owner,), holders, size)
             if trained:
-                targets = holders if route.cluster.ranks else (owner,)
-                yield Transfer("reduce", task.name, task.name, holders, targets, trained * (1 + route.cluster.ranks))
+                targets = holders if program.cluster.ranks else (owner,)
+                yield Transfer("reduce", task.name, task.name, holders, targets, trained * (1 + program.cluster.ranks))
 
 
-def notes(route: Route) -> Iterator[str]:
-    job = route.job
+def notes(program: SimulatedProgram) -> Iterator[str]:
+    job = program.job
     if unknown := [task.name for task in job.tasks if not task.known]:
         yield f"Time and memory are a guess for {count(len(unknown), 'node')} from {unknown[0]!r} on: shapes need data."
-    spread = any(stretch.shards > 1 or stretch.workers != (0,) for stretch in route.stretches)
+    spread = any(stage.shards > 1 or stage.workers != (0,) for stage in program.stages)
     if job.training and spread and any(task.is_loss for task in job.tasks):
         yield "Memory is for step(). A plain call gathers the output and keeps every micro-batch, which takes more."
 
@@ -157,7 +157,7 @@ def _rivals(chosen: Outcome, outcomes: Sequence[Outcome]) -> list[Outcome]:
 def alternatives(chosen: Outcome, outcomes: Sequence[Outcome]) -> Iterator[Alternative]:
     for rival in _rivals(chosen, outcomes):
         if not rival.fits:
-            capacity = rival.route.cluster.capacities[rival.fullest] or 0
+            capacity = rival.program.cluster.capacities[rival.fullest] or 0
             reason = f"needs {format_bytes(rival.needed)} of {format_bytes(capacity)}"
         elif rival.time * GAIN > chosen.time:
             reason = f"takes {rival.time / chosen.time:.2f} times as long"
@@ -171,7 +171,7 @@ def alternatives(chosen: Outcome, outcomes: Sequence[Outcome]) -> Iterator[Alter
 
 def why(chosen: Outcome, outcomes: Sequence[Outcome]) -> str:
     """The end of the sentence "Chosen because"."""
-    job, cluster = chosen.route.job, chosen.route.cluster
+    job, cluster = chosen.program.job, chosen.program.cluster
     if len(cluster.devices) == 1 and len(outcomes) == 1:
         return "there is one device"
     if any(not each.fits and each.time < chosen.time * GAIN for each in outcomes):

@@ -10,16 +10,16 @@ import numpy
 
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
-from graphmod.planner.route import PASS_SECONDS
+from graphmod.planner.program import PASS_SECONDS
 
 _TOKEN = 0.25  # Of the busiest worker's load.
 
 
-def busy_workers(job: Job, seats: tuple[Workers, ...]) -> int:
+def busy_workers(job: Job, meshes: tuple[Workers, ...]) -> int:
     """How many have more than a token share of the work."""
     loads: defaultdict[Workers, float] = defaultdict(float)
     for index in job.nodes:
-        loads[seats[index]] += job.seconds[index]
+        loads[meshes[index]] += job.seconds[index]
     return sum(load >= _TOKEN * max(loads.values()) for load in loads.values())
 
 
@@ -31,17 +31,17 @@ def seat_branches(job: Job, cluster: Cluster) -> tuple[Workers, ...]:
         urgency[index] = job.tasks[index].time + max((urgency[each] for each in job.readers[index]), default=0)
     room = numpy.array([capacity or numpy.inf for capacity in cluster.capacities], dtype=float)
     free, finish = numpy.zeros(len(room)), [0.0] * len(job.tasks)
-    seats: list[Workers] = [()] * len(job.tasks)
+    meshes: list[Workers] = [()] * len(job.tasks)
     for index in sorted(job.nodes, key=lambda index: -urgency[index]):
         task, size, starts = job.tasks[index], job.lasting_bytes[index] + job.kept_bytes[index], free.copy()
         for source in filter(job.nodes.__contains__, task.reads):
-            local = starts[home := seats[source][0]]
+            local = starts[home := meshes[source][0]]
             numpy.maximum(starts, finish[source] + sends[source], out=starts)
             starts[home] = max(local, finish[source])
         roomy = room >= min(size, room.max())
-        worker = task.seat[0] if task.seat else int(numpy.where(roomy, starts, numpy.inf).argmin())
-        if job.follows(index) and not task.seat and max(task.reads, default=-1) in job.nodes:
-            worker = seats[max(task.reads)][0]
-        seats[index], room[worker] = (worker,), room[worker] - size
+        worker = task.mesh[0] if task.mesh else int(numpy.where(roomy, starts, numpy.inf).argmin())
+        if job.follows(index) and not task.mesh and max(task.reads, default=-1) in job.nodes:
+            worker = meshes[max(task.reads)][0]
+        meshes[index], room[worker] = (worker,), room[worker] - size
         finish[index] = free[worker] = starts[worker] + task.time
-    return tuple(seats)
+    return tuple(meshes)

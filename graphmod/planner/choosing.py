@@ -66,23 +66,23 @@ class Search:
 
     def _try(self, candidate: Candidate) -> Outcome:
         extras = (*candidate.spans.items(), *candidate.shardings.items())
-        key = (candidate.strategy, candidate.seats, candidate.microbatches, extras)
+        key = (candidate.strategy, candidate.meshes, candidate.microbatches, extras)
         if key not in self._seen:
             self.outcomes.append(outcome := simulate(self.job, self.cluster, candidate))
-            self._seen[key], route = outcome, outcome.route
+            self._seen[key], program = outcome, outcome.program
             self._budget.spend(
-                len(self.job.tasks) + 5 * len(route.stretches) + len(route.passes) / 4 + len(self.workers)
+                len(self.job.tasks) + 5 * len(program.stages) + len(program.passes) / 4 + len(self.workers)
             )
         return self._seen[key]
 
     def _everywhere(self, strategy: str, workers: Workers) -> Candidate:
-        seats = tuple(() if task.given else workers for task in self.job.tasks)
+        meshes = tuple(() if task.given else workers for task in self.job.tasks)
         description = f"the batch split over {len(workers)}" if len(workers) > 1 else "one device"
-        return Candidate(strategy, description, seats, self.microbatches or 1)
+        return Candidate(strategy, description, meshes, self.microbatches or 1)
 
     def _try_everything(self) -> None:
         self._try(self._everywhere("single", self.workers[:1]))
-        splits = any(not task.reason and not task.seat for task in self.job.tasks if not task.given)
+        splits = any(not task.reason and not task.mesh for task in self.job.tasks if not task.given)
         if splits:
             self._try(self._everywhere("data", self.workers))
             self._try_regions(self.workers)
@@ -105,26 +105,26 @@ class Search:
 
     def _try_regions(self, workers: Workers) -> None:
         job, plain = self.job, self._everywhere("mixed", workers)
-        seats = [task.seat or seat for task, seat in zip(job.tasks, plain.seats, strict=True)]
+        meshes = [task.mesh or mesh for task, mesh in zip(job.tasks, plain.meshes, strict=True)]
         if len(workers) < len(self.workers):
             self._try(plain)
-        fastest = regions.fastest_shardings(job, self.cluster, seats)
+        fastest = regions.fastest_shardings(job, self.cluster, meshes)
         for shardings in [fastest, {}] if fastest else [fastest]:
             chosen = regions.seat_regions(job, self.cluster, workers, shardings)
             whole = sum(len(chosen[index]) == 1 for index in job.nodes)
             if whole < len(job.nodes) and (whole or shardings):
                 description = plain.description + f", but for {count(whole, 'node')}" * bool(whole)
                 kept = {index: way for index, way in shardings.items() if len(chosen[index]) > 1}
-                self._try(dataclasses.replace(plain, description=description, seats=chosen, shardings=kept))
+                self._try(dataclasses.replace(plain, description=description, meshes=chosen, shardings=kept))
 
     def _try_stages(self, strategy: str, most: int) -> None:
         if stages := self._cut(most):
             self._try_seated(strategy, stages)
         if strategy == "model":
-            seats = seat_branches(self.job, self.cluster)
-            used = busy_workers(self.job, seats)
+            meshes = seat_branches(self.job, self.cluster)
+            used = busy_workers(self.job, meshes)
             if used > 1 and (self.strategy == "auto" or not stages or used > max(stages.values())):
-                self._try(Candidate("model", f"branches on {used}", seats, self.microbatches or 1))
+                self._try(Candidate("model", f"branches on {used}", meshes, self.microbatches or 1))
 
     def _cut(self, most: int) -> Stages | None:
         if most not in self._cuts:
@@ -135,10 +135,10 @@ class Search:
         number = 1 + max(stages.values())
         if number == 1 and self.strategy == "auto":
             return
-        seats = seat_stages(self.job, stages, workers or self.workers, replicate=strategy == "mixed")
-        widest = max(map(len, seats))
+        meshes = seat_stages(self.job, stages, workers or self.workers, replicate=strategy == "mixed")
+        widest = max(map(len, meshes))
         description = count(number, "stage") + f" of up to {widest} replicas" * (widest > 1)
-        self._tune(Candidate(strategy, description, seats, self._microbatches(strategy, number, widest)))
+        self._tune(Candidate(strategy, description, meshes, self._microbatches(strategy, number, widest)))
 
     def _microbatches(self, strategy: str, stages: int, replicas: int) -> int:
         """The number to try first."""
@@ -151,7 +151,7 @@ class Search:
         first = self._try(candidate)
         if self.microbatches or candidate.strategy == "model":
             return
-        least, most = 1 + (candidate.strategy == "pipeline"), self.job.rows // max(map(len, candidate.seats))
+        least, most = 1 + (candidate.strategy == "pipeline"), self.job.rows // max(map(len, candidate.meshes))
         for factor in (2, 0.5):
             best = first
             while least <= (number := int(best.candidate.microbatches * factor)) <= most and not self._budget.spent:
@@ -167,7 +167,7 @@ class Search:
     @staticmethod
     def _is_too_long(outcome: Outcome) -> bool:
         """To simulate with twice the micro-batches."""
-        return 2 * len(outcome.route.passes) > _MOST_PASSES
+        return 2 * len(outcome.program.passes) > _MOST_PASSES
 
     def _even_out_memory(self) -> None:
         """Cut again with an eye on memory, where stages that were cut for time do not fit."""
@@ -181,13 +181,13 @@ class Search:
             if self._budget.left < _WORK / 2:
                 break
         for outcome in [each for each in self.outcomes if each.candidate.strategy in ("data", "mixed")][:2]:
-            if not outcome.fits and outcome.route.scheduled:
-                seats = regions.spread_whole_nodes(self.job, outcome.candidate.seats, self.workers)
-                self._try(dataclasses.replace(outcome.candidate, seats=seats))
+            if not outcome.fits and outcome.program.scheduled:
+                meshes = regions.spread_whole_nodes(self.job, outcome.candidate.meshes, self.workers)
+                self._try(dataclasses.replace(outcome.candidate, meshes=meshes))
 
     def _lean_cuts(self) -> Iterator[tuple[Stages, Workers]]:
         job, cluster, most = self.job, self.cluster, len(self.workers)
-        taken = {worker for task in job.tasks if task.pinned and task.seat for worker in task.seat}
+        taken = {worker for task in job.tasks if task.pinned and task.mesh for worker in task.mesh}
         free = tuple(worker for worker in self.workers if worker not in taken)
         sizes = [capacity or _PLENTY for capacity in cluster.capacities]
         if max(sizes) > 1.05 * min(sizes):
@@ -237,7 +237,7 @@ class Search:
     def _may_divide(self, outcome: Outcome) -> bool:
         candidate = outcome.candidate
         allowed = candidate.strategy == "pipeline" or (self.strategy == "auto" and candidate.strategy != "model")
-        rows = self.job.rows // max(map(len, outcome.route.seats))
+        rows = self.job.rows // max(map(len, outcome.program.meshes))
         return allowed and candidate.microbatches < rows and not self._is_too_long(outcome)
 
     def _recomputing(self, outcome: Outcome) -> Iterator[Outcome]:
@@ -249,7 +249,7 @@ class Search:
         for share, least in ((0.4, False), (0.8, False), (1, False), (1, True)):
             if (1 - share) * over > 1:
                 continue
-            more = regions.roomy_shardings(self.job, self.cluster, outcome.route.seats, share, least=least)
+            more = regions.roomy_shardings(self.job, self.cluster, outcome.program.meshes, share, least=least)
             shardings = outcome.candidate.shardings | more
             tried.append(self._try(dataclasses.replace(outcome.candidate, shardings=shardings)))
             if tried[-1].fits or (self._budget.spent and self.best):

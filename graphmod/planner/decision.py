@@ -39,19 +39,19 @@ def decide(
         raise no_room(search)
     if strategy == "auto":
         reason = reason or account.why(chosen, search.outcomes)
-    route, owned = chosen.route, dict[str, int]()
+    program, owned = chosen.program, dict[str, int]()
     for device, usage in zip(cluster.devices, chosen.usage, strict=True):
         owned[device] = max(owned.get(device, 0), round(usage.owned))
     plan = Plan(
         chosen.candidate.strategy,
         cluster.devices,
-        account.node_plans(route),
-        tuple((path, cluster.devices[route.owners[parcel]]) for path, parcel in holders),
+        account.node_plans(program),
+        tuple((path, cluster.devices[program.owners[parcel]]) for path, parcel in holders),
         tuple(owned.items()),
         reason,
         microbatches=chosen.candidate.microbatches,
         ranks=cluster.ranks,
-        values=tuple((task.name, task.forms, task.needs_grad) for task in job.tasks),
+        values=tuple((task.name, task.specs, task.needs_grad) for task in job.tasks),
         outputs=tuple(job.tasks[index].name for index in job.outputs),
     )
     if costs is None:
@@ -60,9 +60,9 @@ def decide(
         plan,
         step_time=chosen.time,
         costs=costs,
-        notes=tuple(account.notes(route)),
+        notes=tuple(account.notes(program)),
         forecasts=account.forecasts(chosen),
         timeline=account.timeline(chosen),
-        transfers=tuple(account.transfers(route)),
+        transfers=tuple(account.transfers(program)),
         alternatives=tuple(account.alternatives(chosen, search.outcomes)),
     )

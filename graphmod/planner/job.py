@@ -62,7 +62,7 @@ class Task:
     rows: int = 1  # In its batch.
     reads: tuple[int, ...] = ()
     weights: tuple[int, ...] = ()
-    forms: str = ""  # Its shapes and dtypes, in words.
+    specs: str = ""  # Its shapes and dtypes, in words.
     given: bool = False  # It is an input.
     home: int | None = None  # The worker whose device an input is on already.
     known: bool = True  # Otherwise its shapes, and so its costs, are a guess.
@@ -73,10 +73,10 @@ class Task:
     saves: frozenset[int] = frozenset()  # The values that it keeps for backward: operands, or its own.
     alias: int | None = None  # The operand whose memory its result shares.
     overwrites: bool = False  # It works in place on that operand.
-    seat: Workers | None = None  # Where the user has put it.
+    mesh: Workers | None = None  # Where the user has put it.
     pinned: bool = False
-    group: int = 0  # Tasks of one group have one seat.
-    entangled: bool = False  # Its group shares Python state, so that seat has one worker.
+    group: int = 0  # Tasks of one group have one mesh.
+    entangled: bool = False  # Its group shares Python state, so that mesh has one worker.
     borrowed: float = 0.0  # Bytes of operands that the user's code first gets copies of, if it runs whole.
     recomputed: bool = False  # At the user's wish. Its curve allows for that.
     is_loss: bool = False
@@ -176,11 +176,11 @@ class Job:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A placement. `seats` has the workers of each task, and is empty for an input."""
+    """A placement. `meshes` has the workers of each task, and is empty for an input."""
 
     strategy: str
     description: str
-    seats: tuple[Workers, ...]
+    meshes: tuple[Workers, ...]
     microbatches: int = 1
     spans: dict[int, int] = field(default_factory=dict)
     shardings: dict[int, str] = field(default_factory=dict)

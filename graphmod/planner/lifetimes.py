@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from graphmod.planner.route import Route, Stretch, shard_rows
+from graphmod.planner.program import SimulatedProgram, SimulatedStage, shard_rows
 
 
 class Change(NamedTuple):
@@ -26,27 +26,25 @@ class Tally:
         return self.held + temporary
 
 
-def takes_turns(route: Route, weight: int) -> bool:
+def takes_turns(program: SimulatedProgram, weight: int) -> bool:
     """Whether each copy of a weight is freed as its gradient is made, so that the two count as one."""
-    stretches = [route.homes[index] for index in route.job.users[weight]]
-    once = all(each.microbatches == 1 for each in stretches) and len({each.workers for each in stretches}) == len(
-        stretches
-    )
-    return once and not route.cluster.ranks and len(route.holders[weight]) > 1
+    stages = [program.homes[index] for index in program.job.users[weight]]
+    once = all(each.microbatches == 1 for each in stages) and len({each.workers for each in stages}) == len(stages)
+    return once and not program.cluster.ranks and len(program.holders[weight]) > 1
 
 
 class Lifetimes:
-    """`handed` are the bytes that stay after forward only until a later stretch has read them, by that stretch."""
+    """`handed` are the bytes that stay after forward only until a later stage has read them, by that stage."""
 
-    def __init__(self, route: Route, stretch: Stretch, turns: set[int]) -> None:
-        self._route, self._job, self._stretch, self._turns = route, route.job, stretch, turns
-        self._sizes = {each.value: self._size(each.value) for each in stretch.arrivals}
+    def __init__(self, program: SimulatedProgram, stage: SimulatedStage, turns: set[int]) -> None:
+        self._route, self._job, self._stage, self._turns = program, program.job, stage, turns
+        self._sizes = {each.value: self._size(each.value) for each in stage.arrivals}
         self._arrived = dict(self._sizes)
         self._roots: dict[int, int] = {}
         self._first_saver: dict[int, int] = {}
         self._last_reader: dict[int, int] = {}
-        for index, cost in zip(stretch.tasks, stretch.costs, strict=True):
-            task = route.job.tasks[index]
+        for index, cost in zip(stage.tasks, stage.costs, strict=True):
+            task = program.job.tasks[index]
             copies = self._works_on_copy(index)
             self._sizes[index] = cost.output if copies else cost.fresh
             if task.alias is not None and not copies:
@@ -54,14 +52,14 @@ class Lifetimes:
             for value in self._saved_by(index):
                 self._first_saver.setdefault(self._root(value), index)
             self._last_reader.update(dict.fromkeys(map(self._root, (*task.reads, index)), index))
-        self._leaving = [index for index in stretch.tasks if self._readers(index) or index in route.job.outputs]
-        self._lent: set[int] = set()  # Others keep these for backward, and are done with them before this stretch is.
+        self._leaving = [index for index in stage.tasks if self._readers(index) or index in program.job.outputs]
+        self._lent: set[int] = set()  # Others keep these for backward, and are done with them before this stage is.
         self._returned: set[int] = set()  # These last as long as the step.
-        self._waiting: dict[int, Stretch] = {}
+        self._waiting: dict[int, SimulatedStage] = {}
         for index in self._leaving:
             self._follow(index)
-        if stretch.shards == 1 and route.last:  # A call keeps the whole values that it has moved, for other readers.
-            self._waiting |= dict.fromkeys(self._arrived, route.last)
+        if stage.shards == 1 and program.last:  # A call keeps the whole values that it has moved, for other readers.
+            self._waiting |= dict.fromkeys(self._arrived, program.last)
         self.handed = [
             (reader, self._sizes.get(root, 0)) for root, reader in self._waiting.items() if self._passes(root)
         ]
@@ -81,26 +79,26 @@ class Lifetimes:
 
     def _size(self, value: int) -> float:
         task = self._job.tasks[value]
-        return task.curve.at(shard_rows(task, len(self._stretch.workers), self._stretch.microbatches)).output
+        return task.curve.at(shard_rows(task, len(self._stage.workers), self._stage.microbatches)).output
 
     def _readers(self, value: int) -> list[int]:
-        return [reader for reader in self._job.readers[value] if self._route.homes[reader] is not self._stretch]
+        return [reader for reader in self._job.readers[value] if self._route.homes[reader] is not self._stage]
 
     def _follow(self, value: int) -> None:
-        """Find out what becomes of a value that later stretches read."""
-        route, root = self._route, self._root(value)
+        """Find out what becomes of a value that later stages read."""
+        program, root = self._route, self._root(value)
         if (
             value in self._job.outputs
-            and self._stretch.shards == 1
-            and (self._stretch.workers == (0,) or self._job.tasks[value].is_loss)
+            and self._stage.shards == 1
+            and (self._stage.workers == (0,) or self._job.tasks[value].is_loss)
         ):
             self._returned.add(root)
         for reader in self._readers(value):
-            task, home = self._job.tasks[reader], route.homes[reader]
+            task, home = self._job.tasks[reader], program.homes[reader]
             holds = value in self._saved_by(reader) or (task.alias == value and not self._works_on_copy(reader))
-            if not route.is_copied(value, home) and (holds or home.recomputed):
+            if not program.is_copied(value, home) and (holds or home.recomputed):
                 self._lent.add(root)
-            elif home.flow != self._stretch.flow or not route.is_copied(value, home):
+            elif home.region != self._stage.region or not program.is_copied(value, home):
                 self._waiting[root] = max(home, self._waiting.get(root, home), key=lambda each: each.tasks[0])
 
     def _passes(self, root: int) -> bool:
@@ -108,15 +106,15 @@ class Lifetimes:
 
     @property
     def _saves(self) -> bool:
-        return self._job.training and not self._stretch.recomputed
+        return self._job.training and not self._stage.recomputed
 
     def _is_saved(self, root: int, *, saving: bool) -> bool:
-        return (saving and root in self._first_saver) or (self._stretch.recomputed and root in self._arrived)
+        return (saving and root in self._first_saver) or (self._stage.recomputed and root in self._arrived)
 
     def _joined(self) -> float:
         """The pieces of a value that comes from more shards, until they have been put together."""
-        shards, homes = self._stretch.shards, self._route.homes
-        far = [value for value in self._arrived if value in homes and homes[value].workers != self._stretch.workers]
+        shards, homes = self._stage.shards, self._route.homes
+        far = [value for value in self._arrived if value in homes and homes[value].workers != self._stage.workers]
         if shards > 1 and not self._route.scheduled:  # Between two regions a value is made whole.
             return max((2 * self._job.tasks[value].whole.output for value in far if homes[value].shards > 1), default=0)
         finer = [value for value in far if homes[value].shards > shards]
@@ -126,7 +124,7 @@ class Lifetimes:
         tally, leaving = Tally(sum(self._arrived.values())), set(map(self._root, self._leaving))
         leaving |= self._arrived.keys()  # Operands are held to the end of the pass.
         tally.touch(self._joined())
-        for index, cost in zip(self._stretch.tasks, self._stretch.costs, strict=True):
+        for index, cost in zip(self._stage.tasks, self._stage.costs, strict=True):
             tally.touch(cost.forward_peak + self._sizes[index] - cost.fresh)
             tally.held += self._sizes[index] + cost.saved * saving
             for root in set(map(self._root, (*self._job.tasks[index].reads, index))) - leaving:
@@ -139,7 +137,7 @@ class Lifetimes:
     def forward(self) -> Change:
         if not self._job.training:
             change = self._forward(saving=False, staying={*self._waiting})
-            pieces = sum(self._size(at) for at in self._leaving if at in self._job.outputs and self._stretch.shards > 1)
+            pieces = sum(self._size(at) for at in self._leaving if at in self._job.outputs and self._stage.shards > 1)
             return Change(pieces + sum(size for _, size in self.handed), change.rise + self._unfetched)
         change = self._forward(saving=self._saves, staying={*self._lent, *self._returned, *self._waiting})
         return change._replace(rise=change.rise + self._unfetched)
@@ -147,22 +145,22 @@ class Lifetimes:
     @property
     def _alternates(self) -> bool:
         """Whether it gets past filling the pipeline, during which the next stage is idle and takes values at once."""
-        return self._stretch.streamed and self._stretch.microbatches > self._stretch.depth + 1
+        return self._stage.streamed and self._stage.microbatches > self._stage.depth + 1
 
     @cached_property
     def _unfetched(self) -> float:
         """A value or a gradient waits with its sender, who may be a micro-batch ahead for each stage in between."""
-        stretch, tasks, homes = self._stretch, self._job.tasks, self._route.homes
-        if stretch.microbatches == 1:
+        stage, tasks, homes = self._stage, self._job.tasks, self._route.homes
+        if stage.microbatches == 1:
             return 0
 
         def lead(others: list[int]) -> int:
             if not self._job.training:  # It waits for its readers.
-                return min(stretch.microbatches - 1, stretch.depth)
-            if not stretch.streamed:  # Nothing holds the sender back.
-                return stretch.microbatches - 1
-            stages = max(1, *[abs(homes[each].depth - stretch.depth) for each in others])
-            return min(stretch.microbatches, stages) - (stages == 1 and not self._alternates)
+                return min(stage.microbatches - 1, stage.depth)
+            if not stage.streamed:  # Nothing holds the sender back.
+                return stage.microbatches - 1
+            stages = max(1, *[abs(homes[each].depth - stage.depth) for each in others])
+            return min(stage.microbatches, stages) - (stages == 1 and not self._alternates)
 
         staying = {*self._lent, *self._returned, *self._waiting}
         values = sum(
@@ -173,11 +171,11 @@ class Lifetimes:
             and not self._is_saved(root, saving=self._saves)
         )
         received = [size * lead([at]) for at, size in self._arrived.items() if at in homes and tasks[at].needs_grad]
-        return max(values, sum(received) * stretch.streamed)
+        return max(values, sum(received) * stage.streamed)
 
     @cached_property
-    def _senders(self) -> dict[int, list[Stretch]]:
-        """For each value that leaves, the stretches that send a gradient back."""
+    def _senders(self) -> dict[int, list[SimulatedStage]]:
+        """For each value that leaves, the stages that send a gradient back."""
         homes, tasks = self._route.homes, self._job.tasks
         readers = {at: [each for each in self._readers(at) if tasks[each].needs_grad] for at in self._leaving}
         return {
@@ -187,15 +185,15 @@ class Lifetimes:
         }
 
     @cached_property
-    def awaited(self) -> list[tuple[Stretch, float]]:
-        """Gradients that come as soon as a later stretch has made them, and lie here until this one's backward."""
-        pairs = () if self._stretch.streamed else self._senders.items()
+    def awaited(self) -> list[tuple[SimulatedStage, float]]:
+        """Gradients that come as soon as a later stage has made them, and lie here until this one's backward."""
+        pairs = () if self._stage.streamed else self._senders.items()
         return [(sender, self._size(at)) for at, senders in pairs for sender in senders]
 
     @cached_property
     def _converging(self) -> float:
-        """Gradients from several stretches are added up, and those of finer micro-batches are put together."""
-        batches = self._stretch.microbatches
+        """Gradients from several stages are added up, and those of finer micro-batches are put together."""
+        batches = self._stage.microbatches
         parts = {at: len(each) + any(one.microbatches > batches for one in each) for at, each in self._senders.items()}
         return max((self._size(at) * number for at, number in parts.items() if number > 1), default=0)
 
@@ -206,21 +204,21 @@ class Lifetimes:
 
     def backward(self, *, first: bool) -> Change:
         """The `first` one leaves gradients of weights, which later ones add to."""
-        tasks, stretch = self._job.tasks, self._stretch
+        tasks, stage = self._job.tasks, self._stage
         kept = self.forward.net - sum(size for _, size in self.handed)
         grads = {index: self._size(index) for index in self._leaving if tasks[index].needs_grad}
         saved, left = self._saving, sum(self._sizes.get(at, 0) for at in self._returned)
         tally = Tally(sum(grads.values()) - kept + left + self._unfetched * self._alternates)
         doubled = 0.0  # A span holds its copies of weights to its end, beside their gradients.
-        tally.touch(saved.rise * stretch.recomputed)
+        tally.touch(saved.rise * stage.recomputed)
         tally.held += saved.net
         tally.touch(self._converging)
-        for index, cost in zip(reversed(stretch.tasks), reversed(stretch.costs), strict=True):
+        for index, cost in zip(reversed(stage.tasks), reversed(stage.costs), strict=True):
             task = tasks[index]
             lasting, replacing, repeated = self._gradients(index)
-            rise = cost.lean_peak if replacing and not (lasting or stretch.recomputed) else cost.backward_peak
+            rise = cost.lean_peak if replacing and not (lasting or stage.recomputed) else cost.backward_peak
             # A gradient that meets an earlier one is added into a third tensor.
-            repeated += (lasting + replacing) * (not first and not stretch.streamed)
+            repeated += (lasting + replacing) * (not first and not stage.streamed)
             repeated += max((grads[value] for value in task.reads if value in grads), default=0)
             peak = tally.touch(rise + repeated + doubled) - doubled
             tally.held -= grads.pop(index, 0) + cost.saved
@@ -232,16 +230,16 @@ class Lifetimes:
                     grads[value] = self._size(value)
                     tally.held += grads[value]
             lasting, replacing = lasting * first, replacing * first
-            tally.held, left, doubled = tally.held + lasting, left + lasting, doubled + replacing * stretch.recomputed
+            tally.held, left, doubled = tally.held + lasting, left + lasting, doubled + replacing * stage.recomputed
             tally.marks.append((index, peak, tally.held))
         return Change(left - kept, tally.rise, tuple(tally.marks))
 
     def _gradients(self, index: int) -> list[float]:
-        """Of a task's weights: those that add to memory, replace a copy, or were begun by a later task of its seat."""
-        route, totals = self._route, [0.0, 0.0, 0.0]
+        """Of a task's weights: those that add to memory, replace a copy, or were begun by a later task of its mesh."""
+        program, totals = self._route, [0.0, 0.0, 0.0]
         for each in self._job.tasks[index].weights:
-            weight, seat = self._job.weights[each], route.seats[index]
+            weight, mesh = self._job.weights[each], program.meshes[index]
             if weight.trained:
-                last = next(user for user in reversed(self._job.users[each]) if route.seats[user] == seat)
-                totals[each in self._turns if index == last else 2] += weight.size / route.slices(each)
+                last = next(user for user in reversed(self._job.users[each]) if program.meshes[user] == mesh)
+                totals[each in self._turns if index == last else 2] += weight.size / program.slices(each)
         return totals

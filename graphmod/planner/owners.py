@@ -17,18 +17,18 @@ def balance(sizes: Sequence[float], choices: Sequence[Sequence[int]]) -> list[in
     return owners
 
 
-def choose_owners(job: Job, cluster: Cluster, seats: Sequence[Workers]) -> list[int]:
+def choose_owners(job: Job, cluster: Cluster, meshes: Sequence[Workers]) -> list[int]:
     """For each parcel, a worker of the first task that uses it. A pin comes before that."""
     choices: dict[int, Workers] = {}
     for index in sorted(job.nodes, key=lambda index: not job.tasks[index].pinned):
         for weight in job.tasks[index].weights:
-            choices.setdefault(job.weights[weight].parcel, seats[index])
-    busy = tuple(sorted({worker for seat in set(seats) for worker in seat})) or (0,)
+            choices.setdefault(job.weights[weight].parcel, meshes[index])
+    busy = tuple(sorted({worker for mesh in set(meshes) for worker in mesh})) or (0,)
     wanted = [choices.get(parcel, busy) for parcel in range(job.parcels)]
     if cluster.ranks:  # Every rank that uses a weight holds it.
-        return [seat[0] for seat in wanted]
+        return [mesh[0] for mesh in wanted]
     sizes = [0.0] * job.parcels
     for each in job.weights:
         sizes[each.parcel] += each.size * (1 + each.trained) + each.state
-    firsts = {seat: tuple({cluster.devices[worker]: worker for worker in seat}.values()) for seat in set(wanted)}
-    return balance(sizes, [firsts[seat] for seat in wanted])
+    firsts = {mesh: tuple({cluster.devices[worker]: worker for worker in mesh}.values()) for mesh in set(wanted)}
+    return balance(sizes, [firsts[mesh] for mesh in wanted])

@@ -41,7 +41,7 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Activity:
-    """A stretch of one worker's predicted step, in seconds from the step's start.
+    """A stage of one worker's predicted step, in seconds from the step's start.
 
     `kind` is `"forward"`, `"backward"`, `"recompute"`, `"transfer"`, `"reduce"` for a sum of gradients, or
     `"optimizer"`. `microbatch` is None for what is done once for the whole batch.

@@ -8,7 +8,7 @@ from typing import Any
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
 from graphmod.planner.owners import balance
-from graphmod.planner.route import FLOW_SECONDS, NODE_SECONDS, SEND_SECONDS, shard_cost
+from graphmod.planner.program import NODE_SECONDS, REGION_SECONDS, SEND_SECONDS, shard_cost
 
 
 def _shardings(job: Job, index: int, workers: int) -> list[str]:
@@ -37,42 +37,42 @@ def _split_seconds(job: Job, cluster: Cluster, index: int, workers: Workers, sha
 
 
 def _cheapest(
-    job: Job, seats: Sequence[Workers], ways: dict[int, list[Any]], price: Callable[[int, Any], float]
+    job: Job, meshes: Sequence[Workers], ways: dict[int, list[Any]], price: Callable[[int, Any], float]
 ) -> dict[int, Any]:
     """The best of each task's ways. Tasks that share a curve do the same work, and are priced once."""
     known: dict[object, Any] = {}
     for index, each in ways.items():
-        if (key := (job.tasks[index].curve, seats[index], *each)) not in known:
+        if (key := (job.tasks[index].curve, meshes[index], *each)) not in known:
             known[key] = min(each, key=functools.partial(price, index))
-    return {index: known[job.tasks[index].curve, seats[index], *each] for index, each in ways.items()}
+    return {index: known[job.tasks[index].curve, meshes[index], *each] for index, each in ways.items()}
 
 
-def fastest_shardings(job: Job, cluster: Cluster, seats: Sequence[Workers]) -> dict[int, str]:
+def fastest_shardings(job: Job, cluster: Cluster, meshes: Sequence[Workers]) -> dict[int, str]:
     """The layers for which exchanging activations takes less time than summing gradients."""
     nodes = job.nodes if cluster.ranks else ()
-    ways = {index: [None, *each] for index in nodes if (each := _shardings(job, index, len(seats[index])))}
-    chosen = _cheapest(job, seats, ways, lambda index, way: _split_seconds(job, cluster, index, seats[index], way))
+    ways = {index: [None, *each] for index in nodes if (each := _shardings(job, index, len(meshes[index])))}
+    chosen = _cheapest(job, meshes, ways, lambda index, way: _split_seconds(job, cluster, index, meshes[index], way))
     return {index: way for index, way in chosen.items() if way}
 
 
 def roomy_shardings(
-    job: Job, cluster: Cluster, seats: Sequence[Workers], share: float, *, least: bool
+    job: Job, cluster: Cluster, meshes: Sequence[Workers], share: float, *, least: bool
 ) -> dict[int, str]:
     """Shard the largest weights, up to `share` of all their bytes: in the fastest way, or the one of `least` memory."""
-    ways = {index: each for index in job.nodes if (each := _shardings(job, index, len(seats[index])))}
+    ways = {index: each for index in job.nodes if (each := _shardings(job, index, len(meshes[index])))}
     left, chosen = share * sum(job.lasting_bytes[index] for index in ways), {}
 
     def price(index: int, way: str) -> float:
         if not least:
-            return _split_seconds(job, cluster, index, seats[index], way)
-        cost = shard_cost(job, cluster, index, seats[index], way, 1)
+            return _split_seconds(job, cluster, index, meshes[index], way)
+        cost = shard_cost(job, cluster, index, meshes[index], way, 1)
         return cost.saved + max(cost.forward_peak, cost.backward_peak)
 
     for index in sorted(ways, key=lambda index: -job.lasting_bytes[index]):
         if left > 0:
             chosen[index] = ways[index]
             left -= job.lasting_bytes[index]
-    return _cheapest(job, seats, chosen, price)
+    return _cheapest(job, meshes, chosen, price)
 
 
 def seat_regions(job: Job, cluster: Cluster, workers: Workers, shardings: dict[int, str]) -> tuple[Workers, ...]:
@@ -83,27 +83,27 @@ def seat_regions(job: Job, cluster: Cluster, workers: Workers, shardings: dict[i
         task = job.tasks[index]
         whole = job.seconds[index]
         split = whole if task.reason else _split_seconds(job, cluster, index, workers, shardings.get(index))
-        moved = 2 * (FLOW_SECONDS + cluster.collective(workers, job.crossing_bytes[index - 1]))
+        moved = 2 * (REGION_SECONDS + cluster.collective(workers, job.crossing_bytes[index - 1]))
         change = 0 if index == job.nodes.start else float("inf") if task.is_loss else moved
         came.append(tuple(state if best[state] <= best[1 - state] + change else 1 - state for state in (0, 1)))
         best = [min(best[state], best[1 - state] + change) + own for state, own in enumerate((split, whole))]
-    seats: list[Workers] = [()] * len(job.tasks)
+    meshes: list[Workers] = [()] * len(job.tasks)
     state = int(best[1] < best[0])
     for index, before in zip(reversed(job.nodes), reversed(came), strict=True):
-        seats[index], state = workers[:1] if state else workers, before[state]
-    return tuple(seats)
+        meshes[index], state = workers[:1] if state else workers, before[state]
+    return tuple(meshes)
 
 
-def spread_whole_nodes(job: Job, seats: Sequence[Workers], workers: Workers) -> tuple[Workers, ...]:
+def spread_whole_nodes(job: Job, meshes: Sequence[Workers], workers: Workers) -> tuple[Workers, ...]:
     """Give the nodes that are not split to different workers, by their memory. One without weights follows along."""
-    whole = [index for index in job.nodes if len(seats[index]) == 1 or job.tasks[index].reason]
+    whole = [index for index in job.nodes if len(meshes[index]) == 1 or job.tasks[index].reason]
     runs: list[list[int]] = []
     for before, index in itertools.pairwise([-1, *whole]):
         if index != before + 1 or not runs or job.tasks[index].weights:
             runs.append([])
         runs[-1].append(index)
     sizes = [sum(job.lasting_bytes[index] + job.kept_bytes[index] for index in run) for run in runs]
-    spread = list(seats)
+    spread = list(meshes)
     for run, worker in zip(runs, balance(sizes, [workers] * len(runs)), strict=True):
         spread[run[0] : run[-1] + 1] = [(worker,)] * len(run)
     return tuple(spread)

@@ -129,8 +129,10 @@ def _transfers(plan: "Plan") -> str:
         what = first.value if len(group) == 1 else count(len(group), "node")
         subject = {"broadcast": f"weights of {what}", "reduce": f"gradients of {what}", "exchange": f"within {what}"}
         sources, targets = (sorted({w for each in group for w in getattr(each, end)}) for end in ("sources", "targets"))
-        route = (_place(plan, sources) or "caller", _place(plan, targets))
-        rows.append((size, (first.kind, subject.get(first.kind, f"{what} to {first.reader or 'the output'}"), *route)))
+        program = (_place(plan, sources) or "caller", _place(plan, targets))
+        rows.append(
+            (size, (first.kind, subject.get(first.kind, f"{what} to {first.reader or 'the output'}"), *program))
+        )
     order = sorted(range(len(rows)), key=lambda index: -rows[index][0])
     shown = [(*rows[index][1], format_bytes(rows[index][0])) for index in sorted(order[:_TRANSFER_LINES])]
     if rest := order[_TRANSFER_LINES:]:

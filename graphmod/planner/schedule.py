@@ -1,40 +1,83 @@
-"""Schedules, as data: which steps form a segment, and in which order segments run on their micro-batches.
+"""Programs, as data: which nodes form a stage, and the one order of all passes and transfers.
 
-The executors and the simulator both follow what is decided here. With three stages and four micro-batches:
+The runtime, the simulator, `model.code` and the deadlock check all read what is made here. With three stages and four
+micro-batches, one-forward-one-backward is:
 
     worker 0   F0 F1 F2       B0 F3 B1    B2    B3
     worker 1      F0 F1    B0 F2 B1 F3 B2    B3
     worker 2         F0 B0 F1 B1 F2 B2 F3 B3
 """
 
-from collections.abc import Collection, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Seat(NamedTuple):
-    """Where a step runs. Steps of one `span` are run again together in backward, and keep only the span's inputs."""
+class Mesh(NamedTuple):
+    """The workers that share a node. Nodes of one `span` are a checkpointed region: they run again in backward."""
 
     workers: tuple[int, ...]
     span: int | None = None
 
 
 @dataclass
-class Segment:
-    """Steps of one seat that run without waiting for anything in between."""
+class Stage:
+    """Nodes of one mesh that run without waiting for anything in between."""
 
-    seat: Seat
-    steps: list[int]
-    needs: set[int]  # Earlier segments.
+    mesh: Mesh
+    nodes: list[int]
+    needs: set[int]  # Earlier stages.
     depth: int = 0  # How often a micro-batch changes workers from here to the end, on the longest way.
 
 
-class Action(NamedTuple):
-    """One pass over one micro-batch, which all the workers of a segment make together."""
+class Pass(NamedTuple):
+    """Forward or backward of one stage on one micro-batch. Its workers make the collectives inside it together."""
 
     backward: bool
-    segment: int
+    stage: int
     microbatch: int
+
+
+@dataclass(eq=False, slots=True)
+class Message:
+    """A value, or some rows of it, on its way from one forward pass to another. Its gradient goes the opposite way."""
+
+    name: str
+    sender: int
+    receiver: int
+    source: Pass | None  # None for a value from before the program.
+    target: Pass
+
+
+class Transfer(NamedTuple):
+    """Sends and receives that each worker posts as one batch, so that those which cross cannot wait for each other."""
+
+    values: tuple[Message, ...]
+    gradients: tuple[Message, ...]
+
+
+class Collective(NamedTuple):
+    """A collective between passes, such as the all-reduce of a bucket of gradients."""
+
+    name: str
+    workers: tuple[int, ...]
+
+
+Instruction = Pass | Transfer | Collective
+
+
+class Program(NamedTuple):
+    """The instructions of all workers, in one order. Each worker takes its own from it, which rules out a deadlock.
+
+    In a one-forward-one-backward program `forward` has every pass, and `backward` only what returns the gradients of
+    values from before it.
+    """
+
+    stages: Sequence[Stage]
+    forward: list[Instruction]
+    backward: list[Instruction]
 
 
 def even_sizes(rows: int, parts: int) -> list[int]:
@@ -42,49 +85,106 @@ def even_sizes(rows: int, parts: int) -> list[int]:
     return [size + (part < extra) for part in range(parts)]
 
 
-def form_segments(seats: Sequence[Seat], needs: Sequence[Collection[int]], *, eager: bool) -> list[Segment]:
-    """Group steps, given in program order with the earlier steps that each needs.
+def form_stages(meshes: Sequence[Mesh], needs: Sequence[Collection[int]], *, eager: bool) -> list[Stage]:
+    """Group nodes, given in program order with the earlier nodes that each needs.
 
-    A step joins its seat's latest segment unless that would make the segment wait for something new. With `eager`, a
-    segment also ends at a step that other workers need, so that branches overlap in both passes.
+    A node joins its mesh's latest stage unless that would make the stage wait for something new. With `eager`, a stage
+    also ends at a node that other workers need, so that branches overlap in both passes.
     """
-    wanted = {need for step, each in enumerate(needs) for need in each if seats[need].workers != seats[step].workers}
-    segments: list[Segment] = []
+    wanted = {need for node, each in enumerate(needs) for need in each if meshes[need].workers != meshes[node].workers}
+    stages: list[Stage] = []
     home: list[int] = []
-    waited: list[int] = []  # For each segment, a bit for itself and for each that it comes after.
-    latest: dict[Seat, int] = {}
-    for step, seat in enumerate(seats):
-        sources, index = {home[need] for need in needs[step]}, latest.get(seat)
+    waited: list[int] = []  # For each stage, a bit for itself and for each that it comes after.
+    latest: dict[Mesh, int] = {}
+    for node, mesh in enumerate(meshes):
+        sources, index = {home[need] for need in needs[node]}, latest.get(mesh)
         if index is None or any(not waited[index] >> source & 1 for source in sources):
-            index = latest[seat] = len(segments)
-            segments.append(Segment(seat, [], set()))
+            index = latest[mesh] = len(stages)
+            stages.append(Stage(mesh, [], set()))
             waited.append(1 << index)
             for source in sources:
                 waited[index] |= waited[source]
-        segments[index].steps.append(step)
-        segments[index].needs |= sources - {index}
+        stages[index].nodes.append(node)
+        stages[index].needs |= sources - {index}
         home.append(index)
-        if eager and step in wanted and seat.span is None:
-            del latest[seat]
-    for segment in reversed(segments):
-        for needed in (segments[index] for index in segment.needs):
-            needed.depth = max(needed.depth, segment.depth + (needed.seat.workers != segment.seat.workers))
-    return segments
+        if eager and node in wanted and mesh.span is None:
+            del latest[mesh]
+    for stage in reversed(stages):
+        for needed in (stages[index] for index in stage.needs):
+            needed.depth = max(needed.depth, stage.depth + (needed.mesh.workers != stage.mesh.workers))
+    return stages
 
 
-def order_actions(segments: Sequence[Segment], microbatches: int, *, streamed: bool) -> list[Action]:
-    """One order for all workers, each of which takes its own actions from it. That rules out a deadlock.
+def _all_forward_first(stages: Sequence[Stage], microbatches: int) -> list[tuple[int, int]]:
+    pairs = itertools.product(range(len(stages)), range(microbatches))
+    return sorted(pairs, key=lambda pair: (pair[1] - stages[pair[0]].depth, pair[0]))
 
-    A `streamed` order is one-forward-one-backward: a segment holds at most `depth + 1` micro-batches at a time.
-    Otherwise all forward passes come first, and backward mirrors them.
+
+def _one_forward_one_backward(stages: Sequence[Stage], microbatches: int) -> list[list[Pass]]:
+    """The passes of each tick of the pipeline's clock. A stage holds at most `depth + 1` micro-batches at a time."""
+    ticks: defaultdict[int, list[Pass]] = defaultdict(list)
+    for batch in range(microbatches):
+        for index, stage in enumerate(stages):
+            ticks[2 * batch - stage.depth].append(Pass(False, index, batch))
+            ticks[2 * batch + stage.depth + 1].append(Pass(True, index, batch))
+
+    def turn(each: Pass) -> tuple[bool, int]:
+        return each.backward, -each.stage if each.backward else each.stage
+
+    return [sorted(ticks[tick], key=turn) for tick in sorted(ticks)]
+
+
+def schedule(stages: Sequence[Stage], microbatches: int, messages: Iterable[Message], *, streamed: bool) -> Program:
+    """Order all passes, with each transfer right after the passes that make its values.
+
+    A `streamed` program is one-forward-one-backward. Otherwise all of forward comes first, and backward mirrors it.
     """
-    pairs = [(index, batch) for index in range(len(segments)) for batch in range(microbatches)]
-    if not streamed:
-        pairs.sort(key=lambda pair: (pair[1] - segments[pair[0]].depth, pair[0]))
-        return [Action(False, *pair) for pair in pairs] + [Action(True, *pair) for pair in reversed(pairs)]
+    made: defaultdict[Pass | None, list[Message]] = defaultdict(list)
+    for message in messages:
+        if message.sender != message.receiver:
+            made[message.source].append(message)
+            if message.source is not None:
+                made[message.target._replace(backward=True)].append(message)
 
-    def moment(action: Action) -> tuple[int, bool, int]:
-        depth, start = segments[action.segment].depth, 2 * action.microbatch
-        return (start + depth + 1, True, -action.segment) if action.backward else (start - depth, False, action.segment)
+    def with_transfers(ticks: Iterable[list[Pass]]) -> list[Instruction]:
+        instructions: list[Instruction] = []
+        for tick in ticks:
+            instructions += tick
+            values = [message for each in tick if not each.backward for message in made.get(each, ())]
+            gradients = [message for each in tick if each.backward for message in made.get(each, ())]
+            if values or gradients:
+                instructions.append(Transfer(tuple(values), tuple(gradients)))
+        return instructions
 
-    return sorted([Action(backward, *pair) for backward in (False, True) for pair in pairs], key=moment)
+    if streamed:
+        forward, backward = with_transfers(_one_forward_one_backward(stages, microbatches)), []
+    else:
+        order = _all_forward_first(stages, microbatches)
+        forward = with_transfers([Pass(False, *pair)] for pair in order)
+        backward = with_transfers([Pass(True, *pair)] for pair in reversed(order))
+    if entering := tuple(made.get(None, ())):
+        forward.insert(0, Transfer(entering, ()))
+        backward.append(Transfer((), entering))
+    return Program(stages, forward, backward)
+
+
+def by_worker(
+    stages: Sequence[Stage], instructions: Iterable[Instruction], only: int | None = None
+) -> defaultdict[int, list[Instruction]]:
+    """Each worker's own instructions, or those of `only` one. Its transfers have just the messages that it handles."""
+    own: defaultdict[int, list[Instruction]] = defaultdict(list)
+    for instruction in instructions:
+        if isinstance(instruction, Transfer):
+            parts: defaultdict[int, tuple[list[Message], list[Message]]] = defaultdict(lambda: ([], []))
+            for kind, messages in enumerate(instruction):
+                for message in messages:
+                    for worker in (message.sender, message.receiver):
+                        if only in (None, worker):
+                            parts[worker][kind].append(message)
+            for worker, (values, gradients) in parts.items():
+                own[worker].append(Transfer(tuple(values), tuple(gradients)))
+            continue
+        workers = stages[instruction.stage].mesh.workers if isinstance(instruction, Pass) else instruction.workers
+        for worker in workers if only is None else {only}.intersection(workers):
+            own[worker].append(instruction)
+    return own

@@ -34,10 +34,10 @@ def _activation(task: Task) -> float:
 
 
 def _largest(nearest: Outcome) -> Iterator[str]:
-    job, seats = nearest.route.job, nearest.route.seats
-    if here := [index for index in job.nodes if nearest.fullest in seats[index]]:
+    job, meshes = nearest.program.job, nearest.program.meshes
+    if here := [index for index in job.nodes if nearest.fullest in meshes[index]]:
         heavy = max(here, key=job.lasting_bytes.__getitem__)
-        wide = max(job.nodes, key=lambda index: _activation(job.tasks[index]) / nearest.route.homes[index].shards)
+        wide = max(job.nodes, key=lambda index: _activation(job.tasks[index]) / nearest.program.homes[index].shards)
         task = job.tasks[wide]
         if job.lasting_bytes[heavy]:
             size = format_bytes(job.lasting_bytes[heavy])
@@ -70,5 +70,5 @@ def _remedies(search: Search, nearest: Outcome) -> Iterator[str]:
         yield "more ranks, or smaller layers"
     if state := sum(weight.state for weight in job.weights):
         yield f"an optimizer with less state, which is {format_bytes(state)} in all; or optimizer=None, for inference"
-    if any(task.seat and nearest.fullest in task.seat for task in job.tasks):
+    if any(task.mesh and nearest.fullest in task.mesh for task in job.tasks):
         yield f"fewer pins and data-parallel tables on {cluster.devices[nearest.fullest]}"

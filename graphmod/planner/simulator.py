@@ -6,19 +6,19 @@ from functools import cached_property
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Job
 from graphmod.planner.memory import Usage, memory_use
-from graphmod.planner.route import Route
+from graphmod.planner.program import SimulatedProgram
 from graphmod.planner.timing import Timing, time_step
 
 
 @dataclass(eq=False)
 class Outcome:
-    route: Route
+    program: SimulatedProgram
     timing: Timing
     usage: list[Usage]
 
     @property
     def candidate(self) -> Candidate:
-        return self.route.candidate
+        return self.program.candidate
 
     @property
     def time(self) -> float:
@@ -27,13 +27,13 @@ class Outcome:
     @cached_property
     def fullest(self) -> int:
         """The worker that comes nearest to its limit, or with no limits, that holds most."""
-        capacities = self.route.cluster.capacities
+        capacities = self.program.cluster.capacities
         return max(range(len(self.usage)), key=lambda at: self.usage[at].peak / (capacities[at] or 1e30))
 
     @property
     def margin(self) -> float:
         """When tensors are freed depends on timing, so a plan fits only if this many times its peak would."""
-        return 1.15 if self.route.scheduled else 1.05
+        return 1.15 if self.program.scheduled else 1.05
 
     @property
     def needed(self) -> float:
@@ -42,7 +42,7 @@ class Outcome:
     @property
     def load(self) -> float:
         """The share of the fullest device's memory that is needed."""
-        capacity = self.route.cluster.capacities[self.fullest]
+        capacity = self.program.cluster.capacities[self.fullest]
         return self.needed / capacity if capacity else 0.0
 
     @property
@@ -51,5 +51,5 @@ class Outcome:
 
 
 def simulate(job: Job, cluster: Cluster, candidate: Candidate) -> Outcome:
-    route = Route(job, cluster, candidate)
-    return Outcome(route, time_step(route), memory_use(route))
+    program = SimulatedProgram(job, cluster, candidate)
+    return Outcome(program, time_step(program), memory_use(program))

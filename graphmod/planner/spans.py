@@ -10,26 +10,26 @@ from graphmod.planner.simulator import Outcome
 
 
 def span_choices(outcome: Outcome) -> Iterator[dict[int, int]]:
-    """Spans for the seats that are short of memory, from little recomputation to much."""
-    route, capacities = outcome.route, outcome.route.cluster.capacities
-    job, limits = route.job, zip(outcome.usage, capacities, strict=True)
+    """Spans for the meshes that are short of memory, from little recomputation to much."""
+    program, capacities = outcome.program, outcome.program.cluster.capacities
+    job, limits = program.job, zip(outcome.usage, capacities, strict=True)
     short = {
         worker for worker, (usage, capacity) in enumerate(limits) if capacity and usage.peak * outcome.margin > capacity
     }
-    tight = {seat for seat in route.roles if not short.isdisjoint(seat)}
+    tight = {mesh for mesh in program.roles if not short.isdisjoint(mesh)}
 
     def place(index: int) -> tuple[Workers, int] | None:
         task = job.tasks[index]
         barred = task.is_loss or task.recomputed or task.entangled or task.strays or not task.known
-        if barred or index in route.candidate.shardings or route.seats[index] not in tight:
+        if barred or index in program.candidate.shardings or program.meshes[index] not in tight:
             return None
-        return route.seats[index], route.homes[index].flow
+        return program.meshes[index], program.homes[index].region
 
     runs: defaultdict[Workers, list[list[int]]] = defaultdict(list)
     for key, run in itertools.groupby(job.nodes, place):
         if key:
             runs[key[0]].append(list(run))
-    seen = [route.candidate.spans]
+    seen = [program.candidate.spans]
     for length, share in ((1, 0.35), (1, 0.7), (1, 1), (math.inf, 1), (2, 1), (0.5, 1)):
         pieces = [piece for each in runs.values() for piece in _pieces(job, each, length, share)]
         spans = {index: number for number, piece in enumerate(pieces) for index in piece}
@@ -39,7 +39,7 @@ def span_choices(outcome: Outcome) -> Iterator[dict[int, int]]:
 
 
 def _pieces(job: Job, runs: list[list[int]], length: float, share: float) -> Iterator[list[int]]:
-    """Spans over the first `share` of what one seat keeps.
+    """Spans over the first `share` of what one mesh keeps.
 
     With n equal layers, memory is least if a span has the square root of n. These are `length` times as long.
     """

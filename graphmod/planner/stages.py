@@ -72,7 +72,7 @@ def cut_stages(
     With None for that, memory is no limit.
     """
     memory = [a + b * (activations or 0) for a, b in zip(job.lasting_bytes, job.kept_bytes, strict=True)]
-    times = [0.0 if task.seat else seconds for task, seconds in zip(job.tasks, job.seconds, strict=True)]
+    times = [0.0 if task.mesh else seconds for task, seconds in zip(job.tasks, job.seconds, strict=True)]
     total, size = sum(times) or 1, sum(memory) or 1
     both = [time / total + own / size + 1e-9 for time, own in zip(times, memory, strict=True)]
     # Where it costs next to nothing, stages of even time also share the weights.
@@ -149,13 +149,15 @@ def seat_stages(job: Job, stages: Stages, workers: Sequence[int], *, replicate: 
         heapq.heappush(heap, (-loads[stage] / sizes[stage], stage))
     chosen = {} if replicate else _beside_pins(job, stages, workers)
     free = iter([worker for worker in workers if worker not in chosen.values()])
-    seats = [(chosen[at],) if at in chosen else tuple(next(free) for _ in range(size)) for at, size in enumerate(sizes)]
-    return tuple(seats[stages[index]] if index in stages else () for index in range(len(job.tasks)))
+    meshes = [
+        (chosen[at],) if at in chosen else tuple(next(free) for _ in range(size)) for at, size in enumerate(sizes)
+    ]
+    return tuple(meshes[stages[index]] if index in stages else () for index in range(len(job.tasks)))
 
 
 def _beside_pins(job: Job, stages: Stages, workers: Sequence[int]) -> dict[int, int]:
     """Workers for the stages that hold pinned nodes, so that few values have to go out to a pin and back."""
-    votes = Counter((stage, task.seat[0]) for index, stage in stages.items() if (task := job.tasks[index]).seat)
+    votes = Counter((stage, task.mesh[0]) for index, stage in stages.items() if (task := job.tasks[index]).mesh)
     chosen: dict[int, int] = {}
     for (stage, worker), _ in votes.most_common():
         if stage not in chosen and worker in workers and worker not in chosen.values():

@@ -1,1 +1,1 @@
-"""Placing a lowered graph on devices, and running it in one process."""
+"""The cache of programs, the loop that runs them, and the communicator for the threads of one process."""

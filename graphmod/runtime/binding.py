@@ -1,24 +1,18 @@
 """A module lowered for one form of call, and how the arguments of such a call reach its steps."""
 
-import abc
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from graphmod.analysis.splitting import Batch
-from graphmod.analysis.verdict import Conditions
 from graphmod.ir.lowering import Lowering
-from graphmod.ir.steps import Kind, Lowered, Step
+from graphmod.ir.steps import Kind, Lowered
 from graphmod.ir.structure import Declared, Entry, Ref
-from graphmod.runtime.batches import graph_batches
-from graphmod.runtime.call import Call
-from graphmod.runtime.placement import GRAPH_BATCH, Placer
-from graphmod.runtime.shards import Shards
+from graphmod.sharding.shards import Shards
 from graphmod.tables import children, leaves, rebuild
 
 
@@ -43,22 +37,6 @@ class Request:
     declared: Sequence[Entry] | None
     mode: Mode
     called: bool  # The module's hooks have been seen to.
-
-
-@dataclass
-class Execution:
-    """A finished call. Its values may still be in shards. Each of its `stages` has a `layout`, and prints as code."""
-
-    program: "Binding"
-    call: Call
-    values: dict[Ref, Any]
-    stages: list[Any] = field(default_factory=list)
-    homes: dict[Ref, int] = field(default_factory=dict)  # Across ranks, which one has each value that ran whole.
-    results: list[Any] = field(default_factory=list)  # Across ranks, the output and the loss.
-
-    @property
-    def code(self) -> str:
-        return "\n\n".join(map(str, self.stages))
 
 
 def dissolve(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -103,10 +81,6 @@ def _keep_tables_whole(lowered: Lowered, arguments: list[Any]) -> dict[int, Ref]
     return kept
 
 
-def _has_weights(step: Step) -> bool:
-    return any(True for module in step.modules for _ in module.parameters())
-
-
 class Binding:
     """Without `constraints`, pins and data-parallel tables are left out of the steps."""
 
@@ -129,45 +103,14 @@ class Binding:
     def inputs(self, values: Sequence[Any]) -> dict[Ref, Any]:
         flat: list[Any] = []
         for value in values:
-            dissolve(value, flat.append)
+            if type(value) is torch.Tensor:
+                flat.append(value)
+            else:
+                dissolve(value, flat.append)
         flat += [values[place] for place in self._kept_whole]
         return dict(zip(self.lowered.inputs, flat, strict=True)) | {
             each.ref: each.read() for each in self.lowered.stored
         }
-
-
-class Runnable(Binding, abc.ABC):
-    """With `data`, any step may be split over `devices`."""
-
-    def __init__(self, request: Request, devices: tuple[torch.device, ...], *, data: bool, constraints: bool) -> None:
-        super().__init__(request, constraints=constraints)
-        self.needed_until = {ref: place for place, step in enumerate(self.lowered.steps) for ref in step.reads}
-        self.placer = Placer(self.lowered, devices, data=data)
-        self._likeliest: dict[Hashable, int] = {}
-
-    @abc.abstractmethod
-    def execute(self, call: Call, arguments: Sequence[Any]) -> Execution: ...
-
-    @abc.abstractmethod
-    def foreseen(self, arguments: Sequence[Any], conditions: Conditions) -> str:
-        """The code that a call would likely run, as far as whole steps' results can be foreseen. Runs nothing."""
-
-    def find_batch(self, forms: dict[Ref, Any], conditions: Conditions) -> Batch:
-        """Where no input declares the batch, take the first axis that lets the most layers be split."""
-        batches = graph_batches(self.arguments, self._declared, forms, self.placer.devices)  # type: ignore[arg-type]
-        if len(batches) == 1:
-            return batches[0]
-        key = tuple((batch.known[0], batch.cut.rows > 1) for batch in batches)
-        if key not in self._likeliest:
-            scores: list[float] = []
-            for batch in batches:
-                layouts = self.placer.survey(forms | {GRAPH_BATCH: batch}, conditions)
-                decisions = [each for layout in layouts for _, each in layout.region if each and each.splits]
-                scores.append(sum(_has_weights(each.verdict.step) for each in decisions))
-                if not any(layout.refused and _has_weights(layout.refused.verdict.step) for layout in layouts):
-                    break
-            self._likeliest[key] = scores.index(max(scores))
-        return batches[self._likeliest[key]]
 
 
 def _unused_name(lowering: Lowering) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge
 
 from graphmod import internals
-from graphmod.devices import accelerators
-from graphmod.runtime.call import Trail
+from graphmod.devices import device_kinds
+from graphmod.ir.codegen import Trail
 from graphmod.tables import leaves
 
 _OVERWRITTEN = "modified by an inplace operation"
@@ -32,8 +33,8 @@ def _saved(node: Any) -> list[torch.Tensor] | None:
         return None if _OVERWRITTEN in str(error) else []
 
 
-def _culprit(error: Exception, roots: Sequence[torch.Tensor], trail: Trail, freed: bool) -> str | None:
-    reached = set(_upstream([root.grad_fn for root in roots], set()))
+def _culprit(error: Exception, roots: Sequence[Any], trail: Trail, freed: bool) -> str | None:
+    reached = set(_upstream([root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots], set()))
     seen: set[Any] = set()
     owned = [(step, [node for node in _upstream(nodes, seen) if node in reached]) for step, nodes in trail]
     named = re.search(r"(?:GPU |\w:)(\d+)", str(error)) if isinstance(error, torch.OutOfMemoryError) else None
@@ -55,11 +56,11 @@ def _culprit(error: Exception, roots: Sequence[torch.Tensor], trail: Trail, free
     return waiting or " or ".join(unseen)
 
 
-def backward(roots: Sequence[torch.Tensor], grads: Sequence[Any], trail: Trail, *, retain_graph: bool = False) -> None:
+def backward(roots: Sequence[Any], grads: Sequence[Any], trail: Trail, *, retain_graph: bool = False) -> None:
     """`torch.autograd.backward`, with a note on any error."""
     try:
         with contextlib.ExitStack() as stack:  # Backward follows the dtypes that forward used.
-            for kind in {"cpu", *[device.type for device in accelerators()[:1]]}:
+            for kind in device_kinds():
                 if torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
             torch.autograd.backward(roots, grads, retain_graph=retain_graph)

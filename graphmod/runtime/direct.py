@@ -1,46 +1,25 @@
-"""The code for a graph that sits on one device. It is faster than the same model written by hand.
-
-A standard layer with no hook is called past `Module.__call__`, and the commonest are replaced by their operator.
-Weights are still read from their modules at every call.
-"""
+"""The code for a graph that sits on one device, with no plan: its program has no communication, and is one function."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
-from torch.nn import functional
+from torch import Tensor
 
 from graphmod import internals
+from graphmod.calls.inline import inline
+from graphmod.calls.protection import Protection
+from graphmod.calls.recompute import recomputed
 from graphmod.devices import accelerators
 from graphmod.ir import standard
-from graphmod.ir.codegen import Builder, Code, identifier
+from graphmod.ir.codegen import Builder, Code
 from graphmod.ir.lowering import Lowering, Openable, opens
-from graphmod.ir.steps import Kind, Lowered, Step
-from graphmod.ir.structure import Entry, Method
-from graphmod.runtime.protection import Protection
-from graphmod.runtime.recompute import recomputed
+from graphmod.ir.steps import Kind, Lowered
+from graphmod.ir.structure import Entry
 from graphmod.tables import leaves
 
-_OPERATORS: dict[type, Callable[..., Any]] = {nn.ReLU: torch.relu, nn.Tanh: torch.tanh, nn.Sigmoid: torch.sigmoid}
 _device = operator.attrgetter("device")
-
-
-def _inline(builder: Builder, step: Step, name: str) -> fx.Node:
-    target, args, kwargs = step.target, builder.argument(step.args), builder.argument(step.kwargs)
-    if isinstance(target, Method) and target.name.isidentifier() and not kwargs and isinstance(args[0], fx.Node):
-        return builder.graph.create_node("call_method", target.name, args, name=identifier(name))
-    if not isinstance(target, nn.Module):
-        return builder.call(target, name, *args, kwargs=kwargs)
-    if len(args) == 1 and not kwargs:
-        if type(target) in _OPERATORS and not getattr(target, "inplace", False):
-            return builder.function(_OPERATORS[type(target)], *args, name=name)
-        if type(target) is nn.Linear and internals.parameters_of(target).keys() == {"weight", "bias"}:
-            own = builder.attribute(target, name, f".{internals.PARAMETERS}")
-            weight, bias = (builder.function(operator.getitem, own, key, name=key) for key in ("weight", "bias"))
-            return builder.function(functional.linear, *args, weight, bias, name=name)
-    return builder.call(target, name, *args, kwargs=kwargs, path=".forward")
 
 
 def _generate(lowered: Lowered) -> Code:
@@ -55,7 +34,7 @@ def _generate(lowered: Lowered) -> Code:
         if step.kind is Kind.CHECK:
             node = builder.call(step.target, f"check_{name}", *builder.argument(step.args))
         elif step.is_standard() and not step.recompute and not protection.needs_copy(step):
-            node = builder.attribute_to(step, _inline(builder, step, name))
+            node = builder.attribute_to(step, inline(builder, step))
         else:
             function = protection.function(step)
             operands = [builder.values[ref] for ref in step.operands]

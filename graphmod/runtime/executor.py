@@ -1,6 +1,5 @@
 """The one way into the runtime: it lowers a module as calls need it, and keeps what it generates."""
 
-import contextlib
 import dataclasses
 from collections.abc import Hashable
 from typing import Any
@@ -8,21 +7,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphmod import internals
-from graphmod.analysis.declarations import following
-from graphmod.analysis.verdict import Conditions
+from graphmod import internals, observers
 from graphmod.caches import Variants
-from graphmod.devices import accelerators
+from graphmod.calls.call import Call, gather
+from graphmod.calls.recompute import gated
+from graphmod.devices import device_kinds
+from graphmod.ir.codegen import Trail
 from graphmod.ir.inputs import bind_inputs, check_inputs
 from graphmod.ir.lowering import Openable
 from graphmod.ir.structure import Ref
 from graphmod.planner.plan import Plan
-from graphmod.runtime.binding import Execution, Mode, Request, Runnable, dissolve
-from graphmod.runtime.call import Call, Team, Trail, gather
+from graphmod.runtime.binding import Mode, Request, dissolve
 from graphmod.runtime.direct import Direct
-from graphmod.runtime.program import Program
-from graphmod.runtime.recompute import gated
+from graphmod.runtime.runner import Course, Execution, Runner
+from graphmod.runtime.threaded import ThreadState
+from graphmod.sharding.decision import Conditions
 from graphmod.tables import Leaf, map_type, outline
+from graphmod.tracing.declarations import following
 
 
 def is_followed() -> bool:
@@ -31,24 +32,35 @@ def is_followed() -> bool:
 
 
 def current_conditions() -> Conditions:
-    kinds = [*[device.type for device in accelerators()[:1]], "cpu"]
-    autocast = next((torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)), None)
+    autocast = [kind for kind in device_kinds() if torch.is_autocast_enabled(kind)]
     # Hooks and dispatch modes belong to one thread, and `torch.utils.checkpoint` counts on the order of operations.
     serial = internals.saved_tensor_hooks() is not None or internals.in_dispatch_mode()
-    return Conditions(torch.is_grad_enabled(), autocast, serial)
+    defaults = (torch.get_default_dtype(), *autocast, *map(type, internals.function_modes()))
+    return Conditions(
+        torch.is_grad_enabled(), torch.get_autocast_dtype(autocast[0]) if autocast else None, serial, defaults
+    )
+
+
+def _nesting(value: Any) -> Hashable:
+    return outline(dissolve(value, lambda _: None), lambda _: None)
 
 
 class Executor(Leaf):
-    """Runs one module: under a plan's `devices`, or with none, from within the module's own `forward`."""
+    """Runs one module: under a `plan` on its `devices`, or with neither, from within the module's own `forward`."""
 
     def __init__(
-        self, module: nn.Module, devices: tuple[torch.device, ...] = (), *, data: bool = False, plan: Plan | None = None
+        self,
+        module: nn.Module,
+        devices: tuple[torch.device, ...] = (),
+        plan: Plan | None = None,
+        compile: dict[str, Any] | None = None,
     ) -> None:
-        self.module, self.devices, self._data, self.plan = module, devices, data, plan
+        self.module, self.devices, self.plan = module, devices, plan
         self.declared = module._inputs() if isinstance(module, Openable) else None
-        self.last_stages: list[Any] = []
-        self._team = Team()
-        self._programs: Variants[Runnable] = Variants(32)
+        self.scheduled = plan is not None and (plan.scheduled or compile is not None)
+        self.latest: Course | None = None
+        self._team = ThreadState(compile)
+        self._programs: Variants[Runner] = Variants(32)
         self.direct: Direct | None = None
 
     @property
@@ -57,8 +69,10 @@ class Executor(Leaf):
         return self.devices[0]
 
     def fresh(self) -> "Executor":
-        """One that does the same, and shares nothing with this."""
-        return Executor(self.module, self.devices, data=self._data, plan=self.plan)
+        """One that does the same with nothing compiled, and shares nothing with this."""
+        other = Executor(self.module, self.devices, self.plan)
+        other.scheduled = self.scheduled
+        return other
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Check a call against the module's declared inputs, and put those in order."""
@@ -81,23 +95,28 @@ class Executor(Leaf):
                 return fast.run(args)
         return self.results(self.execute(args, kwargs, Mode()))[0]
 
-    def program(self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode, target: Any = None) -> Any:
+    def program(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode, target: Any = None
+    ) -> tuple[Runner, list[Any]]:
         """The program for bound arguments, and the values to give it."""
-        names = [entry.name for entry in self.declared] if self.declared else ["input"] * len(args)
-        arguments = [*zip(names, args, strict=True), *kwargs.items(), *[("target", target)] * (mode.loss is not None)]
-        values = [value for _, value in arguments]
-        nesting = outline([dissolve(value, lambda _: None) for value in values], lambda _: None)
-        key: Hashable = (len(args), tuple(kwargs), nesting, id(mode.loss), dataclasses.replace(mode, loss=None))
+        values = [*args, *kwargs.values()] if mode.loss is None else [*args, *kwargs.values(), target]
+        nesting = tuple(None if type(value) is torch.Tensor else _nesting(value) for value in values)
+        key: Hashable = (tuple(kwargs), nesting, id(mode.loss), mode.tapped, mode.output, mode.spread, mode.step)
         program = self._programs.find(key, lambda program: program.watch.holds())
         if program is None:
+            names = [entry.name for entry in self.declared] if self.declared else ["input"] * len(args)
+            arguments = list(zip([*names, *kwargs, "target"], values, strict=False))
             # A run looks inside a graph whatever hooks it has.
             called = not self.devices or (mode.tapped and self.declared is not None)
             program = self._lower(Request(self.module, arguments, len(args), self.declared, mode, called))
             self._programs.add(key, program)
         return program, values
 
-    def _lower(self, request: Request) -> Runnable:
-        return Program(request, self.devices, self._data, self._team)
+    def _lower(self, request: Request) -> Runner:
+        if self.scheduled and request.mode.spread:  # Otherwise each step runs where its weights are.
+            return Runner(request, self.devices, self._team, self.plan)
+        data = self.plan is not None and self.plan.strategy == "data" and len(self.devices) > 1
+        return Runner(request, self.devices, self._team, None, data=data)
 
     def execute(
         self,
@@ -112,23 +131,19 @@ class Executor(Leaf):
         if internals.in_transform():  # Transforms follow one thread only.
             mode = dataclasses.replace(mode, spread=False)
         program, values = self.program(args, kwargs, mode, target)
-        execution = program.execute(Call(self._team, current_conditions(), trail, factor), values)
-        self.last_stages = execution.stages
+        guarded = mode.tapped or bool(observers.debuggers)
+        execution = program.execute(Call(current_conditions(), trail, factor, guarded), values)
+        self.latest = execution.course
         return execution
-
-    def attending_backward(self) -> contextlib.AbstractContextManager[None]:
-        """Around a backward pass that graphmod starts."""
-        return contextlib.nullcontext()
 
     def results(self, execution: Execution) -> list[Any]:
         """The output and the loss: on a plan's first device, or else where the last node left them."""
-        lowered, device = execution.program.lowered, self.devices[0] if self.devices else None
-        given = set(lowered.inputs)
+        lowered, device = execution.course.program.lowered, self.devices[0] if self.devices else None
 
         def fetch(ref: Ref) -> Any:
             # Lengths that a node has left on the CPU are meant to be there.
             try:
-                return gather(execution.call, execution.values[ref], device, keep_lengths=ref not in given)
+                return gather(execution.call, execution.values[ref], device, keep_lengths=ref not in lowered.inputs)
             except torch.OutOfMemoryError as error:
                 where = device or "the input's device"
                 error.add_note(

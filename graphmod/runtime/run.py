@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 
-from graphmod.analysis.forms import Axis, Cut, Form
+from graphmod.calls.call import gather
 from graphmod.errors import GraphError, describe
+from graphmod.ir.codegen import Trail
 from graphmod.ir.steps import Kind
 from graphmod.ir.structure import Ref
 from graphmod.runtime import blame
 from graphmod.runtime.binding import Mode
-from graphmod.runtime.call import Trail, gather
 from graphmod.runtime.executor import Executor
-from graphmod.runtime.shards import Shards, cut_up, join
-from graphmod.runtime.transfers import move
+from graphmod.sharding.shards import Shards, cut_up, join
+from graphmod.sharding.transfers import move
 from graphmod.tables import children, leaves, map_leaves, map_type, refill
+from graphmod.tracing.specs import Axis, Partition, TensorSpec
 
 _TAPPED = Mode(tapped=True)
 
@@ -72,14 +73,14 @@ class Run:
         mode: Mode = _TAPPED,
         target: Any = None,
     ) -> None:
-        self._plan, self._attending = executor.plan, executor.attending_backward
+        self._plan = executor.plan
         self._module, self._trail, self._differentiated = executor.module, Trail(), False
         with torch.inference_mode(False), torch.enable_grad():
             args, kwargs = map_type(torch.Tensor, _own_leaf, executor.bind(args, kwargs))
             self._inputs = (*args, *kwargs.values())
             self._execution = executor.execute(args, kwargs, mode, target, self._trail)
             self.output = executor.results(self._execution)[1 if mode.loss else 0]
-        self._lowered = self._execution.program.lowered
+        self._lowered = self._execution.course.program.lowered
         pieces = [leaf.pieces if isinstance(leaf, Shards) else leaf for leaf in leaves(self._execution.values)]
         self._kept = [tensor for tensor in leaves(pieces, torch.Tensor) if tensor.grad_fn]
         for tensor in self._kept:
@@ -88,7 +89,7 @@ class Run:
     @property
     def code(self) -> str:
         """The generated `torch.fx` code that ran."""
-        return self._execution.code
+        return self._execution.course.code
 
     def backward(self, grad_output: Any = None, *, retain_graph: bool = False) -> tuple[Any, ...]:
         """Add to the parameters' gradients, and return one gradInput for each input.
@@ -106,8 +107,7 @@ class Run:
                 tensor.grad = None
         if pairs:
             outputs, grads = zip(*pairs, strict=True)
-            with self._attending():
-                blame.backward(outputs, grads, self._trail, retain_graph=retain_graph)
+            blame.backward(outputs, grads, self._trail, retain_graph=retain_graph)
         self._differentiated = True
         return tuple(map_leaves(_grad_of, value) for value in self._inputs)
 
@@ -124,11 +124,11 @@ class Run:
             if not isinstance(leaf, Shards):
                 return _grad_of(leaf)
             grads: list[Any] = [_grad_of(piece) for piece in leaf.pieces]
-            if grads[0] is None or not isinstance(leaf.form, Form):
+            if grads[0] is None or not isinstance(leaf.spec, TensorSpec):
                 return None
-            if leaf.form.axis:
-                return join(grads, leaf.form, leaf.form.device)
-            return sum(move(each, leaf.form.device) for each in grads)
+            if leaf.spec.axis:
+                return join(grads, leaf.spec, leaf.spec.device)
+            return sum(move(each, leaf.spec.device) for each in grads)
 
         self._require_backward()
         return map_leaves(whole, self._held(node))
@@ -145,16 +145,16 @@ class Run:
             if not isinstance(ref, Ref):
                 columns.append([None])
                 continue
-            cut, axes = self._cut_of(ref)
+            partition, axes = self._partition_of(ref)
             supply = iter(axes)
             for leaf in leaves(self._value_of(ref)):
                 axis = next(supply, None) if isinstance(leaf, torch.Tensor | Shards) else None
                 if isinstance(leaf, Shards):
                     columns.append([_grad_of(piece) for piece in leaf.pieces])
-                elif (grad := _grad_of(leaf)) is not None and cut and len(cut.sizes) == 1:
-                    columns.append([move(grad, cut.devices[0])])
-                elif grad is not None and cut and axis:
-                    columns.append(list(map(move, cut_up(grad, axis, cut.sizes), cut.devices)))
+                elif (grad := _grad_of(leaf)) is not None and partition and len(partition.sizes) == 1:
+                    columns.append([move(grad, partition.devices[0])])
+                elif grad is not None and partition and axis:
+                    columns.append(list(map(move, cut_up(grad, axis, partition.sizes), partition.devices)))
                 else:
                     columns.append([grad])
         held, count = self._held(node), max(map(len, columns), default=1)
@@ -185,7 +185,7 @@ class Run:
     def _value_of(self, ref: Ref) -> Any:
         return self._execution.values[ref]
 
-    def _cut_of(self, ref: Ref) -> tuple[Cut | None, list[Axis | None]]:
+    def _partition_of(self, ref: Ref) -> tuple[Partition | None, list[Axis | None]]:
         """How an input, or a value that passed through a table untouched, is shared out.
 
         The latter is never sent anywhere, so its gradient is cut only when someone asks for the pieces.
@@ -201,13 +201,13 @@ class Run:
         *links, source = chain(ref)
         if source not in self._lowered.inputs and not any(passing[link].kind is Kind.LEAVE for link in links):
             return None, []
-        layouts = [stage.layout for stage in self._execution.stages]
+        layouts = [region.layout for region in self._execution.course.regions]
         used = [
-            (decision.cut, [form.axis for form in leaves(forms, Form)])
+            (placement.partition, [spec.axis for spec in leaves(specs, TensorSpec)])
             for layout in layouts
-            for _, decision in layout.region
-            if decision
-            for operand, forms in decision.operands.items()
+            for _, placement in layout.split
+            if placement and not layout.alone
+            for operand, specs in placement.operands.items()
             if chain(operand)[-1] == source
         ]
         if used:
@@ -219,6 +219,6 @@ class Run:
                     break  # Something read it whole.
                 batch = next(layout.batches[step.ref] for layout in layouts if step.ref in layout.batches)
                 shapes = [leaf.shape for leaf in leaves(self._execution.values[ref], (torch.Tensor, Shards))]
-                holds_rows = [shape[batch.dim : batch.dim + 1] == (batch.cut.rows,) for shape in shapes]
-                return batch.cut, [Axis(batch.dim) if holds else None for holds in holds_rows]
+                holds_rows = [shape[batch.dim : batch.dim + 1] == (batch.partition.rows,) for shape in shapes]
+                return batch.partition, [Axis(batch.dim) if holds else None for holds in holds_rows]
         return None, []

@@ -3,26 +3,15 @@
 import contextlib
 import contextvars
 import os
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Protocol
 
 import torch
 
 from graphmod import internals
-from graphmod.analysis.forms import Cut
 from graphmod.devices import CPU
-from graphmod.runtime.transfers import broadcast
-
-
-class Abandoned(BaseException):
-    """Another worker has failed. Its error is the one to report."""
-
-
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Make `device` the current one, for code that names no index."""
-    return contextlib.nullcontext() if device.index is None else torch.accelerator.device_index(device.index)
+from graphmod.sharding.collectives import Abandoned
+from graphmod.sharding.transfers import on_device
 
 
 class CallerState:
@@ -51,46 +40,6 @@ class CallerState:
             yield
 
 
-class Waiting(Protocol):
-    """Whatever workers wait in, which must learn when one of them has ended."""
-
-    def leave(self, worker: int, *, failed: bool) -> None: ...
-
-
-class Meeting:
-    """Where the workers of one region swap values, in rounds."""
-
-    def __init__(self, workers: int) -> None:
-        self.failed = False
-        self._posts: list[list[Any]] = [[] for _ in range(workers)]
-        self._gone: set[int] = set()
-        self._changed = threading.Condition()
-
-    def exchange(self, worker: int, value: Any) -> list[Any] | None:
-        """Every worker's value of this round, or None if one of them has finished without giving one."""
-        with self._changed:
-            self._posts[worker].append(value)
-            turn = len(self._posts[worker]) - 1
-            self._changed.notify_all()
-            while missing := {other for other, posts in enumerate(self._posts) if len(posts) <= turn}:
-                if self.failed:
-                    raise Abandoned
-                if missing & self._gone:
-                    return None
-                self._changed.wait()
-            return [posts[turn] for posts in self._posts]
-
-    def share(self, worker: int, tensor: torch.Tensor, number: int, cut: Cut) -> list[tuple[torch.Tensor, int]] | None:
-        posts = self.exchange(worker, (broadcast(tensor, cut.devices), number))
-        return [(copies[worker], count) for copies, count in posts] if posts and all(posts) else None
-
-    def leave(self, worker: int, *, failed: bool) -> None:
-        with self._changed:
-            self._gone.add(worker)
-            self.failed |= failed
-            self._changed.notify_all()
-
-
 class Crew:
     """A lasting thread for each worker but the first, which the caller drives. They end when this is collected."""
 
@@ -98,23 +47,25 @@ class Crew:
         self._threads: list[ThreadPoolExecutor] = []
         self._process = os.getpid()
 
-    def run(self, task: Callable[[int], Any], devices: Sequence[torch.device], meeting: Waiting) -> list[Any]:
-        """Run `task(worker)` for all workers at once. Returns or raises only when every one has stopped."""
+    def run(self, task: Callable[[int], None], devices: Sequence[torch.device], fail: Callable[[], None]) -> None:
+        """Run `task(worker)` for all workers at once. Returns or raises only when every one has stopped.
+
+        `fail` tells the workers that wait for each other that one of them has failed.
+        """
         if self._process != os.getpid():  # Threads do not survive a fork.
             self._threads, self._process = [], os.getpid()
         while len(self._threads) < len(devices) - 1:
             self._threads.append(ThreadPoolExecutor(1, f"graphmod-worker-{len(self._threads) + 1}"))
         state = CallerState(devices)
-        results: list[Any] = [None] * len(devices)
         errors: list[BaseException] = []
 
         def work(worker: int) -> None:
             try:
                 with state.adopted() if worker else contextlib.nullcontext(), on_device(devices[worker]):
-                    results[worker] = task(worker)
+                    task(worker)
             except BaseException as error:
                 errors.append(error)
-            meeting.leave(worker, failed=bool(errors))
+                fail()
 
         pending: list[Future[None]] = []
         try:
@@ -123,7 +74,7 @@ class Crew:
             work(0)
             wait(pending)
         except BaseException:  # Ctrl-C.
-            meeting.leave(0, failed=True)
+            fail()
             wait(pending)
             raise
         try:
@@ -131,7 +82,5 @@ class Crew:
                 raise min(
                     errors, key=lambda error: (not isinstance(error, KeyboardInterrupt), isinstance(error, Abandoned))
                 )
-            return list(results)
         finally:  # An error's traceback holds this frame, and must not keep the devices' memory in a cycle.
             errors.clear()
-            results.clear()

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from graphmod.devices import Device, device_name, find_device
+from graphmod.distributed.absent import Absent
 from graphmod.errors import GraphError
 from graphmod.graph.graph import Graph
 from graphmod.parallel.model import ParallelModel
-from graphmod.ranks.absent import Absent
 from graphmod.storage import container, torch_private
 from graphmod.storage.limits import Refusal
 from graphmod.storage.names import Custom, Finder

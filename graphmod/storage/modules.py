@@ -12,13 +12,13 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from graphmod import internals
-from graphmod.analysis.declarations import PER_SHARD, ROWWISE
 from graphmod.graph.graph import Graph
 from graphmod.graph.node import Input
 from graphmod.ir.structure import Structure
 from graphmod.runtime.executor import Executed
 from graphmod.storage import rules, torch_private
 from graphmod.storage.limits import Refusal
+from graphmod.tracing.declarations import PER_SHARD, ROWWISE
 
 MARKS = {"rowwise": ROWWISE, "per_shard_statistics": PER_SHARD}
 

@@ -18,11 +18,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from graphmod import internals
-from graphmod.analysis.declarations import call_declared
 from graphmod.ir.structure import Entry, Held, Method, Ref
 from graphmod.storage import catalogue
 from graphmod.storage.limits import Refusal
 from graphmod.tables import leaves
+from graphmod.tracing.declarations import call_declared
 
 _ADVICE = "\n  Do that inside a function of your own, and pass the function to load."
 _MISSING = object()

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphmod.analysis.declarations import rowwise
 from graphmod.storage import catalogue, limits, rules
 from graphmod.storage.limits import Refusal, expect
 from graphmod.storage.names import Finder, Namer
+from graphmod.tracing.declarations import rowwise
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "size": torch.Size, "set": set, "frozenset": frozenset}
 _PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {

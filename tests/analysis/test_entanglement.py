@@ -4,8 +4,8 @@ import types
 import pytest
 from torch import nn
 
-from graphmod.analysis.entanglement import entangled
 from graphmod.ir.lowering import Lowering
+from graphmod.tracing.entanglement import entangled
 
 NOTES = {}
 

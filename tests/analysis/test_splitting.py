@@ -10,7 +10,7 @@ from torch import nn
 import graphmod as gm
 from benchmarks.workloads import GPT, token_loss
 from tests.scheduled import assert_same_step
-from tests.support import Function, assert_ran_whole, assert_same_call, latest_placements, parallel_pair
+from tests.support import Function, assert_ran_whole, assert_same_call, latest_placements, latest_regions, parallel_pair
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -34,7 +34,7 @@ def test_positions_are_not_taken_for_rows(shape, count, strategy, workers):
     placements = latest_placements(model)
     shards = min(count, shape[0]) if strategy == "data" else 2
     assert "positions" not in placements and placements["add"] == shards and set(placements.values()) == {shards}
-    assert len(model._own_executor().last_stages) == 1  # A second would keep backward from starting early.
+    assert len(latest_regions(model)) == 1  # A second would keep backward from starting early.
 
 
 @pytest.mark.parametrize("shape", [(4, 4), (4, 8)])

@@ -150,7 +150,11 @@ def test_the_generated_code_shows_scatter_gather_and_reduce(devices):
     x = gm.Input(3)
     model = gm.parallelize(gm.Graph(x, (x >> mlp()).flip(0)), devices=devices)
     model(data(len(devices))[0])
-    assert "gather(" in model.code and "with_reduce(" in model.code and f"{devices[-1]} (1 row)" in model.code
+    assert (
+        "gather(" in model.code
+        and "with_reduce(" in model.code
+        and f"{devices[-1]} (worker {len(devices) - 1}, 1 row)" in model.code
+    )
     compile(model.code, "code", "exec")
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import graphmod as gm
-from graphmod.runtime import exact
+from graphmod.calls import guard, losses
 from tests.support import Function, assert_close, gradients, three_inputs
 
 
@@ -65,9 +65,9 @@ def test_a_false_declaration_is_found_at_its_node(lie, kind, devices):
 def test_a_fault_planted_in_the_runtime_is_found(devices, monkeypatch):
     model = gm.parallelize(graph_around(nn.Tanh()), devices=devices, loss=nn.CrossEntropyLoss())
     x, target = torch.randn(9, 4), torch.randint(3, (9,))
-    monkeypatch.setattr(exact, "loss", lambda share, function, given, rows: function(**given))
+    monkeypatch.setattr(losses, "replicated", lambda function, given, *_: function(**given))
     assert gm.verify(model, x).ok and gm.verify(model, x, target=target).node == "<loss>"
-    monkeypatch.setattr(exact, "batch_norm", lambda share, given: F.batch_norm(**given))
+    monkeypatch.setattr(guard, "batch_norm", lambda given, group: F.batch_norm(**given))
     assert gm.verify(model, x).node == "batch_norm1d"
 
 

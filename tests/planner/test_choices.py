@@ -29,7 +29,7 @@ def chain(width, depth):
         return nn.Sequential(*[each for _ in range(depth) for each in (nn.Linear(width, width), nn.ReLU())])
 
 
-def seats(plan):
+def meshes(plan):
     return {node.name: node.workers for node in plan.nodes}
 
 
@@ -43,7 +43,7 @@ def dense_head(middle=nn.ReLU, width=4096):
 def test_a_tiny_model_keeps_one_device_and_says_why(workers):
     module = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
     model = gm.parallelize(module, (torch.randn(16, 8),), devices=workers(4), loss=nn.CrossEntropyLoss())
-    assert model.plan.strategy == "single" and set(seats(model.plan).values()) == {(0,)}
+    assert model.plan.strategy == "single" and set(meshes(model.plan).values()) == {(0,)}
     assert len({weight.device for weight in model.parameters()}) == 1
     assert "too small to pay for transfers" in str(model.plan)
     assert {"data", "model", "pipeline"} <= {each.strategy for each in model.plan.alternatives}
@@ -61,7 +61,7 @@ def test_a_slow_link_turns_data_parallelism_into_a_pipeline():
         hardware = gm.Hardware(devices=4, ranks=True, link_bandwidth=bandwidth)
         return gm.plan(chain(2048, 32), (meta(8192, 2048),), hardware=hardware, loss=nn.MSELoss())
 
-    assert set(seats(chosen(3e11)).values()) == {(0, 1, 2, 3)}
+    assert set(meshes(chosen(3e11)).values()) == {(0, 1, 2, 3)}
     slow = chosen(1e9)
     assert slow.strategy == "pipeline" and slow.microbatches > 4
 
@@ -69,15 +69,15 @@ def test_a_slow_link_turns_data_parallelism_into_a_pipeline():
 def test_replicas_stay_within_a_machine_and_stages_cross_the_network():
     hardware = gm.Hardware(devices=8, machines=2, link_bandwidth=2e11, network_bandwidth=3e9)
     plan = gm.plan(chain(4096, 8), (meta(8192, 4096),), hardware=hardware, loss=nn.MSELoss())
-    assert plan.ranks and plan.strategy == "mixed" and len(set(seats(plan).values())) > 1
-    assert all(max(seat) < 4 or min(seat) >= 4 for seat in seats(plan).values())
-    assert max(map(len, seats(plan).values())) > 1
+    assert plan.ranks and plan.strategy == "mixed" and len(set(meshes(plan).values())) > 1
+    assert all(max(mesh) < 4 or min(mesh) >= 4 for mesh in meshes(plan).values())
+    assert max(map(len, meshes(plan).values())) > 1
 
 
 def test_a_dense_head_is_sharded_under_a_split_trunk():
     plan = gm.plan(dense_head(), (meta(32, 3, 32, 32),), hardware=GLOO, loss=nn.CrossEntropyLoss())
     assert [node.name for node in plan.nodes if node.sharding in ("columns", "rows")] == ["5", "7"]
-    assert set(seats(plan).values()) == {(0, 1)}
+    assert set(meshes(plan).values()) == {(0, 1)}
     data = next(each for each in plan.alternatives if each.strategy == "data")
     assert data.step_time > 1.7 * plan.step_time
 
@@ -86,7 +86,7 @@ def test_in_one_process_a_dense_head_stays_whole_under_a_split_trunk():
     hardware = gm.Hardware(devices=4, flops=1e11, link_bandwidth=1e9)
     module = dense_head(lambda: nn.BatchNorm2d(64))
     plan = gm.plan(module, (meta(32, 3, 32, 32),), hardware=hardware, loss=nn.CrossEntropyLoss())
-    assert plan.strategy == "mixed" and len(seats(plan)["2"]) > 1 and len(seats(plan)["5"]) == 1
+    assert plan.strategy == "mixed" and len(meshes(plan)["2"]) > 1 and len(meshes(plan)["5"]) == 1
 
 
 def test_branches_run_side_by_side():
@@ -142,7 +142,7 @@ def test_pins_and_tables_hold_under_every_strategy(strategy, sim):
         nn.Sequential(graph.linear, graph.table.module, graph.pinned, nn.Tanh(), [*graph.children()][-1])
     )
     model = gm.parallelize(graph, (batch := torch.randn(8, 3),), devices=sim.DEVICES, strategy=strategy)
-    assert seats(model.plan)["table.module"] == (1, 2) and seats(model.plan)["pinned"] == (0,)
+    assert meshes(model.plan)["table.module"] == (1, 2) and meshes(model.plan)["pinned"] == (0,)
     assert str(graph.pinned.weight.device) == "sim:0" and str(graph.table.module.weight.device) in sim.DEVICES[1:3]
     torch.testing.assert_close(model(batch).cpu(), reference(batch))
 
@@ -150,7 +150,7 @@ def test_pins_and_tables_hold_under_every_strategy(strategy, sim):
 def test_pins_may_name_devices_that_are_only_described():
     x = gm.Input(3)
     graph = gm.Graph(x, (x >> nn.Linear(3, 3)).annotate("far").on("cuda:5") >> nn.Linear(3, 3))
-    assert seats(gm.plan(graph, hardware=gm.Hardware(devices=8)))["far"] == (5,)
+    assert meshes(gm.plan(graph, hardware=gm.Hardware(devices=8)))["far"] == (5,)
     with pytest.raises(gm.PlanError, match=r"node 'far' .* not among the plan's devices"):
         gm.plan(graph, hardware=gm.Hardware(devices=4))
 
@@ -171,7 +171,7 @@ def test_nodes_that_share_state_share_a_worker(strategy, workers):
     module, reference = make(), make()
     reference.load_state_dict(module.state_dict())
     model = gm.parallelize(module, (x := torch.randn(8, 3),), devices=workers(2), strategy=strategy)
-    assert seats(model.plan)["0"] == seats(model.plan)["5"]
+    assert meshes(model.plan)["0"] == meshes(model.plan)["5"]
     assert_same_call(model, reference, x)
 
 
@@ -209,8 +209,8 @@ def test_data_parallel_weights_are_sharded_only_when_memory_calls_for_it():
 @pytest.mark.parametrize("size", [64, 1024])
 def test_a_plan_for_many_ranks_stays_short(size):
     """The fake process group sends nothing, so this shows only that a plan is made."""
-    with fake_ranks(size, size - 1):
-        plan = gm.plan(chain(2048, 24), (meta(64 * size, 2048),), loss=nn.MSELoss(), memory=GIB)
+    with fake_ranks(size):
+        plan = gm.plan(chain(2048, 24), (meta(64 * size, 2048),), loss=nn.MSELoss(), memory=GIB, costs="estimate")
     assert plan.ranks and len(plan.devices) == len(plan.forecasts) == size
     assert max(forecast.peak_bytes for forecast in plan.forecasts) < GIB
     assert len(str(plan).splitlines()) < 120 and gm.Plan.from_json(plan.to_json()) == plan

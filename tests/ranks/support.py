@@ -27,8 +27,8 @@ import torch
 import torch.distributed as dist
 
 import graphmod as gm
-from graphmod.ranks.launch import parcels
-from graphmod.ranks.launch.settings import Settings
+from graphmod.distributed.launch import parcels
+from graphmod.distributed.launch.settings import Settings
 
 _pools = {}
 
@@ -120,11 +120,12 @@ def on_ranks(size, function, /, *args, timeout=60, **kwargs):
 
 
 @contextlib.contextmanager
-def fake_ranks(size, rank=0):
-    """This process as one rank of PyTorch's fake process group, which sends nothing: only shapes mean anything."""
+def fake_ranks(size, device="cpu"):
+    """This process as rank 0 of PyTorch's fake process group, which sends nothing: only shapes mean anything."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    backends = ",".join(f"{kind}:fake" for kind in dict.fromkeys(["cpu", device]))
+    dist.init_process_group(backends, store=FakeStore(), rank=0, world_size=size)
     try:
         yield
     finally:

@@ -84,12 +84,14 @@ def test_sums_are_bucketed_and_start_before_backward_ends():
         events.append(tensor.numel())
         return all_reduce(tensor, **options)
 
+    model.step(x, target=target), model.zero_grad()
     with pytest.MonkeyPatch.context() as patch, torch.profiler.profile() as profile:
         patch.setattr(dist, "all_reduce", noting)
         model.step(x, target=target)
     F.mse_loss(twin(x), target).backward()
     assert_same_state(model, twin)
-    assert 1 < len(events) < 6 and sum(events) == sum(each.numel() for each in net.parameters())  # And none for x.
+    # Three numbers are the loss, and none is for x.
+    assert 1 < len(events) < 6 and sum(events) == sum(each.numel() for each in net.parameters()) + 3
     starts = {
         name: [each.time_range.start for each in profile.events() if name in each.name]
         for name in ("c10d::allreduce", "AddmmBackward")

@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 
 import graphmod as gm
-from graphmod.ranks.launch.backends import choose_backend
-from graphmod.ranks.launch.failures import Failure
+from graphmod.distributed.launch.backends import choose_backend
+from graphmod.distributed.launch.failures import Failure
 from tests.ranks.support import assert_gone, on_ranks, wait_for
 
 TWO = ["cpu", "cpu"]

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils import data
 
-from graphmod.analysis.forms import Cut
 from graphmod.devices import CPU
-from graphmod.ranks.batches import Batch
-from graphmod.ranks.loader import Loader
-from graphmod.ranks.world import current_world
+from graphmod.distributed.batches import Batch
+from graphmod.distributed.loader import Loader
+from graphmod.distributed.world import current_world
 from graphmod.tables import map_type
+from graphmod.tracing.specs import Partition
 from tests.ranks.support import on_ranks
 
 
@@ -35,8 +35,10 @@ class Samples(data.Dataset):
 
 def loader(dataset, batch_size=4, workers=None, microbatches=1, **options):
     world = current_world()
-    cut_of = world and (lambda rows: Cut.over(rows, workers or world.ranks, [CPU] * world.size, microbatches))
-    return Loader(dataset, batch_size, world, cut_of, **options)
+    partition_of = world and (
+        lambda rows: Partition.over(rows, workers or world.ranks, [CPU] * world.size, microbatches)
+    )
+    return Loader(dataset, batch_size, world, partition_of, **options)
 
 
 def wholes(batches):
@@ -56,7 +58,9 @@ def test_ranks_read_their_own_rows_of_the_same_batches(workers, microbatches, re
         batches = loader(dataset := Samples(), 4, workers, microbatches, shuffle=True)
         found = [*batches, *batches]
         for x in (batch["x"] for batch in found if dist.is_initialized()):
-            for piece, rank, rows in zip(x.pieces, x.form.cut.workers, x.whole().split(x.form.cut.sizes), strict=True):
+            for piece, rank, rows in zip(
+                x.pieces, x.spec.partition.workers, x.whole().split(x.spec.partition.sizes), strict=True
+            ):
                 assert torch.equal(piece, rows) if rank == dist.get_rank() else piece is None
         return wholes(found), dataset.read, len(batches), torch.rand(1)
 

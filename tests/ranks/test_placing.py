@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import graphmod as gm
-from graphmod.ranks import states
-from graphmod.ranks.initial import materialise
-from graphmod.ranks.placing import place_weights
-from graphmod.ranks.world import current_world
+from graphmod.distributed import states
+from graphmod.distributed.initial import materialise
+from graphmod.distributed.placing import place_weights
+from graphmod.distributed.world import current_world
 from tests.ranks.support import on_ranks
 
 WANTED = {

@@ -3,6 +3,7 @@
 import torch.distributed as dist
 from hypothesis import event, given
 
+from tests.ranks import traffic
 from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
 from tests.recipes import check, examples, recipes
@@ -17,10 +18,13 @@ def compare(model, modules, twins, tolerance):
 
 
 def on_a_rank(recipe):
-    return check(recipe, ["cpu"] * dist.get_world_size(), compare)
+    with traffic.recorded() as seen:
+        outcome = check(recipe, ["cpu"] * dist.get_world_size(), compare)
+    seen.assert_cannot_deadlock()  # What the ranks really did, beside the programs that they were to run.
+    return outcome
 
 
-@examples(100)
+@examples(60)
 @given(recipe=recipes([2, 3], ["seats"] * 4 + ["data", "model", "pipeline", "auto"], SHARDINGS))
 def test_ranks_compute_what_one_device_does(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])

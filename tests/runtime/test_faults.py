@@ -487,7 +487,8 @@ def test_replicas_persist_and_are_real_modules(devices):
     model = gm.parallelize(module, devices=devices, strategy="data")
     for rows, training in ((8, True), (9, False), (8, True)):
         model.train(training)(torch.randn(rows, 3))
-    assert len(seen) == 3 * len(devices) and len(set(seen)) == len(devices)
+    assert len(seen) == 3 * len(devices) and set(seen[: len(devices)]) == set(seen[-len(devices) :])
+    assert len(set(seen[: len(devices)]) - {module[0]}) == len(devices)
     assert {type(layer) for layer in seen} == {nn.Linear}
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphmod as gm
 from tests.scheduled import assert_same_call, assert_same_state, assert_same_step, mlp, place
-from tests.support import Function, assert_close
+from tests.support import Function, assert_close, latest_regions
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -124,7 +124,7 @@ def test_a_size_goes_to_a_stage_with_other_shards(workers):
         workers(3), gm.Graph(x, x.sin().view(rows, 4) >> nn.Linear(4, 4)), [(0,), (0,), (1, 2), (1, 2)], 2
     )
     assert_same_call(model, twin, torch.randn(9, 2, 2))
-    assert len(model._own_executor().last_stages) == 1
+    assert len(latest_regions(model)) == 1
 
 
 def test_a_compiled_backward_gives_the_same_and_a_wrong_option_is_refused():

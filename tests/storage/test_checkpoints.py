@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import nn
 
 import graphmod as gm
-from graphmod.ranks.placing import place_weights
-from graphmod.ranks.traffic import share_of
-from graphmod.ranks.world import current_world
+from graphmod.distributed.placing import place_weights
+from graphmod.distributed.traffic import share_of
+from graphmod.distributed.world import current_world
 from graphmod.storage.checkpoints import folder, pieces
 from tests.ranks.support import on_ranks
 from tests.support import assert_close

@@ -18,9 +18,9 @@ from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize, rnn
 
 import graphmod as gm
-from graphmod.analysis.declarations import PER_SHARD, ROWWISE, call_declared
 from graphmod.ir.structure import Declared, Entry, Marks, Structure
 from graphmod.storage import load, save
+from graphmod.tracing.declarations import PER_SHARD, ROWWISE, call_declared
 from tests.lua import loader
 from tests.storage.support import assert_same, graph_of, round_trip
 

@@ -1,6 +1,7 @@
 """A version 1 file must load, and compute the same, for good."""
 
 import json
+from pathlib import Path
 
 import torch
 
@@ -35,3 +36,9 @@ def test_the_kept_file_gives_what_its_graph_gave():
     assert graph.nested.linear is graph.linear and graph.nested.linear_1.weight is graph.linear.weight
     assert graph.nested.linear_2.weight.data_ptr() == graph.linear.weight.data_ptr()
     assert graph.gate.settings == {"power": 2, (1, None): [float("inf"), b"\x01"]}
+
+
+def test_pickles_of_version_1_load_and_compute_the_same():
+    """A graph with a declared function, an imported graph, and a parallelized model."""
+    stored = torch.load(Path(__file__).with_name("version1-pickle.pt"), weights_only=False)
+    assert_close([model(stored["input"]) for model in stored["models"]], stored["outputs"], 1e-6)

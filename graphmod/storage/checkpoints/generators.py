@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from graphmod.devices import CPU, find_devices
+from graphmod.distributed.world import World
 from graphmod.parallel.model import ParallelModel
-from graphmod.ranks.world import World
 
 
 def accelerators_of(model: nn.Module, world: World | None) -> list[torch.device]:

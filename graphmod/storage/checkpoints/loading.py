@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphmod.distributed.traffic import Share
 from graphmod.errors import describe
-from graphmod.ranks.traffic import Share
 from graphmod.storage.checkpoints import folder, generators
 from graphmod.storage.checkpoints.contents import VALUES, Contents, decode, find_path, refusals, set_state, state_of
 from graphmod.storage.checkpoints.optimizers import OptimizerState

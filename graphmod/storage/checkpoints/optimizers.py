@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from graphmod.analysis.forms import is_dense
+from graphmod.distributed.traffic import Share
 from graphmod.errors import describe
-from graphmod.ranks.traffic import Share
 from graphmod.storage.checkpoints.weights import Entry, Piece, Weights
 from graphmod.storage.limits import Refusal
+from graphmod.tracing.specs import is_dense
 
 _LOCAL = ("params", "param_names", "foreach", "fused", "capturable")  # These stay as the loading optimizer has them.
 

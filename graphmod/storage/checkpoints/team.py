@@ -5,10 +5,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from graphmod.ranks.launch.failures import Failure
-from graphmod.ranks.session import Session
-from graphmod.ranks.wire import wire_of
-from graphmod.ranks.world import World
+from graphmod.distributed.launch.failures import Failure
+from graphmod.distributed.votes import barrier
+from graphmod.distributed.world import World
 
 Value = TypeVar("Value")
 
@@ -18,7 +17,7 @@ class Team:
 
     def __init__(self, world: World | None, occasion: str) -> None:
         if world:
-            Session(wire_of(world)).roll_call(occasion)
+            barrier(world, occasion)
         self.world = world
         self.rank, self.size = (world.rank, world.size) if world else (0, 1)
 
@@ -29,7 +28,7 @@ class Team:
         """Every rank's value on rank 0, and none on the others."""
         values = [] if self.rank else [value] * self.size
         if self.world:
-            dist.gather_object(value, values or None, 0, self.world.group(self.world.ranks, "control"))
+            dist.gather_object(value, values or None, 0, self.world.control)
         return values
 
     def each(self, action: Callable[[], Value]) -> Value:

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphmod.analysis.forms import is_dense
 from graphmod.devices import CPU
+from graphmod.distributed import states, traffic
+from graphmod.distributed.traffic import Share
+from graphmod.distributed.world import World
 from graphmod.errors import GraphError, describe
 from graphmod.parallel.model import ParallelModel
 from graphmod.parallel.ranked import RankedModel
-from graphmod.ranks import states, traffic
-from graphmod.ranks.holdings import Holding
-from graphmod.ranks.traffic import Share
-from graphmod.ranks.world import World
+from graphmod.sharding.holdings import Holding
 from graphmod.storage.checkpoints.team import Team
 from graphmod.tables import map_type
+from graphmod.tracing.specs import is_dense
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,6 @@ class Weights:
             raise GraphError(
                 f"{user} found {absent[0]!r} on the meta device.\n  Pass the model that parallelize returned."
             )
-        if self.world and self.world.rehearsal:
-            raise GraphError(f"{user} needs real ranks: the fake process group sends no values.")
 
     def first_keys(self) -> dict[str, str]:
         """For each key, the first under which the same tensor stands."""

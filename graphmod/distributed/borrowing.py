@@ -1,0 +1,81 @@
+"""Running a whole step on one rank, on the user's own modules, with stand-ins for the tensors that others hold too."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from graphmod import internals
+from graphmod.calls.randomness import RandomStream, Seed
+from graphmod.ir.steps import Step
+from graphmod.sharding.decision import holder, tensor_places
+from graphmod.tables import map_type
+from graphmod.tracing import calls
+
+
+class Redirect(TorchFunctionMode):
+    """Code that reaches a weight through a closure, as a penalty in a loss does, gets the stand-in too."""
+
+    def __init__(self, known: dict[int, torch.Tensor], find: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
+        super().__init__()
+        self._known, self._find = known, find
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = internals.all_keywords(func, kwargs)
+        if not calls.is_metadata(calls.name_of(func)):
+            args, kwargs = map_type(nn.Parameter, self._stand_in, (tuple(args), kwargs))
+        return func(*args, **kwargs)
+
+    def _stand_in(self, weight: torch.Tensor) -> torch.Tensor:
+        if id(weight) not in self._known and self._find:
+            self._known[id(weight)] = self._find(weight)
+        return self._known.get(id(weight), weight)
+
+
+@contextlib.contextmanager
+def standing_in(step: Step, stand_ins: dict[int, torch.Tensor]) -> Iterator[None]:
+    """What the step puts in a stand-in's place is noted in `stand_ins`."""
+    places = (
+        [(module, holder(module, table), name) for module, table, name in tensor_places(step.modules)]
+        if stand_ins
+        else []
+    )
+    swapped = [(module, held, name, held[name]) for module, held, name in places if id(held[name]) in stand_ins]
+
+    def put(module: nn.Module, held: dict[str, Any], name: str, tensor: torch.Tensor) -> None:
+        held[name] = tensor
+        if isinstance(module, nn.RNNBase):
+            internals.forget_rnn_weights(module)
+
+    try:
+        for module, held, name, own in swapped:
+            put(module, held, name, stand_ins[id(own)])
+        yield
+    finally:
+        for module, held, name, own in swapped:
+            stand_ins[id(own)] = held[name]
+            put(module, held, name, own)
+
+
+@contextlib.contextmanager
+def own_numbers(seed: Seed, device: torch.device, step: Step, drew: list[bool]) -> Iterator[None]:
+    """Keep the generators as they are on other ranks, since the user's code may draw the next batch from them."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(RandomStream(seed, device, step.ref.index))
+        states: list[Callable[[], Any]] = [lambda: torch.get_rng_state().numpy().tobytes()]
+        if device.type != "cpu":
+            states.append(lambda: torch.get_device_module(device).get_rng_state(device).numpy().tobytes())
+        if not step.is_standard():
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+            random.seed(number := torch.initial_seed())
+            numpy.random.seed(number % (1 << 32))
+            states += [random.getstate, lambda: numpy.random.get_state()[2]]  # type: ignore[index]
+        before = [state() for state in states]
+        yield
+        drew.append(before != [state() for state in states])

@@ -1,0 +1,5 @@
+"""Starting one process for each device, or joining those that `torchrun` started."""
+
+from graphmod.distributed.launch.entry import launch
+
+__all__ = ["launch"]

@@ -1,0 +1,78 @@
+"""The leaves that stand for a rank's weights in its steps, so that gradients are summed before anyone sees them."""
+
+import weakref
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import nn
+
+from graphmod.calls.replicas import Weights
+from graphmod.distributed.register import Register
+from graphmod.passes.stages import SplitStages
+from graphmod.runtime.weights import tensors_of
+from graphmod.sharding.transfers import move
+from graphmod.tracing.specs import is_dense
+
+
+class Arrivals:
+    """Tells a listener, if there is one, whenever backward has finished a leaf's gradient."""
+
+    def __init__(self) -> None:
+        self.listener: Callable[[torch.Tensor], None] | None = None
+
+    def __call__(self, leaf: torch.Tensor) -> None:
+        if self.listener:
+            self.listener(leaf)
+
+
+class Leaves:
+    """Each shares its weight's memory, and lasts from call to call for as long as they all do."""
+
+    def __init__(self, register: Register) -> None:
+        self._register, self._device = register, register.world.device
+        self._by_key: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # The original keeps its id from being reused.
+        self._leaves: list[torch.Tensor] = []
+        self._owns: list[torch.Tensor] = []
+        self._lasting = True
+        self._hooked: set[int] = set()
+        self._weights: weakref.WeakKeyDictionary[SplitStages, tuple[int, Weights]] = weakref.WeakKeyDictionary()
+        self.arrivals = Arrivals()
+
+    def hold(self) -> bool:
+        return self._lasting and all(map(torch.Tensor.is_set_to, self._leaves, self._owns))
+
+    def own(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The user's tensor that has this rank's share of one which a module holds."""
+        holding = self._register.find(tensor)
+        return tensor if holding is None else holding.own
+
+    def lend(self, tensor: torch.Tensor) -> torch.Tensor:
+        """This rank's share of a tensor, as steps are to see it."""
+        own = self.own(tensor)
+        if not tensor.requires_grad or not tensor.is_leaf:
+            self._lasting &= own.device == self._device
+            return move(own, self._device)
+        if id(tensor) not in self._by_key:
+            with torch.inference_mode(False):
+                data = move(own.detach(), self._device)
+                leaf = nn.Parameter(data) if isinstance(own, nn.Parameter) else data.requires_grad_()
+            self._by_key[id(tensor)] = tensor, leaf
+            self._lasting &= is_dense(own) and own.device == self._device
+            self._leaves.append(leaf)
+            self._owns.append(own)
+        return self._by_key[id(tensor)][1]
+
+    def of(self, body: SplitStages) -> Weights:
+        """For the stages of this rank."""
+        serial, weights = self._weights.get(body, (0, {}))
+        if serial != body.serial:
+            tensors = [tensor for stage in body.stages if stage.is_here for tensor in tensors_of(stage, body)]
+            weights = {id(tensor): self.lend(tensor) for tensor in tensors}
+            self._weights[body] = body.serial, weights
+        return weights
+
+    def listen_to(self, leaves: Iterable[torch.Tensor]) -> None:
+        for leaf in leaves:
+            if id(leaf) not in self._hooked:
+                self._hooked.add(id(leaf))
+                leaf.register_post_accumulate_grad_hook(self.arrivals)

@@ -1,0 +1,137 @@
+"""Giving each rank its share of a module's weights, with the values that rank 0 has."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from graphmod import internals
+from graphmod.devices import CPU
+from graphmod.distributed import initial, traffic
+from graphmod.distributed.absent import Absent
+from graphmod.distributed.slots import Slots, find_slots
+from graphmod.distributed.traffic import Share, share_of
+from graphmod.distributed.world import World
+from graphmod.errors import PlanError, describe
+from graphmod.sharding.holdings import Holding
+
+Place = tuple[tuple[int, ...], int | None]
+_HOLDING = "_graphmod_holding"  # On a meta tensor that stands for a weight which other ranks hold.
+
+
+class _Source(NamedTuple):
+    """Where rank 0 finds a tensor's values: nowhere yet, with the ranks of a `former` plan, or else in the tensor."""
+
+    empty: bool
+    former: Place | None
+
+
+def _source(slots: Slots) -> _Source:
+    former: Holding | None = vars(slots.tensor).get(_HOLDING)
+    return _Source(slots.tensor.is_meta and former is None, (former.ranks, former.dim) if former else None)
+
+
+def _account(slots: Slots) -> str:
+    tensor = slots.tensor
+    shape = "not yet initialised" if nn.parameter.is_lazy(tensor) else describe(tensor)
+    frozen = ", frozen" if isinstance(tensor, nn.Parameter) and not tensor.requires_grad else ""
+    return f"{' = '.join(map(repr, slots.names))} ({shape}{frozen})"
+
+
+def _check_alike(tensors: Sequence[Slots], world: World) -> None:
+    own = [_account(slots) for slots in tensors]
+    pairs = itertools.zip_longest(world.broadcast_object(own), own, fillvalue="nothing")
+    for rank, odd in enumerate(world.all_gather_object(next((pair for pair in pairs if pair[0] != pair[1]), None))):
+        if odd:
+            raise PlanError(
+                f"the ranks have different graphs: where rank 0 has {odd[0]}, rank {rank} has {odd[1]}.\n"
+                "  Declare the same graph on every rank."
+            )
+    if lazy := [slots for slots in tensors if nn.parameter.is_lazy(slots.tensor)]:
+        raise PlanError(f"{lazy[0].names[0]!r} has no shape yet.\n  Call the graph once before parallelize.")
+
+
+def _place(slots: Slots, wanted: Mapping[str, Place], world: World) -> Place:
+    asked = {(tuple(wanted[name][0]), wanted[name][1]) for name in slots.names if name in wanted}
+    if all(dim is None for _, dim in asked):
+        return tuple(sorted({rank for ranks, _ in asked for rank in ranks})) or world.ranks, None
+    if len(asked) > 1:
+        raise PlanError(f"{' and '.join(map(repr, slots.names))} are one tensor, which cannot be sliced in two ways.")
+    return asked.pop()
+
+
+def _supply(whole: torch.Tensor, place: Place, world: World) -> torch.Tensor | None:
+    """This rank's share of rank 0's `whole`. Another rank's `whole` gives the layout, and the room if it has any."""
+    ranks, dim = place
+    share, data = share_of(whole.shape, ranks, dim, world.rank), None
+    if whole.layout is not torch.strided or whole.is_quantized:
+        whole = world.broadcast_object(None if world.rank else whole.to(CPU))
+        return share.of(whole).to(world.device) if share else None
+    if share and dim is None and whole.device == world.device and 0 not in whole.stride():
+        data = whole
+    elif share:
+        data = torch.empty_like(share.of(whole), device=world.device)
+        if world.rank == 0:
+            data.copy_(share.of(whole))
+    if dim is None and ranks == world.ranks:
+        assert data is not None
+        traffic.broadcast(data, world)
+    elif world.rank and data is not None:
+        traffic.receive(data, 0, world)
+    elif world.rank == 0:
+        for rank in sorted(set(ranks) - {0}):
+            theirs = share_of(whole.shape, ranks, dim, rank)
+            assert theirs
+            traffic.send(theirs.of(whole), rank, world)
+    return data
+
+
+def _hold(slots: Slots, place: Place, data: torch.Tensor | None, world: World) -> Holding:
+    tensor, (ranks, dim) = slots.tensor, place
+    whole = data is not None and (dim is None or len(ranks) == 1)
+    standin = torch.empty_like(tensor, device="meta", layout=torch.strided)
+    if isinstance(tensor, nn.Parameter):
+        standin = Absent(standin, tensor.requires_grad)
+        standin.title = repr(slots.names[0])
+    if former := vars(tensor).pop(_HOLDING, None):
+        slots.tensor = former.own
+    own = slots.fill(torch.empty(0, dtype=tensor.dtype, device=world.device) if data is None else data)
+    holding = Holding(tuple(slots.names), ranks, dim, own, own if whole else standin)
+    if not whole:
+        vars(standin)[_HOLDING] = holding
+    slots.put(holding.seen)
+    return holding
+
+
+def place_weights(module: nn.Module, wanted: Mapping[str, Place], world: World) -> list[Holding]:
+    """Leave this rank with its share of each parameter and buffer. All ranks call it together.
+
+    `wanted` gives, by name, the ranks that hold a tensor and the dimension along which they slice it, if they do. A
+    tensor that it leaves out is held by all. If this raises, the module is as it was.
+    """
+    tensors = find_slots(module)
+    _check_alike(tensors, world)
+    places = {slots: _place(slots, wanted, world) for slots in tensors}
+    sources = dict(zip(tensors, world.broadcast_object([_source(slots) for slots in tensors]), strict=True))
+    shares: dict[Slots, Share | None] = {
+        slots: share_of(slots.tensor.shape, *places[slots], world.rank) for slots in tensors if sources[slots].empty
+    }
+    holdings = []
+    with torch.inference_mode(False), torch.no_grad(), internals.no_function_modes():
+        seed = world.broadcast_object(initial.draw_seed()) if shares else 0
+        made = initial.initial_values(module, tensors, shares, seed, world.device) if shares else {}
+        for slots, (empty, former) in sources.items():
+            whole = slots.tensor.detach()
+            if former:
+                mine = vars(slots.tensor)[_HOLDING].own if _HOLDING in vars(slots.tensor) else whole
+                collected = traffic.collect(mine, whole, former[0], former[1], world)
+                whole = whole if world.rank else torch.empty_like(whole, device=CPU).copy_(collected)
+            data = made.pop(slots, None) if empty else _supply(whole, places[slots], world)
+            del whole  # A tensor that has a view cannot be swapped.
+            holdings.append(_hold(slots, places[slots], data, world))
+    for each in module.modules():
+        if isinstance(each, nn.RNNBase) and not any(weight.is_meta for weight in each.parameters()):
+            each.flatten_parameters()
+    return holdings

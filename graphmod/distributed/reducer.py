@@ -1,0 +1,280 @@
+"""Summing the gradients of weights that several ranks hold: an all-reduce for each bucket, while backward goes on.
+
+A bucket's all-reduce comes right after the last pass that adds to it, if that pass has exactly the bucket's ranks. It
+may then start during that pass. All others come at the end, so that no rank starts one whose peers still need its work.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from graphmod import internals
+from graphmod.calls import losses
+from graphmod.devices import CPU
+from graphmod.distributed.channel import Channel
+from graphmod.distributed.leaves import Leaves
+from graphmod.distributed.register import Register
+from graphmod.ir.steps import Lowered
+from graphmod.ir.structure import Ref
+from graphmod.passes.region import Region
+from graphmod.passes.stages import SplitStages
+from graphmod.planner.buckets import SMALL, reduce_buckets
+from graphmod.planner.schedule import Collective, Instruction, Pass
+from graphmod.runtime.weights import tensors_of
+from graphmod.sharding.buckets import Bucket
+from graphmod.sharding.decision import held_tensors
+from graphmod.sharding.transfers import move
+from graphmod.tables import leaves as leaves_in
+
+Position = tuple[int, Pass]  # A backward pass of the region that starts at that step.
+
+
+@dataclass(frozen=True, slots=True)
+class Trained:
+    """A weight that needs a gradient, by its `number` on all ranks."""
+
+    number: int
+    own: torch.Tensor
+    leaf: torch.Tensor
+
+
+@dataclass(eq=False)
+class GradientBucket:
+    collective: Collective
+    after: Position | None
+    weights: list[Trained]  # Empty on a rank that takes no part.
+    layout: Bucket
+
+
+def _last_uses(
+    regions: Sequence[Region], streamed: bool, lowered: Lowered, register: Register
+) -> list[tuple[torch.Tensor, Position | None, tuple[int, ...]]]:
+    """Every tensor in the order in which its gradient will likely be complete, with that pass and its ranks."""
+    uses: dict[int, tuple[torch.Tensor, Position | None, tuple[int, ...]]] = {}
+
+    def note(tensors: Iterable[Any], position: Position | None = None, ranks: tuple[int, ...] = ()) -> None:
+        for tensor in reversed(leaves_in(list(tensors), torch.Tensor)):
+            uses.pop(id(tensor), None)
+            uses[id(tensor)] = tensor, position, ranks
+
+    passed_on = set(leaves_in([lowered.outputs, [step.args for step in lowered.steps if lowered.taps]], Ref))
+    for region in reversed(regions):
+        body, program = region.body, region.wiring.program(streamed)
+        if not isinstance(body, SplitStages):
+            if any(stage.is_opaque for stage in body.stages):  # Its code may reach any weight.
+                note(holding.seen for holding in register.holdings)
+            note(each.read() for each in lowered.stored if each.ref in body.inputs)
+            note(held_tensors([module for step in body.steps for module in step.modules]))
+            continue
+        passes = [each for each in [*program.forward, *program.backward] if isinstance(each, Pass) and each.backward]
+        lasts: dict[int, Pass] = {}
+        for each in passes:
+            lasts.pop(each.stage, None)
+            lasts[each.stage] = each
+        for index, last in lasts.items():
+            stage = body.stages[index]
+            note(tensors_of(stage, body), (region.layout.start, last), stage.outline.mesh.workers)
+    note(each.read() for each in lowered.stored if each.ref in passed_on)
+    return list(uses.values())
+
+
+class Reducer:
+    """The buckets for the backward of some regions."""
+
+    def __init__(
+        self, regions: Sequence[Region], streamed: bool, lowered: Lowered, register: Register, leaves: Leaves
+    ) -> None:
+        world = register.world
+        self.weights: list[Trained] = []  # Those that this rank holds.
+        shared: list[tuple[Trained | None, tuple[int, ...], Position | None]] = []
+        kinds, sizes = [], []
+        self.everywhere = True  # Every rank gets every gradient.
+        for number, (tensor, position, workers) in enumerate(_last_uses(regions, streamed, lowered, register)):
+            holding = register.find(tensor)
+            ranks = world.ranks if holding is None else holding.ranks
+            sliced = holding is not None and holding.sliced
+            if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
+                self.everywhere &= not sliced and len(ranks) == world.size
+            if not tensor.requires_grad or not tensor.is_leaf:
+                continue
+            trained = Trained(number, leaves.own(tensor), leaves.lend(tensor)) if world.rank in ranks else None
+            if trained:
+                self.weights.append(trained)
+            if len(ranks) > 1 and not sliced:
+                shared.append((trained, ranks, position if workers == ranks else None))
+                kinds.append((ranks, tensor.dtype, shared[-1][2] is None))
+                sizes.append(tensor.numel() * tensor.element_size())
+        self.buckets: dict[Collective, GradientBucket] = {}
+        self.after: dict[Position | None, list[GradientBucket]] = {}
+        for places in reduce_buckets(kinds, sizes):
+            _, ranks, position = shared[places[-1]]
+            own = [trained for place in places if (trained := shared[place][0])]
+            name = f"all_reduce gradient bucket {len(self.buckets)}"
+            bucket = GradientBucket(Collective(name, ranks), position, own, Bucket([each.leaf for each in own]))
+            self.buckets[bucket.collective] = bucket
+            self.after.setdefault(position, []).append(bucket)
+        self.carrier = self._find_carrier(world.ranks) if streamed else None
+        summed = {each.number for bucket in self.buckets.values() for each in bucket.weights}
+        self.elsewhere = [each for each in self.weights if each.own.device != world.device]
+        self.unshared = [each for each in self.weights if each.number not in summed]
+        for position, buckets in self.after.items():
+            if position:
+                leaves.listen_to(each.leaf for bucket in buckets[:-1] for each in bucket.weights)
+
+    def _find_carrier(self, ranks: tuple[int, ...]) -> GradientBucket | None:
+        """The bucket that also takes the loss, which saves a collective. It must start after the last forward pass."""
+        everyones = [bucket for bucket in self.buckets.values() if bucket.collective.workers == ranks]
+        for bucket in reversed(everyones):
+            leaves = [each.leaf for each in bucket.weights]
+            packed = len(leaves) > 1 or leaves[0].nbytes < SMALL
+            ends_a_pass = bucket.after is None or bucket is self.after[bucket.after][-1]
+            if packed and ends_a_pass and leaves[0].dtype in (torch.float32, torch.float64):
+                bucket.layout = Bucket([*leaves, leaves[0].new_empty(losses.LONGEST_TERM)])
+                return bucket
+        return None
+
+    def insert(self, region: Region, instructions: Iterable[Instruction]) -> list[Instruction]:
+        """The instructions of a region, with the all-reduces that follow its passes."""
+        found: list[Instruction] = []
+        for each in instructions:
+            found.append(each)
+            if isinstance(each, Pass) and each.backward:
+                found += [bucket.collective for bucket in self.after.get((region.layout.start, each), ())]
+        return found
+
+    def last(self) -> list[Collective]:
+        return [bucket.collective for bucket in self.after.get(None, ())]
+
+
+class Reduction:
+    """The gradients of one backward on this rank. In a streamed run, forward passes add to the `terms` of the loss."""
+
+    def __init__(self, reducer: Reducer, channel: Channel, terms: dict[int, torch.Tensor]) -> None:
+        self.reducer, self._channel, self._terms = reducer, channel, terms
+        self._started: dict[GradientBucket, tuple[torch.Tensor, Any]] = {}
+        self._missing: set[int] = set()
+        self.sparse: dict[int, torch.Tensor] = {}
+        self._waiting: list[GradientBucket] = []
+        self._awaited: dict[int, GradientBucket] = {}
+        self._counts: dict[GradientBucket, int] = {}
+
+    def listen(self, position: Position) -> bool:
+        """Get ready for a pass. Returns whether any bucket can start before its end."""
+        self._waiting = self.reducer.after.get(position, [])[:-1]
+        self._counts = {bucket: len(bucket.weights) for bucket in self._waiting}
+        self._awaited = {id(each.leaf): bucket for bucket in self._waiting for each in bucket.weights}
+        return bool(self._waiting)
+
+    def arrived(self, leaf: torch.Tensor) -> None:
+        if bucket := self._awaited.pop(id(leaf), None):
+            self._counts[bucket] -= 1
+            while self._waiting and not self._counts[self._waiting[0]]:
+                self.start(self._waiting.pop(0).collective)
+
+    def start(self, collective: Collective) -> None:
+        bucket = self.reducer.buckets[collective]
+        if bucket in self._started or not bucket.weights:
+            return
+        group, grads = self._channel.data_group(collective.workers), []
+        for weight in bucket.weights:
+            grad, weight.leaf.grad = weight.leaf.grad, None
+            if grad is None or grad.layout is not torch.strided:
+                self._note_odd(weight, grad)
+                grad = torch.zeros_like(weight.leaf, layout=torch.strided)
+            grads.append(grad)
+        if bucket is self.reducer.carrier:
+            grads.append(self._padded_term(grads[0]))
+        if len(grads) == 1 and grads[0].is_contiguous() and bucket.weights[0].leaf.is_contiguous():
+            flat = grads[0].resolve_conj().view(-1)  # Nothing else has a leaf's gradient.
+        else:
+            flat = bucket.layout.pack(grads)
+        self._started[bucket] = flat, dist.all_reduce(flat, group=group, async_op=True)
+
+    def loss(self, dtype: torch.dtype) -> torch.Tensor | None:
+        """The sum of all ranks' terms, if a bucket has carried them in at least this precision."""
+        if self.reducer.carrier is None:
+            return None
+        flat, work = self._started[self.reducer.carrier]
+        if torch.promote_types(dtype, flat.dtype) != flat.dtype:
+            return None
+        work.wait()
+        return flat[-losses.LONGEST_TERM :]
+
+    def missing(self) -> list[int]:
+        """The shared weights that have no dense gradient on this rank."""
+        for bucket in self.reducer.buckets.values():
+            for weight in () if bucket in self._started else bucket.weights:
+                if (grad := weight.leaf.grad) is None or grad.layout is not torch.strided:
+                    self._note_odd(weight, grad)
+        return sorted(self._missing)
+
+    def results(
+        self, missing: Sequence[Collection[int]], sparse: Sequence[dict[int, torch.Tensor]], scale: torch.Tensor | None
+    ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        """Each weight with its gradient, given what is `missing` and what is `sparse` on each rank."""
+        found: dict[int, torch.Tensor | None] = {}
+        for weight in self.reducer.unshared:
+            found[weight.number], weight.leaf.grad = weight.leaf.grad, None
+        scaled = [grad for grad in found.values() if grad is not None]
+        for bucket, (flat, work) in self._started.items():
+            work.wait()
+            scaled.append(flat)
+            numbers, ranks = [each.number for each in bucket.weights], bucket.collective.workers
+            found.update(zip(numbers, bucket.layout.views(flat), strict=False))
+            for number in self._missing.intersection(numbers):
+                if all(number in missing[rank] for rank in ranks):
+                    found[number] = None
+            for rank in ranks if sparse else ():
+                for number in sparse[rank].keys() & numbers:
+                    part, total = sparse[rank][number].to(flat.device), found[number]
+                    if total is None:
+                        scaled.append(total := part.clone())
+                        found[number] = total
+                    else:
+                        total.add_(part)
+        self._started.clear()
+        if scale is not None:
+            internals.scale_tensors([grad for grad in scaled if grad.layout is torch.strided], scale)
+            for grad in scaled:
+                if grad.layout is not torch.strided:
+                    grad.mul_(scale)
+        for weight in self.reducer.elsewhere:
+            if (total := found[weight.number]) is not None:
+                found[weight.number] = move(total, weight.own.device)
+        return [(each.own, found[each.number]) for each in self.reducer.weights]
+
+    def discard(self, *, wait: bool) -> None:
+        for _, work in self._started.values() if wait else ():
+            work.wait()
+        self._started.clear()
+        for weight in self.reducer.weights:
+            weight.leaf.grad = None
+
+    def _padded_term(self, like: torch.Tensor) -> torch.Tensor:
+        if not self._terms:
+            return like.new_zeros(losses.LONGEST_TERM)
+        term = losses.add([self._terms[shard] for shard in sorted(self._terms)]).to(like.dtype)
+        return term if len(term) == losses.LONGEST_TERM else term.expand(losses.LONGEST_TERM)
+
+    def _note_odd(self, weight: Trained, grad: torch.Tensor | None) -> None:
+        self._missing.add(weight.number)
+        if grad is not None:
+            self.sparse[weight.number] = grad.to(CPU)
+
+
+def share_overflow(grads: Iterable[torch.Tensor | None], channel: Channel) -> None:
+    """A scaler skips the step if it sees an infinity, so every rank must see one if any does. One all-reduce."""
+    world = channel.world
+    present = sorted((grad for grad in grads if grad is not None and grad.numel()), key=lambda grad: grad.is_sparse)
+    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in present]
+    largest = move(nn.utils.get_total_norm(values, math.inf), world.device)
+    flags = torch.stack([largest.isfinite().logical_not().float()] * 2)
+    dist.all_reduce(flags[0], group=channel.data_group(world.ranks))
+    elsewhere = (flags[0] > 0) & (flags[1] == 0)
+    if values:
+        values[0].masked_fill_(move(elsewhere, values[0].device), math.inf)

@@ -1,0 +1,80 @@
+"""The processes of one job, and the process groups through which they talk."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from graphmod.devices import CPU
+
+Purpose = Literal["data", "control"]
+_FEW = 16  # Up to this many ranks, gloo's all-to-all costs the host half of what its all-gather does.
+
+
+class World:
+    """Every rank makes one at the same time, once the default process group exists."""
+
+    def __init__(self) -> None:
+        self.default: Any = dist.group.WORLD
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        kind = torch.accelerator.current_accelerator(check_available=True)
+        self.device = CPU
+        if kind and f"{kind.type}:" in (backends := dist.get_backend_config()) and f"{kind.type}:gloo" not in backends:
+            self.device = torch.device(kind.type, torch.accelerator.current_device_index())
+        self.ranks = tuple(range(self.size))
+        self._groups: dict[tuple[tuple[int, ...], Purpose], Any] = {}
+        # Where an error has left a steady step: a mark that is equal on ranks which left it at the same point, and why.
+        self.interrupted: tuple[int, str] | None = None
+        self.control = self.group(self.ranks, "control")
+        self.devices: tuple[str, ...] = tuple(self.all_gather_object(str(self.device)))
+        self.group(self.ranks, "data")
+
+    def group(self, ranks: Sequence[int], purpose: Purpose) -> Any:
+        """The group of these ranks, in rising order. The first call must be made by all ranks, in the same order.
+
+        `"data"` is on the device, and `"control"` on the host. NCCL takes time and memory to open a communicator, and
+        waits for all its ranks. So that is done here, and the data of all ranks goes through the default group.
+        """
+        key = (tuple(ranks), purpose)
+        if key not in self._groups:
+            if purpose == "control":
+                group = dist.new_group(list(ranks), backend=None if "cpu:" in dist.get_backend_config() else "gloo")
+            else:
+                group = self.default if len(ranks) == self.size else dist.new_group(list(ranks))
+                if self.rank in ranks and self.device != CPU:
+                    dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+            self._groups[key] = group
+        return self._groups[key]
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value, self.control)
+        return values
+
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, source, self.control)
+        return box[0]
+
+
+def start_all_gather(tensor: torch.Tensor, group: Any, size: int) -> tuple[torch.Tensor, Any]:
+    """Every rank's tensor, stacked, which is there once the work that comes with it has been waited for."""
+    result = tensor.new_empty((size, *tensor.shape))
+    if tensor.is_cpu and size <= _FEW and tensor.numel() <= 1 << 14:
+        return result, dist.all_to_all_single(result, tensor.expand_as(result).contiguous(), group=group, async_op=True)
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Its name before torch 2.13.
+    return result, gather(result.view(-1), tensor.reshape(-1), group=group, async_op=True)
+
+
+_current: list[World] = []
+
+
+def current_world() -> World | None:
+    """The job that this process is a rank of, if any. The first call in a job must be made by all ranks."""
+    if not dist.is_available() or not dist.is_initialized():
+        _current.clear()  # Its groups close their sockets only once they are dropped.
+        return None
+    if not _current or _current[0].default is not dist.group.WORLD:
+        _current[:] = [World()]
+    return _current[0]

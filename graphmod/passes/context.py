@@ -1,0 +1,47 @@
+"""What all the regions of one lowered module have in common."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+from graphmod.calls.protection import Protection
+from graphmod.calls.split import ShardCall
+from graphmod.ir.steps import Step
+from graphmod.ir.structure import Ref
+from graphmod.passes.layout import Placer
+from graphmod.tracing.entanglement import entangled
+
+Specialise = Callable[[ShardCall], Callable[..., Any] | None]
+# For a whole step on a worker: what it lacks of its weights, each as a value with its name and the worker that has it.
+Lacking = Callable[[Step, int], list[tuple[Ref, str, int]]]
+
+
+class Context:
+    """With a `rank`, only that worker is in this process, and `specialise` may put another call in place of a shard's.
+
+    `borrowed` are the steps whose weights are copied to them, and `compile` has the options of `torch.compile`.
+    """
+
+    def __init__(
+        self,
+        placer: Placer,
+        borrowed: Collection[Ref],
+        compile: dict[str, Any] | None,
+        rank: int | None = None,
+        specialise: Specialise = lambda call: None,
+        lacking: Lacking = lambda step, worker: [],
+    ) -> None:
+        self.placer, self.borrowed, self.compile = placer, borrowed, compile
+        self.rank, self.specialise, self.lacking = rank, specialise, lacking
+        self.lowered, self.names = placer.lowered, placer.lowered.names
+        self.steps = {step.ref: step for step in self.lowered.steps}
+        self.protection = Protection(self.lowered)
+        self.stored = self.protection.stored
+        self.last_read = self.lowered.last_reads()
+
+    @functools.cached_property
+    def entangled(self) -> list[list[Step]]:
+        return entangled(self.lowered.steps)
+
+    def is_here(self, worker: int) -> bool:
+        return self.rank in (None, worker)

@@ -1,0 +1,38 @@
+"""Which tensors travel together. The runtime forms its buckets here, and the planner prices the same ones."""
+
+from collections.abc import Hashable, Sequence
+
+SMALL = 1 << 17  # Bytes. A larger tensor gains nothing from sharing a copy, and would be copied once more to be packed.
+_LARGEST_COPY = 1 << 20
+_FIRST_REDUCE, _LARGEST_REDUCE = 1 << 20, 25 << 20  # A small first bucket starts the traffic early.
+
+
+def coalesce(kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]:
+    """Buckets for copies between the devices of one process: the places of small tensors of one kind."""
+    buckets: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for place, (kind, size) in enumerate(zip(kinds, sizes, strict=True)):
+        if size >= SMALL:
+            buckets.append([place])
+            continue
+        bucket, filled = filling.get(kind, ([], _LARGEST_COPY))
+        if filled + size > _LARGEST_COPY or not bucket:
+            bucket, filled = [], 0
+            buckets.append(bucket)
+        bucket.append(place)
+        filling[kind] = bucket, filled + size
+    return buckets
+
+
+def reduce_buckets(kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]:
+    """Buckets for all-reduces, in the order in which they fill. The gradients are given in that of their arrival."""
+    buckets: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int, int]] = {}
+    for place, (kind, size) in enumerate(zip(kinds, sizes, strict=True)):
+        bucket, filled, limit = filling.get(kind, ([], 0, 0))
+        if filled >= limit or filled + size > _LARGEST_REDUCE:
+            bucket, filled, limit = [], 0, min(_LARGEST_REDUCE, 4 * limit) or _FIRST_REDUCE
+            buckets.append(bucket)
+        bucket.append(place)
+        filling[kind] = bucket, filled + size, limit
+    return sorted(buckets, key=lambda bucket: bucket[-1])

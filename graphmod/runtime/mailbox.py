@@ -1,0 +1,66 @@
+"""Messages and collectives between the threads of one process."""
+
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from graphmod.planner.schedule import Pass
+from graphmod.sharding.buckets import fan_out
+from graphmod.sharding.collectives import Abandoned, Diverged, Group
+from graphmod.sharding.transfers import move
+
+
+class Mailbox:
+    """Each key is put once and taken once."""
+
+    def __init__(self) -> None:
+        self.failed = False
+        self._held: dict[Hashable, Any] = {}
+        self._changed = threading.Condition()
+
+    def put(self, key: Hashable, value: Any) -> None:
+        with self._changed:
+            self._held[key] = value
+            self._changed.notify_all()
+
+    def take(self, key: Hashable) -> Any:
+        with self._changed:
+            while key not in self._held:
+                if self.failed:
+                    raise Abandoned
+                self._changed.wait()
+            return self._held.pop(key)
+
+    def fail(self) -> None:
+        with self._changed:
+            self.failed = True
+            self._changed.notify_all()
+
+    def clear(self) -> None:
+        self._held.clear()
+
+
+class ThreadGroup(Group):
+    shares_autograd = True
+
+    def __init__(self, mailbox: Mailbox, during: Pass, size: int, place: int) -> None:
+        self._mailbox, self._during, self.size, self.place = mailbox, during, size, place
+        self._rounds = 0
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        parts = self._exchange(fan_out(tensor, self.size))
+        if any(part is None or part.shape != tensor.shape for part in parts):
+            raise Diverged
+        return torch.stack([move(part, tensor.device) for part in parts])
+
+    def barrier(self) -> None:
+        if any(part is not None for part in self._exchange([None] * self.size)):
+            raise Diverged
+
+    def _exchange(self, parts: list[Any]) -> list[Any]:
+        self._rounds += 1
+        for place, part in enumerate(parts):
+            self._mailbox.put((self._during, self._rounds, self.place, place), part)
+        return [self._mailbox.take((self._during, self._rounds, place, self.place)) for place in range(self.size)]

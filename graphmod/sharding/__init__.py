@@ -1,0 +1,1 @@
+"""Placements: the rules that prove one right, their propagation, and the transfers and collectives between them."""
