@@ -48,6 +48,9 @@ def inline(builder: Builder, step: Step, values: dict[Ref, fx.Node] | None = Non
     if len(args) == 1 and not kwargs:
         if type(target) in _OPERATORS and not getattr(target, "inplace", False):
             return builder.function(_OPERATORS[type(target)], *args, name=name)
+        if type(target) is nn.Dropout and not target.inplace:
+            chance, training = (builder.attribute(target, name, f".{key}") for key in ("p", "training"))
+            return builder.function(torch.dropout, *args, chance, training, name=name)
         if type(target) in (nn.Linear, nn.LayerNorm) and internals.parameters_of(target).keys() == {"weight", "bias"}:
             own = builder.attribute(target, name, f".{internals.PARAMETERS}")
             weight, bias = (builder.function(operator.getitem, own, key, name=key) for key in ("weight", "bias"))

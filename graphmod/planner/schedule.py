@@ -121,7 +121,7 @@ def _all_forward_first(stages: Sequence[Stage], microbatches: int) -> list[tuple
 
 
 def _one_forward_one_backward(stages: Sequence[Stage], microbatches: int) -> list[list[Pass]]:
-    """The passes of each tick of the pipeline's clock. A stage holds at most `depth + 1` micro-batches at a time."""
+    """Rounds of passes, one at most for each worker. A stage holds at most `depth + 1` micro-batches at a time."""
     ticks: defaultdict[int, list[Pass]] = defaultdict(list)
     for batch in range(microbatches):
         for index, stage in enumerate(stages):
@@ -131,7 +131,18 @@ def _one_forward_one_backward(stages: Sequence[Stage], microbatches: int) -> lis
     def turn(each: Pass) -> tuple[bool, int]:
         return each.backward, -each.stage if each.backward else each.stage
 
-    return [sorted(ticks[tick], key=turn) for tick in sorted(ticks)]
+    rounds: list[list[Pass]] = []
+    for tick in sorted(ticks):
+        free: dict[int, int] = {}  # For each worker, the first round in which it has no pass yet.
+        first = len(rounds)
+        for each in sorted(ticks[tick], key=turn):
+            workers = stages[each.stage].mesh.workers
+            place = max(free.get(worker, first) for worker in workers)
+            free.update(dict.fromkeys(workers, place + 1))
+            if place == len(rounds):
+                rounds.append([])
+            rounds[place].append(each)
+    return rounds
 
 
 def schedule(stages: Sequence[Stage], microbatches: int, messages: Iterable[Message], *, streamed: bool) -> Program:
@@ -146,12 +157,12 @@ def schedule(stages: Sequence[Stage], microbatches: int, messages: Iterable[Mess
             if message.source is not None:
                 made[message.target._replace(backward=True)].append(message)
 
-    def with_transfers(ticks: Iterable[list[Pass]]) -> list[Instruction]:
+    def with_transfers(rounds: Iterable[list[Pass]]) -> list[Instruction]:
         instructions: list[Instruction] = []
-        for tick in ticks:
-            instructions += tick
-            values = [message for each in tick if not each.backward for message in made.get(each, ())]
-            gradients = [message for each in tick if each.backward for message in made.get(each, ())]
+        for passes in rounds:
+            instructions += passes
+            values = [message for each in passes if not each.backward for message in made.get(each, ())]
+            gradients = [message for each in passes if each.backward for message in made.get(each, ())]
             if values or gradients:
                 instructions.append(Transfer(tuple(values), tuple(gradients)))
         return instructions

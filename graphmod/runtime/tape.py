@@ -4,6 +4,7 @@ Where backward follows a schedule, the autograd graph is cut at every value that
 value's edge, and whatever reads the value collects its gradient in a box.
 """
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,7 @@ from graphmod.sharding.shards import Shards
 from graphmod.sharding.transfers import ready_event, transfer
 from graphmod.tables import leaves, map_type
 
-_HOOKS, _POST_HOOKS = internals.GRADIENT_HOOKS
+_HISTORY_AND_HOOKS = operator.attrgetter("grad_fn", *internals.GRADIENT_HOOKS)
 
 
 class GradientBox:
@@ -142,7 +143,7 @@ def accumulate(
     for weight, grad in weights:
         if grad is None:
             continue
-        if not weight.is_leaf or getattr(weight, _HOOKS) or getattr(weight, _POST_HOOKS):
+        if _HISTORY_AND_HOOKS(weight) != (None, None, None):
             others.append((weight, grad))
         elif (total := weight.grad) is None:
             weight.grad = grad
