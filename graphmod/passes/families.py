@@ -87,6 +87,7 @@ class Family:
         if min(hints, default=0) < 2:
             raise NotGeneral("its sizes are too small")
         self._shapes: dict[Ref, list[list[Formula]]] = {}
+        self._table_shapes: dict[Ref, list[list[Formula]]] = {}  # Of values that enter a table inside the region.
         self._holds = self._trace([latest.sizes[group[0]] for group in self._groups], one_row=False)
         self._holds_for_one_row: Callable[[Sequence[int]], bool] = lambda _: False
         if self._row_places and all(1 in each.region.layout.partition.sizes for each in samples):
@@ -104,12 +105,17 @@ class Family:
         (values, partitions), old = found, self._layout
         layout = dataclasses.replace(old, specs=dict(specs), batches={})
         layout.partitions = {ref: partitions[number] for ref, number in self._partition_numbers.items()}
+        entering = dict(specs)
+        for ref, formulas in self._table_shapes.items():
+            pairs = zip(leaves(old.specs[ref], TensorSpec), formulas, strict=True)
+            resized = [dataclasses.replace(spec, shape=tuple(each(values) for each in dims)) for spec, dims in pairs]
+            entering[ref] = refill(old.specs[ref], resized, TensorSpec)
         for ref in old.batches:
             step = self._context.steps[ref]
             assert step.table
             args, kwargs = step.args[0]
             devices = self._context.placer.tables[step.table]
-            layout.batches[ref] = table_batch(step.table, [*args, *kwargs.values()], specs, devices)
+            layout.batches[ref] = table_batch(step.table, [*args, *kwargs.values()], entering, devices)
         for ref, formulas in self._shapes.items():
             partition, resized = layout.partitions[ref], []
             for spec, dims in zip(leaves(old.specs[ref], TensorSpec), formulas, strict=True):
@@ -195,6 +201,10 @@ class Family:
             if symbols_in(values[ref]) or leaves(specs, Count) or any(a and a.outer != 1 for a in axes_of(specs)):
                 raise NotGeneral("a size or a merged dimension goes from one stage to another")
             self._shapes[ref] = [list(map(run.formula, each.shape)) for each in leaves(values[ref], torch.Tensor)]
+        for ref in [] if one_row else [ref for at in self._layout.batches for ref in self._context.steps[at].operands]:
+            if ref not in self._places:
+                tensors = leaves(values[ref], torch.Tensor)
+                self._table_shapes[ref] = [list(map(run.formula, each.shape)) for each in tensors]
         return run.conditions()
 
     def _run(self, run: SymbolicRun, replica: Replica, sizes: list[Any]) -> dict[Ref, Any]:

@@ -66,6 +66,23 @@ def test_nor_with_one_row_on_each_worker_nor_in_a_table(workers):
     assert set(latest_placements(table).values()) == {2}
 
 
+def test_nor_where_a_table_takes_what_an_earlier_node_made(workers):
+    x = gm.Input((None, 3))
+    table = gm.DataParallelTable(nn.Linear(3, 2), workers(2))
+    graph = gm.Graph(x, x >> nn.Linear(3, 3) >> table >> nn.Tanh())
+    twin = nn.Sequential(copy.deepcopy(graph.linear), copy.deepcopy(table.module), nn.Tanh())
+    model = gm.parallelize(graph, devices=workers(2), strategy="data")
+
+    def calls(sizes):
+        for size in sizes:
+            rows = torch.randn(*size, 3)
+            torch.testing.assert_close(model(rows).cpu(), twin(rows))
+
+    calls(FIRST)
+    assert proofs(lambda: calls([(9, 2), (5, 17)])) == 0
+    calls([(1, 4)])
+
+
 # Each keeps rows apart at the first sizes, and not at some of the later ones.
 TRAPS = {
     "a branch on the rows": lambda x: x - x.mean(0) if len(x) > 10 else x,
