@@ -67,7 +67,7 @@ class Family:
         assert isinstance(latest.region.body, SplitStages)
         self.body, self._serial = latest.region.body, latest.region.body.serial
         if any(tells_symbols_from_numbers(call.step) for call in self.body.calls if call.trust is not Trust.KNOWN):
-            raise NotGeneral("its code may test the type of a size, or make text of it")
+            raise NotGeneral("its code may test the type or identity of a size, or make text of it")
         self._outside = self._outside_operands()
         self._places = self._find_places(latest.specs)
         self._row_places = self._find_rows()

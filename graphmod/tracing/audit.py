@@ -72,6 +72,7 @@ class _Reading(NamedTuple):
     attributes: frozenset[str]
     takes_class: bool
     makes_text: bool  # Other than for an error's message.
+    tests_identity: bool  # Of what may be a number.
     objection: str | None
 
 
@@ -90,6 +91,16 @@ def _makes_text(code: types.CodeType) -> bool:
         elif formatting and each.opname.startswith(("STORE_", "POP_", "RETURN_", "JUMP_", "YIELD_")):
             return True
         formatting |= each.opname.startswith(("FORMAT_", "MATCH_CLASS")) or each.argval in ("str", "repr", "format")
+    return False
+
+
+def _tests_identity(code: types.CodeType) -> bool:
+    for operand, each in itertools.pairwise(dis.get_instructions(code)):
+        if each.opname == "IS_OP":
+            constant = operand.opname == "LOAD_CONST" and type(operand.argval) is not int
+            dtype = operand.opname == "LOAD_ATTR" and isinstance(vars(torch).get(operand.argval), torch.dtype)
+            if not constant and not dtype:
+                return True
     return False
 
 
@@ -117,7 +128,8 @@ def _read(code: types.CodeType) -> _Reading:
         if name in _FORBIDDEN_ATTRIBUTES or (name.startswith("__") and name not in _HARMLESS_DUNDERS):
             objection = f"reads {name}"
     found = frozenset((is_global, tuple(chain)) for is_global, chain in chains)
-    return _Reading(found, frozenset(attributes), takes_class, any(map(_makes_text, _codes(code))), objection)
+    makes_text, tests_identity = any(map(_makes_text, _codes(code))), any(map(_tests_identity, _codes(code)))
+    return _Reading(found, frozenset(attributes), takes_class, makes_text, tests_identity, objection)
 
 
 def _is_pytorchs_layer(kind: type) -> bool:
@@ -161,6 +173,7 @@ class _Audit:
         self._names = {"forward", "extra_repr", internals.MODULE_CALL}  # Of all attributes that any of the code names.
         self._makes_any = False  # Some code gets hold of an object's class.
         self._makes_text = False
+        self._tests_identity = False
         self._reflects = False  # Some code computes the name of an attribute.
         self._classes: dict[type, bool] = {}  # With whether the code may make an instance.
         self._followed: set[tuple[type, str]] = set()
@@ -174,7 +187,8 @@ class _Audit:
 
     def tells_symbols_from_numbers(self) -> bool:
         tests = self._makes_any or id(isinstance) in self._seen
-        return self._makes_text or (tests and not self._seen.keys().isdisjoint(map(id, (int, float, bool))))
+        tests_type = tests and not self._seen.keys().isdisjoint(map(id, (int, float, bool)))
+        return self._makes_text or self._tests_identity or tests_type
 
     def _visit(self, value: Any) -> None:
         if type(value) in LITERALS or id(value) in self._seen:
@@ -295,6 +309,7 @@ class _Audit:
         self._names |= reading.attributes
         self._makes_any |= reading.takes_class
         self._makes_text |= reading.makes_text and function.__name__ not in ("extra_repr", "__repr__")
+        self._tests_identity |= reading.tests_identity
         self._check.function(function)
         self._pending += [function.__defaults__, function.__kwdefaults__, *vars(function).values()]
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))

@@ -35,9 +35,7 @@ class EntryCheck:
         self._containers: list[Collection[Any]] = []  # Their lengths.
         self._contents: list[Iterable[Any]] = []
         self._empty: list[Collection[Any]] = []
-        self._states: list[
-            dict[str, Any]
-        ] = []  # Those with only constants in them, for which `==` is right, and quick.
+        self._states: list[dict[str, Any]] = []  # Those with only constants in them, for which `==` is quick.
         self._objects: list[Any] = []  # Their classes.
         self._scopes: list[Mapping[str, Any]] = []
         self._names: list[str] = []
@@ -103,12 +101,15 @@ class EntryCheck:
         self.tensors_of(module)
         for table in internals.hooks_of(module):
             self._values(table)
-        settings = list(settings_of(module).values())
-        if all(map(_is_constant, settings)) and not isinstance(module, nn.RNNBase):
+        settings = settings_of(module)
+        if all(map(_is_constant, settings.values())) and not isinstance(module, nn.RNNBase):
             self._states.append(vars(module))
+            for name, value in settings.items():
+                if isinstance(value, int | float | complex | tuple) and name != "training":
+                    self.name(vars(module), name)  # 1 is equal to 1.0, and to a tensor.
         else:
             self._values(vars(module))
-        for value in settings:
+        for value in settings.values():
             if isinstance(value, torch.Tensor):
                 self.tensor(value)
         self._values(internals.children_of(module))
@@ -132,7 +133,7 @@ class EntryCheck:
     def _values(self, table: Mapping[Any, Any]) -> None:
         if len(table):
             self._containers.append(table)
-            self._contents.append(table.values())
+            self._contents += [table, table.values()]
         else:
             self._empty.append(table)
 

@@ -366,3 +366,25 @@ def test_an_object_among_the_inputs_may_change_between_calls(workers):
     model, x = gm.parallelize(net, devices=workers(2), strategy="data"), torch.randn(6, 3)
     for settings.on in (False, False, False, True):
         assert_close(model(x, settings), net(x, settings))
+
+
+@pytest.mark.parametrize("equal", [1.0, torch.tensor(1.0, requires_grad=True)])
+def test_a_setting_that_becomes_an_equal_value_of_another_type_is_noticed(equal, workers):
+    layer = Function(lambda self, x: (x > 0) * self.factor, factor=1)
+    table, x = gm.DataParallelTable(layer, workers(2)), torch.randn(4, 3)
+    for _ in range(3):
+        table(x)
+    layer.factor = equal
+    found, expected = table(x), layer(x)
+    assert (found.dtype, found.requires_grad) == (expected.dtype, expected.requires_grad)
+
+
+def test_children_that_swap_their_keys_are_noticed(workers):
+    parts = nn.ModuleDict({"a": nn.Tanh(), "b": nn.Sigmoid()})
+    layer = Function(lambda self, x: self.parts["a"](x) - self.parts["b"](x), parts=parts)
+    table, x = gm.DataParallelTable(layer, workers(2)), torch.randn(4, 3)
+    for _ in range(3):
+        table(x)
+    first, second = parts.pop("a"), parts.pop("b")
+    parts.update([("b", first), ("a", second)])
+    assert_close(table(x), layer(x))

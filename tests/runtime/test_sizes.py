@@ -83,6 +83,7 @@ def test_nor_where_a_table_takes_what_an_earlier_node_made(workers):
     calls([(1, 4)])
 
 
+TEN = 10
 # Each keeps rows apart at the first sizes, and not at some of the later ones.
 TRAPS = {
     "a branch on the rows": lambda x: x - x.mean(0) if len(x) > 10 else x,
@@ -98,6 +99,7 @@ TRAPS = {
     "a loop over the length": lambda x: torch.stack([x[:, at] * at for at in range(x.shape[1])], 1),
     "a test for int": lambda x: x.flip(0) if isinstance(x.size(0), int) and x.size(1) > 9 else x,
     "a test of the type": lambda x: x.flip(0) if type(x.size(1)) is int and x.size(1) > 9 else x,
+    "a test of identity": lambda x: x.flip(0) if x.size(1) is TEN else x,
     "a size as text": lambda x: x.flip(0) if f"{x.size(1)}" in ("10", "14") else x,
     "a scale from the length": lambda x: x * x.shape[1] ** -0.5 if x.shape[1] ** 0.5 < 3 else x.cumsum(0),
 }
