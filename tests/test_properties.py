@@ -3,12 +3,26 @@
 The examples are the same at every run. Set GRAPHMOD_EXAMPLES to a number for that many fresh ones.
 """
 
-from hypothesis import event, given
+import torch
+from hypothesis import event, example, given
 
 from tests.recipes import check, examples, recipes
 
+# The loss ignores the BatchNorm's output, which travels to it in one bundle with the other.
+IGNORED = {
+    "dtype": torch.float64,
+    "width": 2,
+    "inputs": [False],
+    "nodes": [("batch norm", 0, 0, "table"), ("linear", 1, 0, "table")],
+    "devices": 2,
+    "strategy": "auto",
+    "loss": "standard",
+    "calls": [(2, True, False, False)],
+}
+
 
 @examples(120)
+@example(recipe=IGNORED)
 @given(recipe=recipes([1, 2, 2, 3, 3, 4, 4], [None, "single", "auto", "data", "data", "model", "pipeline"]))
 def test_where_a_graph_runs_never_changes_what_it_computes(recipe, workers):
     event(check(recipe, workers(recipe["devices"])))

@@ -528,3 +528,21 @@ def test_compiled_batch_norms_make_their_collectives_in_one_order_on_all_ranks()
         return chained
 
     assert on_ranks(2, run) == [[2, 2]] * 2
+
+
+class Clamped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-0.01, 0.01)
+
+
+@everywhere()
+def test_a_backward_that_is_not_linear_gets_the_gradient_of_a_mean_with_ignored_targets(place):
+    net = nn.Sequential(nn.Linear(4, 6), gm.rowwise(Function(lambda x: Clamped.apply(x))), nn.Linear(6, 3))
+    model, twin = place(net, [(0,), (0,), (1, 2)], 2, loss=nn.CrossEntropyLoss())
+    assert_same_step(model, twin, torch.randn(8, 4), target=torch.tensor([0, 1, -100, -100, 2, -100, -100, 1]))
+    assert min(latest_placements(model).values()) > 1

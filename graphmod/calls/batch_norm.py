@@ -121,11 +121,14 @@ class _OnRanks(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Tensor:
         result, *statistics = forward_on_ranks(x, weight, bias, *settings)
         ctx.save_for_backward(x, weight, *statistics)
+        ctx.set_materialize_grads(False)
         ctx.group = settings[-1]
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 7
         wanted = ctx.needs_input_grad
         grads = backward_on_ranks(grad, *ctx.saved_tensors, ctx.group if wanted[0] else None)  # type: ignore[call-arg]
         return grads[0], grads[1] if wanted[1] else None, grads[2] if wanted[2] else None, None, None, None, None
@@ -135,11 +138,14 @@ class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         moments = _moments(x)
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, moments)
         return moments
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        if grad is None:
+            return None
         x, moments = ctx.saved_tensors
         by_mean, by_variance, _ = (grad / max(1, _count(x))).split(x.shape[1])
         centred = x - _by_channel(moments[: x.shape[1]], x)
@@ -150,11 +156,14 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, variance: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight, mean, variance)
+        ctx.set_materialize_grads(False)
         ctx.eps = eps
         return _normalize(x, weight, bias, mean, variance, eps)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 6
         x, weight, mean, variance = ctx.saved_tensors
         wanted = ctx.needs_input_grad
         invstd = (variance + ctx.eps).rsqrt()

@@ -93,9 +93,12 @@ class Emitter:
             return False
         if layout.partition.microbatches == 1 and context.rank is None:
             return False
+        decisions = [call.decision for call in body.calls]
+        if any(each.counts_targets for each in decisions) and any(each.declared for each in decisions):
+            return False  # Backward would start from a guess of the mean's divisor, and be scaled afterwards.
         given = {*context.lowered.inputs, *context.stored}
         earlier = leaves([layout.specs[ref] for ref in body.inputs if ref not in given], TensorSpec)
-        return not any(spec.requires_grad for spec in earlier) and not any(call.decision.strays for call in body.calls)
+        return not any(spec.requires_grad for spec in earlier) and not any(each.strays for each in decisions)
 
 
 def _structure(layout: Layout, streams: bool) -> int:

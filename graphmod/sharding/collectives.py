@@ -98,12 +98,13 @@ class Recording(Group):
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, group: Group) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.group = group
         return group.all_gather(tensor).clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return ctx.group.all_reduce(grad)[ctx.group.place], None
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return None if grad is None else ctx.group.all_reduce(grad)[ctx.group.place], None
 
 
 def all_gather(tensor: torch.Tensor, group: Group) -> torch.Tensor:
@@ -114,12 +115,13 @@ def all_gather(tensor: torch.Tensor, group: Group) -> torch.Tensor:
 class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, flat: torch.Tensor, group: Group, sent: list[int], received: list[int]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.group, ctx.sizes = group, (received, sent)
         return group.all_to_all(flat, sent, received)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
-        return ctx.group.all_to_all(grad, *ctx.sizes), None, None, None
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
+        return None if grad is None else ctx.group.all_to_all(grad, *ctx.sizes), None, None, None
 
 
 def all_to_all(parts: Sequence[torch.Tensor], shapes: Shapes, group: Group) -> list[torch.Tensor]:

@@ -61,6 +61,8 @@ class ShardingDecision(Leaf):
     meets: bool = False
     asks: bool = False  # It reads a tensor's numbers, or calls what was declared row-wise.
     additive: bool = False  # It returns a standard loss, and shards meet nowhere else: they can simply be added up.
+    counts_targets: bool = False  # It is a loss that may be a mean over the targets which are not ignored.
+    declared: bool = False  # It calls what was declared row-wise, whose backward need not be linear.
     strays: bool = False  # It reads a tensor that needs a gradient, and that neither its modules nor its operands hold.
     buffers: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # Those that it updates.
     overwrites: frozenset[Ref] = frozenset()
@@ -208,6 +210,7 @@ class _Trial:
         if len(proof.meetings) == 1 and not inner_meets and isinstance(whole.outputs, Slot):
             last = whole.ops[-1]
             ends = len(whole.ops) - 1 in proof.meetings and last.name in losses.ALL
+            decision.counts_targets = last.name in losses.PER_CLASS
             decision.additive = ends and whole.outputs is last.results[0]
         held = set(map(id, held_tensors(self.step.modules)))
         decision.strays = any(
@@ -215,6 +218,7 @@ class _Trial:
         )
         if decision.meets and self.conditions.serial:
             raise _Unsplittable("needs all shards at once, and saved-tensor hooks or a dispatch mode keep them in turn")
+        decision.declared = any(op.name == UNIT and op.function is False for op in whole.ops)
         decision.asks = any(op.name == UNIT or op.name in calls.READS for op in whole.ops)
         if decision.meets or decision.asks or any(op.random for op in whole.ops) or not self.standard:
             for rows in self.partition.sizes:

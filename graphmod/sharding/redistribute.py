@@ -58,12 +58,13 @@ class Tie(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, *empties: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         ctx.empties = [each.detach() for each in empties]
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return grad, *ctx.empties
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return grad, *[None if grad is None else each for each in ctx.empties]
 
 
 def _starts(sizes: Sequence[int]) -> list[int]:
