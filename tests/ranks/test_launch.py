@@ -20,6 +20,7 @@ import torch.distributed as dist
 import graphmod as gm
 from graphmod.distributed.launch.backends import choose_backend
 from graphmod.distributed.launch.failures import Failure
+from graphmod.distributed.launch.settings import Settings
 from tests.ranks.support import assert_gone, on_ranks, wait_for
 
 TWO = ["cpu", "cpu"]
@@ -139,6 +140,7 @@ def test_a_rank_that_returns_early_is_named():
 SCRIPT = """
 import pathlib, sys, time
 import graphmod as gm
+from graphmod.distributed.launch.settings import Settings
 from tests.ranks.test_launch import all_started
 
 print("the script runs")
@@ -230,3 +232,19 @@ def test_mistakes_are_refused_before_anything_starts():
     for names, reason in ((["cuda:0", "cpu"], "of one kind"), (["cuda:0", "cuda:0"], "of its own for each rank")):
         with pytest.raises(gm.PlanError, match=reason):
             choose_backend([torch.device(name) for name in names])
+
+
+def test_backend_flags_reach_the_ranks_whose_function_may_set_more(request):
+    backends = torch.backends
+    request.addfinalizer(Settings.capture().apply)
+    backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+    def flags():
+        torch.backends.cudnn.benchmark = True
+        with torch.backends.cudnn.flags(enabled=False):
+            pass
+        reduction = backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+        return backends.cudnn.benchmark, backends.cudnn.allow_tf32, reduction, backends.cuda.flash_sdp_enabled()
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert gm.launch(flags, devices=["cpu"]) == (True, False, False, False)

@@ -1,5 +1,6 @@
 """Sending functions and values between processes, those defined in a script or a notebook too."""
 
+import importlib
 import io
 import linecache
 import marshal
@@ -53,6 +54,8 @@ class _Sender(cloudpickle.Pickler):
         if isinstance(value, types.CodeType):  # cloudpickle would drop its file's name, which errors and nodes cite.
             self.files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # As `torch.backends.cudnn` is.
+            return importlib.import_module, (value.__name__,)
         if not isinstance(value, type | types.FunctionType):
             return super().reducer_override(value)
         if (name := value.__module__) not in self._seen:
