@@ -22,6 +22,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import graphmod as gm
 from benchmarks import workloads
@@ -119,6 +121,33 @@ def gpt_on_ranks(checking: bool) -> dict[str, Rival]:
     return {"DDP": ddp(job), "GPT, plain module": graphmod(job), "GPT, imported": graphmod(job, imported=True)}
 
 
+def with_adamw(rival: Rival) -> Rival:
+    optimizer, backward = torch.optim.AdamW(rival.parameters, foreach=True), rival.backward
+
+    def step(x: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        loss = backward(x, target)
+        optimizer.step()
+        return loss
+
+    rival.backward = step
+    return rival
+
+
+def sharded_gpt_on_ranks(checking: bool) -> dict[str, Rival]:
+    """Both gather a block's weights for its forward, and again for its backward."""
+    job = gpt(ROWS * RANKS, checking)
+    net = copy.deepcopy(job.net)
+    for module in [*net.blocks, net]:
+        fully_shard(module, mesh=init_device_mesh("cpu", (RANKS,)))
+    fsdp2 = pytorch(net, job, lambda whole: whole.tensor_split(RANKS)[dist.get_rank()])
+    graph = gm.from_module(copy.deepcopy(job.net), (job.x,))
+    plan = gm.plan(graph, (job.x,), strategy="data", loss=job.loss, example_target=job.target, costs="estimate")
+    nodes = tuple(replace(node, sharding="gathered") for node in plan.nodes)
+    model = gm.parallelize(graph, (job.x,), plan=replace(plan, strategy="mixed", nodes=nodes))
+    ours = Rival(model, lambda x, target: model.step(x, target=target), job)
+    return {"FSDP2": with_adamw(fsdp2), "GPT, imported, with sharded weights and AdamW": with_adamw(ours)}
+
+
 def per_shard_resnet_on_ranks(checking: bool) -> dict[str, Rival]:
     job = resnet(ROWS * RANKS)
     return {"DDP": ddp(job), "ResNet-50, per-shard statistics": graphmod(job.changed(gm.per_shard_statistics))}
@@ -190,7 +219,8 @@ def check(contest: Callable[[bool], dict[str, Rival]]) -> None:
     results = {}
     for label, rival in contest(True).items():
         loss = rival.step().item()
-        norm = sum(parameter.grad.square().sum().item() for parameter in rival.parameters) ** 0.5
+        grads = [each.grad.full_tensor() if hasattr(each, "full_tensor") else each.grad for each in rival.parameters]
+        norm = sum(grad.square().sum().item() for grad in grads) ** 0.5
         results[label] = summed_over_ranks(loss), summed_over_ranks(norm)  # DDP's losses are of one rank's rows each.
     torch.set_default_dtype(torch.float32)
     first, expected = next(iter(results.items()))
@@ -273,6 +303,7 @@ def cases(rounds: int) -> dict[str, list[Callable[[], Findings]]]:
         "gpt": [ranks(gpt_on_ranks)],
         "resnet": [ranks(per_shard_resnet_on_ranks)],
         "exact": [ranks(exact_resnet_on_ranks)],
+        "sharded": [ranks(sharded_gpt_on_ranks)],
         "length": sizes("length"),
         "batch": sizes("batch size"),
         "single": [

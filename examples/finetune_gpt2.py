@@ -29,7 +29,7 @@ def train_partitioned(options: argparse.Namespace, batches: torch.Tensor, resume
     model = gm.parallelize(graph, batches[0], strategy="pipeline", loss=next_token, example_target=batches[0])
     optimizer = torch.optim.AdamW(model.parameters(), options.rate)
     losses = gm.load_checkpoint(options.output / "checkpoint", model, optimizer)["losses"] if resume else []
-    held = sum(weight.numel() for weight in model.parameters())
+    held = sum(getattr(weight, "piece", weight).numel() for weight in model.parameters())
     print(f"Rank {torch.distributed.get_rank()} holds {held:,} weights, and starts at step {len(losses)}", flush=True)
     for tokens in batches[len(losses) :]:
         optimizer.zero_grad()

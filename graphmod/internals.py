@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import inspect
 import itertools
 import sys
@@ -16,6 +17,8 @@ from torch.autograd import forward_ad
 from torch.autograd import profiler as _profiler
 from torch.nn.modules import module as _module
 from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["TorchDispatchMode"]
@@ -129,6 +132,54 @@ def version(tensor: torch.Tensor) -> int:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
+
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+
+
+def wrapper_tensor(kind: Any, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Any:
+    """A tensor of a subclass, with no memory of its own."""
+    make = torch.Tensor._make_wrapper_subclass
+    return make(kind, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device)
+
+
+def allow_foreach(kind: type[torch.Tensor]) -> None:
+    """Let optimizers and clipping use their foreach operators on a subclass."""
+    _foreach_utils._foreach_supported_types.append(kind)
+    sys.modules[Optimizer.__module__]._foreach_supported_types.append(kind)
+
+
+def as_parameter(tensor: torch.Tensor, is_parameter: bool) -> None:
+    """Set whether `isinstance` takes a tensor of a subclass for an `nn.Parameter`."""
+    vars(tensor).pop("_is_param", None)
+    if is_parameter and not isinstance(tensor, nn.Parameter):
+        vars(tensor)["_is_param"] = True
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """As `swap_tensors`, but also while earlier results or weak references hold `tensor`, and keeping its hooks."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+    if hooks[0] is not None:
+        tensor._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+@functools.cache
+def is_composite(operator: Any) -> bool:
+    """Whether an ATen operator is defined by others. Only under `inference_mode` does a subclass meet one."""
+    return operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def returns_one_tensor(operator: Any) -> bool:
+    return [str(each.type) for each in operator._schema.returns] == ["Tensor"]
+
+
+def writes_arguments(operator: Any) -> bool:
+    return operator._schema.is_mutable
 
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -280,6 +331,7 @@ class Facade(nn.Module):
         return self
 
 
+EXTRA_STATE = _module._EXTRA_STATE_KEY_SUFFIX
 SET_GRAD_MODE = "_set_grad_enabled"
 UNPICKLE_STORAGE = torch.storage._load_from_bytes
 TYPE_INFO = (torch.finfo, torch.iinfo)

@@ -8,7 +8,7 @@ from graphmod.devices import CPU
 from graphmod.ir.steps import Invocation, Kind, Lowered, Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import leaves, map_type
-from graphmod.tracing.specs import TensorSpec
+from graphmod.tracing.specs import TensorSpec, has_values
 
 
 class Example:
@@ -35,7 +35,7 @@ class Example:
         with torch.random.fork_rng(devices=[]):
             for step in reversed(steps):
                 operands = [self._values[each] for each in step.operands]
-                if any(tensor.is_meta for tensor in leaves(operands, torch.Tensor)):
+                if not all(map(has_values, leaves(operands, torch.Tensor))):
                     return False
                 copies = map_type(torch.Tensor, lambda tensor: tensor.detach().to(CPU, copy=True), operands)
                 self._values[step.ref] = Invocation(step)(*copies) if step.kind is Kind.CALL else copies[0]

@@ -18,7 +18,7 @@ from graphmod.runtime.run import Run
 from graphmod.sharding.shards import Shards
 from graphmod.tables import LITERALS, leaves, map_leaves, map_type
 from graphmod.tracing.shapes import Spec
-from graphmod.tracing.specs import Count, Partition, TensorSpec
+from graphmod.tracing.specs import Count, Partition, TensorSpec, has_values
 
 
 def _norm(tensor: torch.Tensor) -> float:
@@ -36,7 +36,7 @@ def _norm(tensor: torch.Tensor) -> float:
 
 def reading(pieces: Sequence[torch.Tensor]) -> Reading | None:
     """Of the tensor that the pieces make up, if it is floating or complex."""
-    if not pieces or any(each.is_meta or not (each.is_floating_point() or each.is_complex()) for each in pieces):
+    if not pieces or not all(has_values(each) and (each.is_floating_point() or each.is_complex()) for each in pieces):
         return None
     if math.isfinite(norm := math.hypot(*map(_norm, pieces))):
         return Reading(norm)

@@ -23,6 +23,7 @@ from graphmod.observers import flaw_of
 from graphmod.planner.plan import Plan
 from graphmod.tables import children, leaves
 from graphmod.tracing.shapes import Free, Spec
+from graphmod.tracing.specs import has_values
 
 
 def read_module(
@@ -159,7 +160,7 @@ class _Builder:
         key, frozen, device = len(self._weights), not parameter.requires_grad, str(parameter.device)
         if nn.parameter.is_lazy(parameter):
             return Weight(key, "", None, 0, 0, frozen, device)
-        size, flaw = parameter.numel(), flaw_of(parameter) if self._run else None
+        size, flaw = parameter.numel(), flaw_of(parameter) if self._run and has_values(parameter) else None
         grad = reading([parameter.grad]) if self.diagram.differentiated and parameter.grad is not None else None
         return Weight(
             key, "", tuple(parameter.shape), size, size * parameter.element_size(), frozen, device, flaw, grad

@@ -23,7 +23,7 @@ class Intent(NamedTuple):
     call: str
     inputs: str
     training: int
-    trained: dict[tuple[int, ...], int]  # For each group of ranks that shares weights, which of those are trained.
+    trained: int
     layout: int
 
 
@@ -58,7 +58,7 @@ def describe_inputs(inputs: Sequence[Any]) -> str:
 
 
 def check(intents: Sequence[Intent]) -> None:
-    first, groups = intents[0], set[tuple[int, ...]]()
+    first = intents[0]
     for rank, other in enumerate(intents):
         if other.model != first.model:
             raise PlanError(f"rank {rank} is calling another graph, or under another plan, than rank 0.")
@@ -71,10 +71,5 @@ def check(intents: Sequence[Intent]) -> None:
             )
         if other.training != first.training:
             raise PlanError(f"ranks 0 and {rank} differ in train() and eval(). Call those on every rank.")
-    for rank, other in enumerate(intents):
-        for ranks, own in other.trained.items():
-            if ranks not in groups and any(intents[each].trained.get(ranks) != own for each in ranks):
-                raise PlanError(
-                    f"rank {rank} has frozen other weights than a rank that shares them. Freeze them on every rank."
-                )
-            groups.add(ranks)
+        if other.trained != first.trained:
+            raise PlanError(f"rank {rank} has frozen other weights than rank 0. Freeze them on every rank.")

@@ -24,30 +24,36 @@ class Batch(Shards):
     Anywhere else it acts as the whole tensor. Unless that is small, all ranks must then use it together.
     """
 
-    __slots__ = ("_world",)
+    __slots__ = ("_rows", "_world")
     spec: TensorSpec
 
-    def __init__(self, pieces: Sequence[Any], spec: TensorSpec, world: World, whole: torch.Tensor | None) -> None:
+    def __init__(self, pieces: Sequence[Any], spec: TensorSpec, world: World, rows: torch.Tensor | None) -> None:
+        """`rows` are all of them, if this rank has them already."""
         super().__init__(pieces, spec)
-        self._world = world
-        if whole is not None:
-            self._whole[CPU] = whole
+        self._world, self._rows = world, rows
 
     def whole(self, device: torch.device | None = None) -> torch.Tensor:
-        """All rows, on this rank."""
-        assert self.spec.partition
-        if CPU not in self._whole:
-            own = torch.cat([piece.to(CPU) for piece in self.pieces if piece is not None] or [torch.empty(0)])
-            parts = all_gather_values(self._world, "gathering a batch from model.loader", own)
-            self._whole[CPU] = torch.cat(in_order(parts, self.spec.partition))
-        device = device or self.spec.device
-        if device not in self._whole:
-            self._whole[device] = self._whole[CPU].to(device)
-        return self._whole[device]
+        """All rows, on this rank. The pieces become views of it, so that the model sees any edit."""
+        home, partition = self.spec.device, self.spec.partition
+        assert partition
+        if home not in self._whole:
+            if self._rows is None:
+                own = torch.cat([piece.to(CPU) for piece in self.pieces if piece is not None] or [torch.empty(0)])
+                parts = all_gather_values(self._world, "gathering a batch from model.loader", own)
+                self._rows = torch.cat(in_order(parts, partition))
+            self._rows = self._whole[home] = self._rows.to(home)
+            views = self._rows.detach().split(list(partition.sizes))
+            self.pieces = [None if piece is None else view for piece, view in zip(self.pieces, views, strict=True)]
+        return self._whole[home].to(device or home)
+
+    def as_input(self) -> Any:
+        """Itself, unless it has come to need a gradient or changed its shape, which only the whole tensor shows."""
+        rows = self._rows
+        return rows if rows is not None and (rows.requires_grad or rows.shape != self.spec.shape) else self
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self.spec.shape)
+        return torch.Size(self.spec.shape) if self._rows is None else self._rows.shape
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -59,24 +65,30 @@ class Batch(Shards):
         return True
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name.endswith("_"):
+        if name.startswith("_"):
             raise AttributeError(f"a batch that is spread over ranks has no {name}. Use batch.whole().{name}.")
-        if name in ("dtype", "device", "requires_grad"):
+        if name in ("dtype", "device"):
             return getattr(self.spec, name)
+        if name == "requires_grad":
+            return self._rows is not None and self._rows.requires_grad
         if name in ("ndim", "dim", "numel", "is_floating_point", "is_complex"):
             return getattr(torch.empty(self.shape, dtype=self.spec.dtype, device="meta"), name)
         if callable(getattr(torch.Tensor, name, None)):
             return lambda *args, **kwargs: _on_whole(getattr(torch.Tensor, name), self, *args, **kwargs)
-        if name in ("T", "mT", "H", "mH", "real", "imag", "data"):
+        if name in ("T", "mT", "H", "mH", "real", "imag", "data", "grad"):
             return getattr(self.whole(), name)
         raise AttributeError(f"a batch that is spread over ranks has no {name}. Use batch.whole() for a tensor.")
 
-    def to(self, *args: Any, **kwargs: Any) -> "Batch":
+    def to(self, *args: Any, **kwargs: Any) -> Any:
         """Convert the dtype. The plan decides on the device."""
         dtype = torch.empty(0, dtype=self.spec.dtype, device=CPU).to(*args, **kwargs).dtype
+        if dtype == self.spec.dtype:
+            return self
+        if (given := self.as_input()) is not self:
+            return given.to(dtype)
         pieces = [None if piece is None else piece.to(dtype) for piece in self.pieces]
         spec = TensorSpec(self.spec.shape, dtype, self.spec.device, partition=self.spec.partition, axis=self.spec.axis)
-        return Batch(pieces, spec, self._world, self._whole[CPU].to(dtype) if CPU in self._whole else None)
+        return Batch(pieces, spec, self._world, None if self._rows is None else self._rows.to(dtype))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,8 +105,9 @@ def _operator(name: str) -> Callable[..., Any]:
 
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
-_OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert", "getitem", "iter", "array")
-for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHERS):
+_OTHERS = ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "invert", "getitem", "setitem", "iter", "array")
+_IN_PLACE = [f"i{name}" for name in _ARITHMETIC if name != "matmul"]
+for _name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_IN_PLACE, *_OTHERS):
     setattr(Batch, f"__{_name}__", _operator(f"__{_name}__"))
 
 

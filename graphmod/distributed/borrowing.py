@@ -24,6 +24,7 @@ class Redirect(TorchFunctionMode):
     def __init__(self, known: dict[int, torch.Tensor], find: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
         super().__init__()
         self._known, self._find = known, find
+        self._lent = set(map(id, known.values()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = internals.all_keywords(func, kwargs)
@@ -32,7 +33,7 @@ class Redirect(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _stand_in(self, weight: torch.Tensor) -> torch.Tensor:
-        if id(weight) not in self._known and self._find:
+        if id(weight) not in self._known and id(weight) not in self._lent and self._find:
             self._known[id(weight)] = self._find(weight)
         return self._known.get(id(weight), weight)
 
@@ -66,6 +67,7 @@ def standing_in(step: Step, stand_ins: dict[int, torch.Tensor]) -> Iterator[None
 def own_numbers(seed: Seed, device: torch.device, step: Step, drew: list[bool]) -> Iterator[None]:
     """Keep the generators as they are on other ranks, since the user's code may draw the next batch from them."""
     with contextlib.ExitStack() as stack:
+        stack.callback(setattr, seed, "used", seed.used)  # Only `drew` tells whether the step has used it.
         stack.enter_context(RandomStream(seed, device, step.ref.index))
         states: list[Callable[[], Any]] = [lambda: torch.get_rng_state().numpy().tobytes()]
         if device.type != "cpu":

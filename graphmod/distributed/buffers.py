@@ -15,6 +15,7 @@ from graphmod import internals
 from graphmod.calls.replicas import Weights
 from graphmod.distributed.channel import Channel
 from graphmod.distributed.register import Register
+from graphmod.distributed.sharded_tensor import piece_of
 from graphmod.passes.stages import SplitStages
 from graphmod.planner.schedule import Collective
 from graphmod.runtime.weights import updated_buffers
@@ -39,6 +40,7 @@ class _Block(NamedTuple):
 
 class _Group(NamedTuple):
     tensors: list[torch.Tensor]
+    pieces: list[torch.Tensor]  # This rank has each whole, if not as a plain tensor.
     workers: tuple[int, ...]
     broadcast: Collective | None
 
@@ -61,7 +63,8 @@ class BufferUpdates:
             if sent:
                 self.broadcasts.append(Collective(f"broadcast buffer bucket {len(self.broadcasts)}", holders))
             if self.world.rank in holders:
-                self.groups.append(_Group(tensors, workers, self.broadcasts[-1] if sent else None))
+                pieces = list(map(piece_of, tensors))
+                self.groups.append(_Group(tensors, pieces, workers, self.broadcasts[-1] if sent else None))
         # A streamed run leaves no backward for later, and so the next can use its copies again.
         self.lasting: dict[int, _Copies] = {}
 
@@ -71,7 +74,7 @@ class _Copies:
 
     def __init__(self, updates: BufferUpdates, others: Weights) -> None:
         self.others = others
-        self.blocks = [_Block.like(group.tensors, updates.world.device) for group in updates.groups]
+        self.blocks = [_Block.like(group.pieces, updates.world.device) for group in updates.groups]
         self.weights = dict(others)
         for group, block in zip(updates.groups, self.blocks, strict=True):
             self.weights.update(zip(map(id, group.tensors), block.tensors, strict=True))
@@ -93,7 +96,7 @@ class BufferRun:
             copies = self._copies[microbatch] = self._spare[microbatch]
             with torch.no_grad():
                 for group, block in zip(self._updates.groups, copies.blocks, strict=True):
-                    internals.copy_tensors(block.tensors, group.tensors)
+                    internals.copy_tensors(block.tensors, group.pieces)
         return self._copies[microbatch].weights
 
     def commit(self, channel: Channel) -> None:
@@ -103,4 +106,4 @@ class BufferRun:
             if group.broadcast:
                 dist.broadcast(block.memory, group.workers[0], channel.data_group(group.broadcast.workers))
             # With no count of writes, since an earlier call may have saved them for backward.
-            internals.copy_tensors([tensor.data for tensor in group.tensors], block.tensors)
+            internals.copy_tensors([tensor.data for tensor in group.pieces], block.tensors)

@@ -23,7 +23,7 @@ from graphmod.distributed.checksums import SLOTS, Named
 from graphmod.distributed.findings import Findings, RankReport
 from graphmod.distributed.messages import Messages
 from graphmod.distributed.outputs import Remote
-from graphmod.distributed.reducer import Reducer, Reduction, share_overflow
+from graphmod.distributed.reducer import Reducer, Reduction
 from graphmod.distributed.state import RankState
 from graphmod.distributed.whole import WholeRun
 from graphmod.distributed.world import start_all_gather
@@ -101,7 +101,7 @@ class RankCommunicator(Communicator):
             values = values | self._whole.supplies()
         else:
             self._buffers = BufferRun(self.share.buffer_updates(body), streamed=streamed)
-        loop = Loop(region, self.call, values, taped=True, streamed=streamed)
+        loop = Loop(region, self.call, values, taped=self.call.conditions.grad, streamed=streamed)
         if streamed:
             reducer = self.share.reducer([region], self.leaves, streamed=True)
             self._reduction = Reduction(reducer, self.channel, loop.terms)
@@ -110,7 +110,8 @@ class RankCommunicator(Communicator):
         self._begin_region(region, streamed)
         try:
             self.attempt(functools.partial(loop.enter, self))
-            loop.run(self, rank, instructions)
+            with self.world.working_apart():
+                loop.run(self, rank, instructions)
             if streamed:
                 self.attempt(functools.partial(loop.leave, self))
             outputs = self._end_whole(loop, body) if isinstance(body, WholeStages) else self._end_split(loop, body)
@@ -149,7 +150,8 @@ class RankCommunicator(Communicator):
                 self._messages = Messages(self.channel, loop.region.layout.start)
                 self._messages.known = self._findings.codes if self._findings else {}
                 instructions = loop.region.wiring.instructions(self.world.rank, streamed=False, backward=True)
-                loop.run(self, self.world.rank, reducer.insert(loop.region, instructions))
+                with self.world.working_apart():
+                    loop.run(self, self.world.rank, reducer.insert(loop.region, instructions))
                 self.attempt(functools.partial(loop.leave, self))
                 self._messages.finish()
                 codes |= self._messages.sent
@@ -391,11 +393,6 @@ class RankCommunicator(Communicator):
             gradients.append((tensor, total))
         sparse = world.all_gather_object(self._reduction.sparse) if findings.sparse else []
         weights = self._reduction.results(findings.missing, sparse, scale)
-        if (spare := self.share.spare) is not None:
-            weights.append((spare, torch.zeros_like(spare)))
-        scaled = isinstance(self.call.factor, torch.Tensor) or self.call.conditions.autocast is torch.float16
-        if scaled and not self._reduction.reducer.everywhere:
-            share_overflow([grad for _, grad in weights], self.channel)
         return gradients + weights
 
 

@@ -6,41 +6,39 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.distributed import votes
+from graphmod.distributed.batches import Batch
 from graphmod.distributed.checksums import Checksums
 from graphmod.distributed.register import Register
 from graphmod.distributed.runner import RankRunner
+from graphmod.distributed.sharded_tensor import ShardedTensor, whole_of
 from graphmod.errors import GraphError
 from graphmod.planner.plan import Plan
 from graphmod.runtime.binding import Mode, Request
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.runner import Execution, Runner
+from graphmod.tables import leaves, map_type
 
 
 class RankExecutor(Executor):
-    """What is wrong with a call on one rank is raised on all. `spare` is the parameter of a rank that has no other."""
+    """What is wrong with a call on one rank is raised on all."""
 
     plan: Plan
 
     def __init__(
-        self,
-        module: nn.Module,
-        plan: Plan,
-        register: Register,
-        spare: nn.Parameter | None,
-        compile: dict[str, Any] | None = None,
+        self, module: nn.Module, plan: Plan, register: Register, compile: dict[str, Any] | None = None
     ) -> None:
         world = register.world
         super().__init__(module, (world.device,) * world.size, plan, compile)
-        self.register, self._spare, self._checksums = register, spare, Checksums()
+        self.register, self._checksums = register, Checksums()
 
     def fresh(self) -> Executor:
-        return RankExecutor(self.module, self.plan, self.register, None)
+        return RankExecutor(self.module, self.plan, self.register)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         try:
             if internals.in_transform():
                 raise GraphError("torch.func's transforms cannot follow a call across ranks. Use one process.")
-            return super().bind(args, kwargs)
+            return super().bind(*self._plain((args, kwargs)))
         except Exception as error:
             self._share(error)
             raise
@@ -49,7 +47,7 @@ class RankExecutor(Executor):
         self, args: tuple[Any, ...], kwargs: dict[str, Any], mode: Mode, target: Any = None
     ) -> tuple[Runner, list[Any]]:
         try:
-            return super().program(args, kwargs, mode, target)
+            return super().program(args, kwargs, mode, self._plain(target))
         except Exception as error:
             self._share(error)
             raise
@@ -57,9 +55,15 @@ class RankExecutor(Executor):
     def results(self, execution: Execution) -> list[Any]:
         return execution.results
 
+    def _plain(self, given: Any) -> Any:
+        """Gather what was computed from a sharded weight, and take the edits of a loader's batch."""
+        if not leaves(given, (ShardedTensor, Batch)):
+            return given
+        return map_type(Batch, Batch.as_input, whole_of(given))
+
     def _share(self, error: Exception) -> None:
         self._checksums.restart()
         votes.share(self.register.world, error)
 
     def _lower(self, request: Request) -> Runner:
-        return RankRunner(request, self._team, self.plan, self.register, self._spare, self._checksums)
+        return RankRunner(request, self._team, self.plan, self.register, self._checksums)

@@ -11,6 +11,7 @@ from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.distributed.slots import Slots, replaced
 from graphmod.distributed.traffic import Share
+from graphmod.tables import leaves
 
 _aten = torch.ops.aten
 _FILLS = {_aten.uniform_.default, _aten.normal_.default, _aten.fill_.Scalar, _aten.zero_.default}
@@ -92,4 +93,5 @@ def record(initialiser: Callable[[], Any], tensors: Sequence[Slots]) -> list[Fil
                 initialiser()
         except _Unrecordable:
             return None
-        return recorder.fills if storages == [internals.storage_id(slots.get()) for slots in tensors] else None
+        held = leaves([slots.get() for slots in tensors], torch.Tensor)
+        return recorder.fills if storages == list(map(internals.storage_id, held)) else None

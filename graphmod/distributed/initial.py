@@ -16,7 +16,6 @@ from torch import nn
 from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.distributed import fills
-from graphmod.distributed.absent import Absent
 from graphmod.distributed.slots import Slots, find_slots, replaced
 from graphmod.distributed.traffic import Share
 from graphmod.errors import PlanError
@@ -69,7 +68,7 @@ def _really_run(initialisers: Sequence[_Initialiser]) -> Iterator[tuple[Slots, t
                 each.run()
         values = {slots: slots.get() for slots in outer.reached if slots in outer.owned}
     for slots, value in values.items():
-        if value.is_meta or value.shape != slots.tensor.shape or value.isnan().any():
+        if value is None or value.is_meta or value.shape != slots.tensor.shape or value.isnan().any():
             continue
         if value is not blanks[slots] or internals.version(value) or not torch.equal(value, _blank(slots)):
             yield slots, value.detach()
@@ -97,11 +96,6 @@ def initial_values(
     root: nn.Module, tensors: Sequence[Slots], shares: Mapping[Slots, Share | None], seed: int, device: torch.device
 ) -> dict[Slots, torch.Tensor]:
     """This rank's share of each tensor in `shares`. The module stays as it is."""
-    if copied := [slots for slots in shares if isinstance(slots.tensor, Absent)]:
-        raise PlanError(
-            f"{copied[0].names[0]!r} was spread over ranks, and this graph does not have its values.\n"
-            "  Declare the graph again, and load gather_state_dict(model) into it."
-        )
     with _borrowed_generator():
         initialisers = list(_initialisers(root, tensors, shares))
         recorded = {each: fills.record(each.run, each.reached) for each in initialisers}
@@ -140,4 +134,4 @@ def materialise(module: nn.Module) -> None:
     if shares := {slots: Share() for slots in tensors if slots.tensor.is_meta}:
         with torch.inference_mode(False):
             for slots, value in initial_values(module, tensors, shares, draw_seed(), CPU).items():
-                slots.put(slots.fill(value))
+                slots.fill(value)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from graphmod.calls.replicas import Weights
-from graphmod.distributed.register import Register
+from graphmod.distributed.sharded_tensor import piece_of
 from graphmod.passes.stages import SplitStages
 from graphmod.runtime.weights import tensors_of
 from graphmod.sharding.transfers import move
@@ -28,8 +28,8 @@ class Arrivals:
 class Leaves:
     """Each shares its weight's memory, and lasts from call to call for as long as they all do."""
 
-    def __init__(self, register: Register) -> None:
-        self._register, self._device = register, register.world.device
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._by_key: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # The original keeps its id from being reused.
         self._leaves: list[torch.Tensor] = []
         self._owns: list[torch.Tensor] = []
@@ -41,21 +41,16 @@ class Leaves:
     def hold(self) -> bool:
         return self._lasting and all(map(torch.Tensor.is_set_to, self._leaves, self._owns))
 
-    def own(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The user's tensor that has this rank's share of one which a module holds."""
-        holding = self._register.find(tensor)
-        return tensor if holding is None else holding.own
-
     def lend(self, tensor: torch.Tensor) -> torch.Tensor:
         """This rank's share of a tensor, as steps are to see it."""
-        own = self.own(tensor)
+        own = piece_of(tensor)
         if not tensor.requires_grad or not tensor.is_leaf:
             self._lasting &= own.device == self._device
             return move(own, self._device)
         if id(tensor) not in self._by_key:
             with torch.inference_mode(False):
                 data = move(own.detach(), self._device)
-                leaf = nn.Parameter(data) if isinstance(own, nn.Parameter) else data.requires_grad_()
+                leaf = nn.Parameter(data) if isinstance(tensor, nn.Parameter) else data.requires_grad_()
             self._by_key[id(tensor)] = tensor, leaf
             self._lasting &= is_dense(own) and own.device == self._device
             self._leaves.append(leaf)

@@ -10,15 +10,16 @@ from torch import nn
 from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.distributed import initial, traffic
-from graphmod.distributed.absent import Absent
+from graphmod.distributed.placement import Placement
+from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of, wrap
 from graphmod.distributed.slots import Slots, find_slots
 from graphmod.distributed.traffic import Share, share_of
 from graphmod.distributed.world import World
 from graphmod.errors import PlanError, describe
 from graphmod.sharding.holdings import Holding
+from graphmod.tracing.specs import has_values, is_dense
 
 Place = tuple[tuple[int, ...], int | None]
-_HOLDING = "_graphmod_holding"  # On a meta tensor that stands for a weight which other ranks hold.
 
 
 class _Source(NamedTuple):
@@ -29,8 +30,9 @@ class _Source(NamedTuple):
 
 
 def _source(slots: Slots) -> _Source:
-    former: Holding | None = vars(slots.tensor).get(_HOLDING)
-    return _Source(slots.tensor.is_meta and former is None, (former.ranks, former.dim) if former else None)
+    tensor = slots.tensor
+    former = (tensor.placement.ranks, tensor.placement.dim) if isinstance(tensor, ShardedTensor) else None
+    return _Source(tensor.is_meta, former)
 
 
 def _account(slots: Slots) -> str:
@@ -54,6 +56,8 @@ def _check_alike(tensors: Sequence[Slots], world: World) -> None:
 
 
 def _place(slots: Slots, wanted: Mapping[str, Place], world: World) -> Place:
+    if not is_dense(slots.tensor):  # No sharded tensor can stand for it.
+        return world.ranks, None
     asked = {(tuple(wanted[name][0]), wanted[name][1]) for name in slots.names if name in wanted}
     if all(dim is None for _, dim in asked):
         return tuple(sorted({rank for ranks, _ in asked for rank in ranks})) or world.ranks, None
@@ -89,20 +93,14 @@ def _supply(whole: torch.Tensor, place: Place, world: World) -> torch.Tensor | N
 
 
 def _hold(slots: Slots, place: Place, data: torch.Tensor | None, world: World) -> Holding:
-    tensor, (ranks, dim) = slots.tensor, place
-    whole = data is not None and (dim is None or len(ranks) == 1)
-    standin = torch.empty_like(tensor, device="meta", layout=torch.strided)
-    if isinstance(tensor, nn.Parameter):
-        standin = Absent(standin, tensor.requires_grad)
-        standin.title = repr(slots.names[0])
-    if former := vars(tensor).pop(_HOLDING, None):
-        slots.tensor = former.own
-    own = slots.fill(torch.empty(0, dtype=tensor.dtype, device=world.device) if data is None else data)
-    holding = Holding(tuple(slots.names), ranks, dim, own, own if whole else standin)
-    if not whole:
-        vars(standin)[_HOLDING] = holding
-    slots.put(holding.seen)
-    return holding
+    tensor, placement = slots.tensor, Placement.of(world, *place)
+    if data is None:
+        data = torch.empty(0, dtype=tensor.dtype, device=world.device)
+    if not placement.is_replicated:
+        data = wrap(data.data, torch.empty_like(tensor, device="meta"), placement)
+        data.title = repr(slots.names[0])
+    slots.fill(data)
+    return Holding(tuple(slots.names), *place, tensor)
 
 
 def place_weights(module: nn.Module, wanted: Mapping[str, Place], world: World) -> list[Holding]:
@@ -125,13 +123,14 @@ def place_weights(module: nn.Module, wanted: Mapping[str, Place], world: World) 
         for slots, (empty, former) in sources.items():
             whole = slots.tensor.detach()
             if former:
-                mine = vars(slots.tensor)[_HOLDING].own if _HOLDING in vars(slots.tensor) else whole
+                mine, whole = piece_of(whole), torch.empty_like(whole, device="meta")
                 collected = traffic.collect(mine, whole, former[0], former[1], world)
                 whole = whole if world.rank else torch.empty_like(whole, device=CPU).copy_(collected)
+            elif not has_values(whole):
+                whole = torch.empty_like(whole, device="meta")
             data = made.pop(slots, None) if empty else _supply(whole, places[slots], world)
-            del whole  # A tensor that has a view cannot be swapped.
             holdings.append(_hold(slots, places[slots], data, world))
     for each in module.modules():
-        if isinstance(each, nn.RNNBase) and not any(weight.is_meta for weight in each.parameters()):
+        if isinstance(each, nn.RNNBase) and all(map(has_values, each.parameters())):
             each.flatten_parameters()
     return holdings

@@ -4,14 +4,12 @@ A bucket's all-reduce comes right after the last pass that adds to it, if that p
 may then start during that pass. All others come at the end, so that no rank starts one whose peers still need its work.
 """
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from graphmod import internals
 from graphmod.calls import losses
@@ -19,6 +17,7 @@ from graphmod.devices import CPU
 from graphmod.distributed.channel import Channel
 from graphmod.distributed.leaves import Leaves
 from graphmod.distributed.register import Register
+from graphmod.distributed.sharded_tensor import ShardedTensor, wrap
 from graphmod.ir.steps import Lowered
 from graphmod.ir.structure import Ref
 from graphmod.passes.region import Region
@@ -39,7 +38,13 @@ class Trained:
     """A weight that needs a gradient, by its `number` on all ranks."""
 
     number: int
-    own: torch.Tensor
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Held(Trained):
+    """One of which this rank has all or a slice."""
+
     leaf: torch.Tensor
 
 
@@ -47,7 +52,7 @@ class Trained:
 class GradientBucket:
     collective: Collective
     after: Position | None
-    weights: list[Trained]  # Empty on a rank that takes no part.
+    weights: list[Held]  # Empty on a rank that takes no part.
     layout: Bucket
 
 
@@ -67,7 +72,7 @@ def _last_uses(
         body, program = region.body, region.wiring.program(streamed)
         if not isinstance(body, SplitStages):
             if any(stage.is_opaque for stage in body.stages):  # Its code may reach any weight.
-                note(holding.seen for holding in register.holdings)
+                note(holding.tensor for holding in register.holdings)
             note(each.read() for each in lowered.stored if each.ref in body.inputs)
             note(held_tensors([module for step in body.steps for module in step.modules]))
             continue
@@ -90,19 +95,18 @@ class Reducer:
         self, regions: Sequence[Region], streamed: bool, lowered: Lowered, register: Register, leaves: Leaves
     ) -> None:
         world = register.world
-        self.weights: list[Trained] = []  # Those that this rank holds.
-        shared: list[tuple[Trained | None, tuple[int, ...], Position | None]] = []
+        self.trained: list[Trained] = []
+        self.weights: list[Held] = []
+        shared: list[tuple[Held | None, tuple[int, ...], Position | None]] = []
         kinds, sizes = [], []
-        self.everywhere = True  # Every rank gets every gradient.
         for number, (tensor, position, workers) in enumerate(_last_uses(regions, streamed, lowered, register)):
             holding = register.find(tensor)
             ranks = world.ranks if holding is None else holding.ranks
             sliced = holding is not None and holding.sliced
-            if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
-                self.everywhere &= not sliced and len(ranks) == world.size
             if not tensor.requires_grad or not tensor.is_leaf:
                 continue
-            trained = Trained(number, leaves.own(tensor), leaves.lend(tensor)) if world.rank in ranks else None
+            self.trained.append(Trained(number, tensor))
+            trained = Held(number, tensor, leaves.lend(tensor)) if world.rank in ranks else None
             if trained:
                 self.weights.append(trained)
             if len(ranks) > 1 and not sliced:
@@ -120,7 +124,8 @@ class Reducer:
             self.after.setdefault(position, []).append(bucket)
         self.carrier = self._find_carrier(world.ranks) if streamed else None
         summed = {each.number for bucket in self.buckets.values() for each in bucket.weights}
-        self.elsewhere = [each for each in self.weights if each.own.device != world.device]
+        self.elsewhere = [each for each in self.weights if each.tensor.device != world.device]
+        self.sharded = [each for each in self.trained if isinstance(each.tensor, ShardedTensor)]
         self.unshared = [each for each in self.weights if each.number not in summed]
         for position, buckets in self.after.items():
             if position:
@@ -206,7 +211,11 @@ class Reduction:
         return flat[-losses.LONGEST_TERM :]
 
     def missing(self) -> list[int]:
-        """The shared weights that have no dense gradient on this rank."""
+        """The weights that have no dense gradient on this rank, of those that concern other ranks."""
+        for weight in self.reducer.unshared:
+            grad = weight.leaf.grad
+            if isinstance(weight.tensor, ShardedTensor) and (grad is None or grad.layout is not torch.strided):
+                self._note_odd(weight, grad)
         for bucket in self.reducer.buckets.values():
             for weight in () if bucket in self._started else bucket.weights:
                 if (grad := weight.leaf.grad) is None or grad.layout is not torch.strided:
@@ -245,8 +254,10 @@ class Reduction:
                     grad.mul_(scale)
         for weight in self.reducer.elsewhere:
             if (total := found[weight.number]) is not None:
-                found[weight.number] = move(total, weight.own.device)
-        return [(each.own, found[each.number]) for each in self.reducer.weights]
+                found[weight.number] = move(total, weight.tensor.device)
+        for each in self.reducer.sharded:
+            found[each.number] = _sharded_gradient(each, found.get(each.number), missing, sparse, scale)
+        return [(each.tensor, found[each.number]) for each in self.reducer.trained]
 
     def discard(self, *, wait: bool) -> None:
         for _, work in self._started.values() if wait else ():
@@ -261,20 +272,28 @@ class Reduction:
         term = losses.add([self._terms[shard] for shard in sorted(self._terms)]).to(like.dtype)
         return term if len(term) == losses.LONGEST_TERM else term.expand(losses.LONGEST_TERM)
 
-    def _note_odd(self, weight: Trained, grad: torch.Tensor | None) -> None:
+    def _note_odd(self, weight: Held, grad: torch.Tensor | None) -> None:
         self._missing.add(weight.number)
         if grad is not None:
             self.sparse[weight.number] = grad.to(CPU)
 
 
-def share_overflow(grads: Iterable[torch.Tensor | None], channel: Channel) -> None:
-    """A scaler skips the step if it sees an infinity, so every rank must see one if any does. One all-reduce."""
-    world = channel.world
-    present = sorted((grad for grad in grads if grad is not None and grad.numel()), key=lambda grad: grad.is_sparse)
-    values = [grad.coalesce().values() if grad.is_sparse else grad for grad in present]
-    largest = move(nn.utils.get_total_norm(values, math.inf), world.device)
-    flags = torch.stack([largest.isfinite().logical_not().float()] * 2)
-    dist.all_reduce(flags[0], group=channel.data_group(world.ranks))
-    elsewhere = (flags[0] > 0) & (flags[1] == 0)
-    if values:
-        values[0].masked_fill_(move(elsewhere, values[0].device), math.inf)
+def _sharded_gradient(
+    weight: Trained,
+    own: torch.Tensor | None,
+    missing: Sequence[Collection[int]],
+    sparse: Sequence[dict[int, torch.Tensor]],
+    scale: torch.Tensor | None,
+) -> torch.Tensor | None:
+    """Every rank has one if any has. A sparse one of an unsliced weight is a plain tensor, whole on every rank."""
+    tensor, number = weight.tensor, weight.number
+    assert isinstance(tensor, ShardedTensor)
+    placement = tensor.placement
+    if all(number in missing[rank] for rank in placement.ranks):
+        parts = [each[number].to(tensor.device) for each in sparse if number in each]
+        if not parts:
+            return None
+        if placement.dim is None:
+            total = sum(parts[1:], parts[0])
+            return total if scale is None else total * scale
+    return wrap(torch.zeros_like(tensor.piece) if own is None else own.to_dense(), tensor, placement)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from graphmod import internals
@@ -19,6 +18,7 @@ from graphmod.distributed.checksums import Checksums
 from graphmod.distributed.communicator import RankCommunicator
 from graphmod.distributed.reducer import Reducer
 from graphmod.distributed.register import Register
+from graphmod.distributed.sharded_tensor import whole_of
 from graphmod.distributed.state import RankState
 from graphmod.distributed.whole import lacking
 from graphmod.errors import GraphError, PlanError
@@ -65,7 +65,7 @@ class _Call(torch.autograd.Function):
         last, retain = tape.Record([]), internals.backward_keeps_graph()
         for edge, grad in zip(ctx.edges, grads, strict=True):
             last.kept.append((edge, box := tape.GradientBox()))
-            box.grad = grad
+            box.grad = whole_of(grad)
         if not retain:
             ctx.communicator, ctx.edges = None, []
         gradients = communicator.backward(last, ctx.reducer, [grad is not None for grad in grads], retain=retain)
@@ -81,18 +81,10 @@ def _own_saving() -> contextlib.AbstractContextManager[Any]:
 
 
 class RankRunner(Runner):
-    def __init__(
-        self,
-        request: Request,
-        team: ThreadState,
-        plan: Plan,
-        register: Register,
-        spare: nn.Parameter | None,
-        sums: Checksums,
-    ) -> None:
+    def __init__(self, request: Request, team: ThreadState, plan: Plan, register: Register, sums: Checksums) -> None:
         self._register, world = register, register.world
         super().__init__(request, (world.device,) * world.size, team, plan)
-        self._share = RankState(self.context, request.mode, register, spare, sums)
+        self._share = RankState(self.context, request.mode, register, sums)
         for first, *others in self.context.entangled:
             rank = self.placer.mesh(first).workers[0]
             if other := next((step for step in others if self.placer.mesh(step).workers[0] != rank), None):
@@ -108,7 +100,6 @@ class RankRunner(Runner):
             call.conditions = dataclasses.replace(call.conditions, serial=False)
         try:
             with _own_saving():
-                self._register.refresh_shares()
                 values = self.inputs(arguments)
                 given = {ref: values[ref] for ref in self.lowered.inputs}
                 linked, inputs = tape.cut(given) if call.conditions.grad else (given, [])
@@ -152,7 +143,7 @@ class RankRunner(Runner):
         return parts
 
     def _lay_out(self, start: int, specs: dict[Ref, Any], conditions: Conditions, split: bool) -> Layout:
-        self._register.refresh()
+        self._register.survey()
         return super()._lay_out(start, specs, conditions, split)
 
     def _objection(self) -> Objection:
@@ -219,9 +210,7 @@ class RankRunner(Runner):
         if not wanted:
             return results
         reducer = self._share.reducer(execution.course.regions, communicator.leaves, streamed=False)
-        sources = [*[tensor for tensor, _ in communicator.inputs], *[weight.own for weight in reducer.weights]]
-        if self._share.spare is not None:
-            sources.append(self._share.spare)
+        sources = [*[tensor for tensor, _ in communicator.inputs], *[weight.tensor for weight in reducer.trained]]
         inner = list(wanted.values())
         outer = _Call.apply(communicator, reducer, inner, list(map(get_gradient_edge, inner)), tape.anchor(), *sources)
         linked = dict(zip(wanted, outer, strict=True))

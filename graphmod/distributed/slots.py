@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from graphmod import internals
+from graphmod.distributed.sharded_tensor import attributes_of
+from graphmod.tracing.specs import has_values
 
 
 @dataclass(eq=False)
@@ -18,13 +20,15 @@ class Slots:
     names: list[str] = field(default_factory=list)
     places: list[tuple[nn.Module, str]] = field(default_factory=list)
 
-    def get(self) -> torch.Tensor:
+    def get(self) -> torch.Tensor | None:
         module, name = self.places[0]
-        return next(table[name] for table in internals.tensor_tables(module) if name in table)
+        return next((table[name] for table in internals.tensor_tables(module) if name in table), None)
 
-    def put(self, tensor: torch.Tensor) -> None:
+    def put(self, tensor: torch.Tensor | None) -> None:
         for module, name in self.places:
-            next(table for table in internals.tensor_tables(module) if name in table)[name] = tensor
+            for table in internals.tensor_tables(module):
+                if name in table:
+                    table[name] = tensor
             if isinstance(module, nn.RNNBase):
                 internals.forget_rnn_weights(module)
 
@@ -32,23 +36,19 @@ class Slots:
         """`data` as a parameter, if the tensor is one."""
         return nn.Parameter(data, self.tensor.requires_grad) if isinstance(self.tensor, nn.Parameter) else data
 
-    def fill(self, data: torch.Tensor) -> torch.Tensor:
-        """The user's own tensor object with other data, or where PyTorch cannot do that, a new one."""
+    def fill(self, data: torch.Tensor) -> None:
+        """Give the user's own tensor object other data, so that optimizers and hooks which have it go on working."""
         tensor = self.tensor
         tensor.grad = None
-        if not tensor.is_meta:
-            with contextlib.suppress(RuntimeError):
-                if data.shape != tensor.shape:  # Autograd forgets the shape that earlier calls saw only with the dtype.
-                    tensor.data = tensor.new_empty(0, dtype=torch.half if data.dtype != torch.half else torch.float)
-                tensor.data = data
-                return tensor
-        fresh = self.dressed(data)
-        vars(fresh).update(vars(tensor))
-        self.put(fresh)  # An RNN drops its weak references, which would forbid the swap.
-        with contextlib.suppress(RuntimeError):
-            torch.utils.swap_tensors(tensor, fresh)
-            return tensor
-        return fresh
+        self.put(tensor)  # An RNN drops its list of weights.
+        if has_values(tensor) and has_values(data) and tensor.layout is data.layout is torch.strided:
+            tensor.data = data
+            return
+        is_parameter = isinstance(tensor, nn.Parameter)
+        fresh = self.dressed(data) if has_values(data) else data.requires_grad_(tensor.requires_grad)
+        vars(fresh).update(attributes_of(tensor))
+        internals.as_parameter(fresh, is_parameter)
+        internals.become(tensor, fresh)
 
 
 def find_slots(module: nn.Module) -> list[Slots]:

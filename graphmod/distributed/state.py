@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Hashable, Sequence
 
 import torch
-from torch import nn
 
 from graphmod.caches import Variants
 from graphmod.calls.call import Call
@@ -25,12 +24,8 @@ from graphmod.tables import leaves
 
 
 class RankState:
-    """`spare` is the parameter of a rank that has no other to train."""
-
-    def __init__(
-        self, context: Context, mode: Mode, register: Register, spare: nn.Parameter | None, checksums: Checksums
-    ) -> None:
-        self.context, self.register, self.world, self.spare = context, register, register.world, spare
+    def __init__(self, context: Context, mode: Mode, register: Register, checksums: Checksums) -> None:
+        self.context, self.register, self.world = context, register, register.world
         self.checksums = checksums
         steps = context.lowered.steps
         self._modules = list(dict.fromkeys(module for step in steps for module in step.modules))
@@ -38,7 +33,7 @@ class RankState:
         self._kind = "step" if mode.step else "run" if mode.tapped else "a plain call"
         if mode.loss and mode.output:
             self._kind += " with its output"
-        self._leaves = Leaves(register)
+        self._leaves = Leaves(self.world.device)
         self._reducers: Variants[Reducer] = Variants(16)
         self._buffers: weakref.WeakKeyDictionary[SplitStages, BufferUpdates] = weakref.WeakKeyDictionary()
         # Every rank adds and looks up the same keys in the same order, and so all remember the same.
@@ -50,19 +45,13 @@ class RankState:
 
     def intent(self, kind: str, inputs: str, region: Region) -> Intent:
         stored = leaves([each.read() for each in self.context.lowered.stored], torch.Tensor)
-        trained: dict[tuple[int, ...], list[bool]] = {}
-        for tensor in [*stored, *held_tensors(self._modules)]:
-            holding = self.register.find(tensor)
-            ranks = holding.ranks if holding else self.world.ranks
-            if len(ranks) > 1 and self.world.rank in ranks:
-                trained.setdefault(ranks, []).append(tensor.requires_grad)
+        trained = digest([tensor.requires_grad for tensor in [*stored, *held_tensors(self._modules)]])
         training = digest([inner.training for module in self._modules for inner in module.modules()])
-        flags = {ranks: digest(each) for ranks, each in trained.items()}
-        return Intent(self.digest, kind, inputs, training, flags, region.digest)
+        return Intent(self.digest, kind, inputs, training, trained, region.digest)
 
     def leaves(self) -> Leaves:
         if not self._leaves.hold():
-            self._leaves, self._reducers = Leaves(self.register), Variants(16)
+            self._leaves, self._reducers = Leaves(self.world.device), Variants(16)
         return self._leaves
 
     def reducer(self, regions: Sequence[Region], leaves: Leaves, *, streamed: bool) -> Reducer:

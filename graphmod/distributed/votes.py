@@ -65,7 +65,9 @@ class Vote:
         own = torch.tensor([*head, *numbers, *[0] * (NUMBERS - len(numbers))], dtype=torch.float64, device=CPU)
         self._frames, self._work = start_all_gather(own, world.control, world.size)
 
-    def result(self, find_step: Callable[[Ref], Step] | None = None) -> list[list[float]]:
+    def result(
+        self, find_step: Callable[[Ref], Step] | None = None, patience: datetime.timedelta | None = None
+    ) -> list[list[float]]:
         """Every rank's numbers. Raises if any rank has failed, or has come here on another occasion."""
         world = self._world
         if world.interrupted:
@@ -73,6 +75,17 @@ class Vote:
                 self._work.wait(_PATIENCE)
             except RuntimeError:
                 raise self._left_behind() from None
+        elif patience:
+            try:
+                self._work.wait(patience)
+            except RuntimeError as cause:
+                raise shared(
+                    PlanError(
+                        f"rank {world.rank} is {self._occasion}, which takes all ranks, and the others have ended or"
+                        f" did not come within {patience.seconds} seconds.\n"
+                        "  Compute it on every rank, and print or save the result on one."
+                    )
+                ) from cause
         else:
             self._work.wait()
         frames = self._frames.tolist()
@@ -108,7 +121,7 @@ class Vote:
         other = next(rank for rank, occasion in enumerate(occasions) if occasion != occasions[0])
         return PlanError(
             f"the ranks are out of step: rank 0 is {occasions[0]}, and rank {other} is {occasions[other]}.\n"
-            "  Every rank must make the same calls of the model, and of backward."
+            "  Every rank must make the same calls of the model and of backward, and compute the same from its weights."
         )
 
 

@@ -15,6 +15,7 @@ from graphmod.devices import CPU
 from graphmod.distributed.borrowing import Redirect, own_numbers, standing_in
 from graphmod.distributed.leaves import Leaves
 from graphmod.distributed.register import Register
+from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of
 from graphmod.errors import GraphError
 from graphmod.ir.codegen import Trail
 from graphmod.ir.steps import Lowered, Step
@@ -114,12 +115,15 @@ class WholeRun:
         register = self._register
         report: dict[Any, Any] = {ref: _public_specs(value) for (ref, _), value in results.items()}
         for number, before in self._watched.items():
-            now = self._latest.get(id(register.holdings[number].seen), register.slots[number].get())
+            now = self._latest.get(id(register.holdings[number].tensor), register.current(number))
             if now is not None and _state(now) != before:
                 report[number] = now.detach().to(CPU, copy=True)
         for key, (holding, leaf) in self._borrowed.items():
-            if not (now := self._latest.get(key, leaf)).is_set_to(holding.own):
-                holding.own.data = now.detach()
+            now, tensor = self._latest.get(key, leaf), holding.tensor
+            if now is not None and not now.is_set_to(piece_of(tensor)):
+                piece_of(tensor).data = now.detach()
+            if now is not None and (now.shape, now.dtype) != (tensor.shape, tensor.dtype):
+                report[register.number(tensor)] = torch.empty_like(now, device="meta", requires_grad=False)
         return report
 
     def conclude(self, reports: Sequence[dict[Any, Any]]) -> dict[Ref, Any]:
@@ -138,7 +142,9 @@ class WholeRun:
                 own[id(tensor)] = self._latest[id(tensor)]
             elif not self._register.is_whole_at(tensor, self._rank):
                 own[id(tensor)] = self._latest[id(tensor)] = self._put_together(tensor)
-            elif tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled():
+            elif isinstance(tensor, ShardedTensor) or (
+                tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()
+            ):
                 own[id(tensor)] = self._leaves.lend(tensor)
         for tensor in step.writable():
             self._watch(tensor, own.get(id(tensor), tensor))
@@ -156,7 +162,9 @@ class WholeRun:
             self._borrowed.setdefault(id(tensor), (holding, stand_in))
 
     def _shares_any(self) -> bool:
-        return any(len(holding.ranks) > 1 and holding.seen.requires_grad for holding in self._register.holdings)
+        return (
+            any(holding.tensor.requires_grad for holding in self._register.holdings) and self._register.world.size > 1
+        )
 
     def _put_together(self, tensor: torch.Tensor) -> torch.Tensor:
         holding = self._register.find(tensor)

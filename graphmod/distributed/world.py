@@ -1,6 +1,7 @@
 """The processes of one job, and the process groups through which they talk."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -26,6 +27,7 @@ class World:
         self._groups: dict[tuple[tuple[int, ...], Purpose], Any] = {}
         # Where an error has left a steady step: a mark that is equal on ranks which left it at the same point, and why.
         self.interrupted: tuple[int, str] | None = None
+        self.apart = False  # In a step, where each rank runs code of its own, and so none can gather a tensor.
         self.control = self.group(self.ranks, "control")
         self.devices: tuple[str, ...] = tuple(self.all_gather_object(str(self.device)))
         self.group(self.ranks, "data")
@@ -46,6 +48,14 @@ class World:
                     dist.all_reduce(torch.zeros(1, device=self.device), group=group)
             self._groups[key] = group
         return self._groups[key]
+
+    @contextlib.contextmanager
+    def working_apart(self) -> Iterator[None]:
+        before, self.apart = self.apart, True
+        try:
+            yield
+        finally:
+            self.apart = before
 
     def all_gather_object(self, value: Any) -> list[Any]:
         values = [value] * self.size

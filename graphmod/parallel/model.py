@@ -111,7 +111,9 @@ class ParallelModel(internals.Facade):
             if parameter.grad is not None:
                 owned.setdefault(parameter.device, []).append(parameter)
         with torch.no_grad():
-            total = nn.utils.get_total_norm(self._norms(norm_type), norm_type, error_if_nonfinite).to(first)
+            grads = [[each.grad for each in group if each.numel()] for group in owned.values()]
+            norms = [move(nn.utils.get_total_norm(each, norm_type), first) for each in grads if each]
+            total = nn.utils.get_total_norm(norms, norm_type or 1, error_if_nonfinite).to(first)
             for device, group in owned.items():
                 nn.utils.clip_grads_with_norm_(group, max_norm, move(total, device))
         return total
@@ -126,13 +128,6 @@ class ParallelModel(internals.Facade):
         if torch.compiler.is_dynamo_compiling():  # Threads cannot be compiled, so the compiler is to leave this out.
             return _uncompiled_call(self, inputs, named)
         return self._own_executor()(inputs, named)
-
-    def _norms(self, norm_type: float) -> list[torch.Tensor]:
-        return self._norms_of(list(self.parameters()), norm_type)
-
-    def _norms_of(self, weights: list[nn.Parameter], norm_type: float) -> list[torch.Tensor]:
-        grads = [each.grad for each in weights if each.grad is not None and each.grad.numel()]
-        return [move(torch.linalg.vector_norm(grad, norm_type), self._own_executor().home) for grad in grads]
 
     def _own_executor(self) -> Executor:
         if vars(self)["_executor"] is None:

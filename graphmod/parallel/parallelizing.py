@@ -13,6 +13,8 @@ from graphmod.devices import find_devices
 from graphmod.distributed import agreement
 from graphmod.distributed.holders import holders_of
 from graphmod.distributed.initial import materialise
+from graphmod.distributed.placing import place_weights
+from graphmod.distributed.register import Register
 from graphmod.distributed.votes import all_gather_values, digest, together
 from graphmod.distributed.world import World, current_world
 from graphmod.errors import PlanError, count
@@ -42,7 +44,7 @@ def parallelize(
 
     Takes a ready `plan`, or the options of `graphmod.plan`. A ready plan can still be given its `loss`. Any module may
     stand for the graph, and its weights may be on the meta device. Make the optimizer afterwards. Under `launch` or
-    `torchrun` every rank calls this, and gets its share of rank 0's weights.
+    `torchrun` every rank calls this, and gets its share of rank 0's weights, in tensors that keep their whole shapes.
 
     With `compile`, which is True or a dict of `torch.compile`'s options, each worker's share is compiled.
     """
@@ -110,7 +112,9 @@ def _across_ranks(graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, 
             raise PlanError(
                 f"the ranks have different graphs, at {title}.\n  rank 0: {first[:300]}\n  rank {rank}: {other[:300]}"
             )
-    return RankedModel(graph, plan, compile, world, world.broadcast_object(holders))
+    holders = world.broadcast_object(holders)
+    register = Register(graph, place_weights(graph, holders.places, world), world)
+    return RankedModel(graph, plan, compile, register, holders)
 
 
 def _initialise_lazy(graph: nn.Module, example: Any, keywords: dict[str, Any]) -> None:

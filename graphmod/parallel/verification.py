@@ -14,6 +14,7 @@ from graphmod import internals
 from graphmod.devices import CPU, accelerators
 from graphmod.distributed.executor import RankExecutor
 from graphmod.distributed.run import RankRun
+from graphmod.distributed.sharded_tensor import whole_of
 from graphmod.errors import GraphError
 from graphmod.ir.steps import Kind
 from graphmod.ir.structure import Ref
@@ -122,10 +123,6 @@ def _observe(
 
     register = executor.register if isinstance(executor, RankExecutor) else None
 
-    def whole(tensor: torch.Tensor, part: Callable[[torch.Tensor], Any]) -> Any:
-        holding = register and register.find(tensor)
-        return register.whole(holding, part(holding.own)) if register and holding else part(tensor)
-
     given = (inputs, named, mode, target)
     run = RankRun(executor, *given) if isinstance(executor, RankExecutor) else Run(executor, *given)
     grad_inputs = run.backward(None if mode.loss else map_type(torch.Tensor, noise, run.output))
@@ -137,10 +134,8 @@ def _observe(
         seen["gradient", "input"] = grad_inputs
     if register:
         register.refresh()
-    seen |= {
-        ("parameter gradient", name): whole(weight, lambda own: own.grad) for name, weight in module.named_parameters()
-    }
-    seen |= {("buffer", name): whole(buffer, lambda own: own) for name, buffer in module.named_buffers()}
+    seen |= {("parameter gradient", name): whole_of(weight.grad) for name, weight in module.named_parameters()}
+    seen |= {("buffer", name): whole_of(buffer) for name, buffer in module.named_buffers()}
     return {key: [each.detach().cpu() for each in leaves(value, torch.Tensor)] for key, value in seen.items()}, run
 
 
@@ -181,15 +176,11 @@ def _compare(executor: Executor, loss: Any, call: tuple[Any, Any, Any], convert:
 
     register = executor.register if isinstance(executor, RankExecutor) else None
 
-    def whole(tensor: torch.Tensor) -> Any:
-        holding = register and register.find(tensor)
-        return register.whole(holding, holding.own) if register and holding else tensor
-
     def unplaced(tensor: torch.Tensor) -> Any:
         return None if register and register.find(tensor) else tensor
 
     with register.on_copies(convert) if register else contextlib.nullcontext():
-        with _borrowed(modules, first, convert, whole) as steady:
+        with _borrowed(modules, first, convert, whole_of) as steady:
             expected, _ = observe(Executor(executor.module, (first,)), Mode(True, loss, spread=False))
         with _borrowed(modules, None, convert, unplaced):
             actual, run = observe(executor.fresh(), Mode(True, loss))

@@ -11,16 +11,14 @@ from graphmod.planner.schedule import even_sizes
 class Holding:
     """One tensor of a model, which may have several names.
 
-    `ranks` each hold all of it, or with a `dim`, one slice each in that order. `own` is the user's tensor object,
-    with this rank's share as its data: nothing, on any other rank. `seen` is what the modules hold: `own` if that is
-    all of it, and otherwise a meta tensor of the whole shape.
+    `ranks` each hold all of it, or with a `dim`, one slice each in that order. `tensor` is what the modules hold, with
+    the whole shape on every rank.
     """
 
     names: tuple[str, ...]
     ranks: tuple[int, ...]
     dim: int | None
-    own: torch.Tensor
-    seen: torch.Tensor
+    tensor: torch.Tensor
 
     @property
     def sliced(self) -> bool:
@@ -33,4 +31,4 @@ class Holding:
     def sizes(self) -> list[int]:
         """The length of each rank's slice."""
         assert self.dim is not None
-        return even_sizes(self.seen.shape[self.dim], len(self.ranks))
+        return even_sizes(self.tensor.shape[self.dim], len(self.ranks))

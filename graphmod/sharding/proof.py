@@ -12,7 +12,7 @@ import torch
 from graphmod.sharding.rules import NotRowWise, keeps_row_numbers, mixes, needs_all_shards, rule_for
 from graphmod.tables import leaves, outline
 from graphmod.tracing import calls
-from graphmod.tracing.specs import Axis
+from graphmod.tracing.specs import Axis, has_values
 from graphmod.tracing.trace import UNIT, Op, Slot, Trace
 
 # These may take the batch size, as a size. The first group takes sizes as a sequence or one by one.
@@ -42,7 +42,8 @@ def _same_constant(one: torch.Tensor | None, other: torch.Tensor | None) -> bool
     """One that is made anew in each call, as from NumPy, must not depend on the batch size."""
     if one is other or one is None or other is None:
         return one is other
-    return not one.requires_grad and one.device == other.device and not one.is_meta and torch.equal(one, other)
+    readable = has_values(one) and has_values(other)
+    return not one.requires_grad and one.device == other.device and readable and torch.equal(one, other)
 
 
 def _shrinking_dim(versions: list[Slot], op: Op) -> int | None:

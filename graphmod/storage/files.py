@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from graphmod.devices import Device, device_name, find_device
-from graphmod.distributed.absent import Absent
+from graphmod.distributed.sharded_tensor import ShardedTensor
 from graphmod.errors import GraphError
 from graphmod.graph.graph import Graph
 from graphmod.parallel.model import ParallelModel
@@ -38,7 +38,7 @@ def save(graph: nn.Module, path: str | os.PathLike[str], *, custom: Custom = ())
             f"save takes a Graph or a parallelized one, and then a path, not {type(graph).__name__}.\n"
             "  To make a graph of a module: x = gm.Input(); gm.Graph(x, x >> module)."
         )
-    if any(isinstance(parameter, Absent) for parameter in graph.parameters()):
+    if any(isinstance(each, ShardedTensor) for each in [*graph.parameters(), *graph.buffers()]):
         raise GraphError(
             "the graph cannot be saved: its weights are spread over ranks.\n"
             "  Use save_checkpoint, or load gather_state_dict(model) into a graph that is not parallelized."

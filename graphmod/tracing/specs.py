@@ -102,13 +102,17 @@ class Count(Leaf):
         return dict(self.values)[rows]
 
 
-class Ordinary:
-    """The base of graphmod's own tensor classes, which compute as plain tensors do."""
+class Distributed:
+    """The base of a tensor that computes as a plain one does, though no rank can read it alone."""
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    return not tensor.is_meta and not isinstance(tensor, Distributed)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a meta tensor of the same shape can stand in for it."""
-    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(tensor, Ordinary)
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(tensor, Distributed)
     return ordinary and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 

@@ -14,7 +14,7 @@ from graphmod import internals
 from graphmod.tables import leaves, map_type
 from graphmod.tracing import calls, losses
 from graphmod.tracing.kernels import META, MetaKernels, ReadsData, empty
-from graphmod.tracing.specs import is_dense, memory_order
+from graphmod.tracing.specs import has_values, is_dense, memory_order
 
 _MAX_GUESSES = 1000  # Ends a loop that runs until its data converges.
 _MOVES = calls.words("cpu cuda xpu pin_memory")
@@ -155,7 +155,7 @@ class StandIns(TorchFunctionMode):
     def read(self, func: Any, name: str, args: tuple[Any, ...]) -> Any:
         """Answer a question about a tensor's numbers."""
         real = self.originals.get(id(args[0]))
-        intact = real is not None and not real.is_meta and not internals.version(args[0])
+        intact = real is not None and has_values(real) and not internals.version(args[0])
         if real is not None and intact and len(args) == 1 and name not in ("numpy", "__array__"):
             with internals.no_dispatch_modes():
                 return func(real.detach())

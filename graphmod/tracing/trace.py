@@ -13,7 +13,7 @@ from graphmod.devices import CPU
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, refill
 from graphmod.tracing import calls
 from graphmod.tracing.kernels import ReadsData
-from graphmod.tracing.specs import Axis, memory_order
+from graphmod.tracing.specs import Axis, has_values, memory_order
 from graphmod.tracing.standins import StandIns
 
 UNIT = "<declared row-wise>"
@@ -113,7 +113,7 @@ def _replay(slots: list[Slot], trace: Trace, example: Callable[[int], torch.Tens
     def value(slot: Slot) -> torch.Tensor:
         if slot not in values:
             real = example(trace.inputs.index(slot)) if slot in trace.inputs else slot.real
-            if real is None or real.is_meta or real.shape != slot.shape:
+            if real is None or not has_values(real) or real.shape != slot.shape:
                 raise ReadsData
             values[slot] = real.detach().to(CPU, copy=True)
         return values[slot]

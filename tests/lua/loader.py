@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import graphmod as gm
-from tests.ranks.checks import share
+from graphmod.distributed.sharded_tensor import whole_of
 
 FOLDER = Path(__file__).parent / "cases"
 CASES = sorted(path.stem for path in FOLDER.glob("*.json"))
@@ -178,12 +178,7 @@ def assert_parameter_grads(module, case):
         path: torch.zeros_like(each) if each.grad is None else each.grad for path, each in module.named_parameters()
     }
     grads = {path: grad.cpu() for path, grad in grads.items()}
-    expected = case.grad_params
-    if holdings := getattr(module, "_holdings", None):  # A rank has only its share.
-        own = {each.names[0]: each for each in holdings if torch.distributed.get_rank() in each.ranks}
-        expected = {path: share(own[path], grad) for path, grad in expected.items() if path in own}
-    grads.pop("<none>", None)
-    torch.testing.assert_close(grads, expected, rtol=0, atol=TOLERANCE)
+    torch.testing.assert_close(whole_of(grads), case.grad_params, rtol=0, atol=TOLERANCE)
 
 
 def assert_matches(runner, case):

@@ -1,8 +1,8 @@
 """What is particular to running a plan across ranks."""
 
-import copy
 import functools
 import math
+import pickle
 import random
 
 import pytest
@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import graphmod as gm
+from graphmod.distributed.sharded_tensor import piece_of
 from tests.ranks.support import on_ranks
 from tests.scheduled import assert_same_call, assert_same_state, assert_same_step, everyones, mlp
 from tests.scheduled import place as place_on
@@ -38,7 +39,7 @@ def on_three_ranks(body):
 def test_sliced_layers(sharding, microbatches):
     net = nn.Sequential(nn.Embedding(11, 7, padding_idx=5), nn.Linear(7, 8), nn.Tanh(), nn.Linear(8, 5, bias=False))
     model, twin = place(net, [{"workers": ALL, "sharding": sharding}], microbatches, loss=nn.MSELoss())
-    held = sum(each.numel() for each in model.parameters())
+    held = sum(piece_of(each).numel() for each in model.parameters())
     assert held < 0.45 * sum(each.numel() for each in twin.parameters())
     optimizers = [torch.optim.Adam(each.parameters(), 0.1) for each in (model, twin)]
     for rows in (7, 2, 9):  # Two rows are too few to split.
@@ -156,7 +157,7 @@ def test_what_cannot_work_across_ranks_is_refused():
     with pytest.raises(gm.GraphError, match="create_graph"):
         torch.autograd.grad(model(x := torch.randn(3, 4, requires_grad=True)).sum(), x, create_graph=True)
     with pytest.raises(gm.GraphError, match="gather_state_dict"):
-        copy.deepcopy(model)
+        pickle.dumps(model)
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])
@@ -164,13 +165,13 @@ def test_what_cannot_work_across_ranks_is_refused():
 def test_all_ranks_skip_a_step_that_overflows_on_one(microbatches):
     net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).float()
     model, twin = place(net, [(0,), (1,), (2,)], microbatches, loss=nn.MSELoss())
-    assert (dist.get_rank() == 2) == (list(dict(model.named_parameters())) == ["<none>"])
+    assert (dist.get_rank() == 2) != any(each.piece.numel() for each in model.parameters())
     pairs = [(torch.optim.SGD(each.parameters(), 0.1), torch.amp.GradScaler("cpu", 1024.0)) for each in (model, twin)]
     for spoilt in (False, True, False):
         x, target = torch.randn(4, 4).float(), torch.randn(4, 4).float()
         if spoilt:  # Only the first weight's gradient overflows.
             for first in (net[0], twin[0]):
-                first.weight.is_meta or first.weight.data[:, 0].zero_()
+                first.weight.data[:, 0].zero_()
             x[:, 0] = 3e38
         model.step(x, target=target, scaler=pairs[0][1])
         pairs[1][1].scale(F.mse_loss(twin(x), target)).backward()
@@ -282,6 +283,20 @@ def test_weights_can_be_initialised_after_placing():
         torch.manual_seed(1)
         each.apply(initialise)
     assert_same_call(model, twin, x := torch.randn(6, 6))
-    nn.init.zeros_(net[0].weight)
-    with pytest.raises(gm.PlanError, match=r"model\.apply"):
-        model(x)
+    for each in (net, twin):
+        nn.init.ones_(each[0].weight)
+    assert_same_call(model, twin, x)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@on_three_ranks
+def test_without_gradients_stages_pass_on_what_still_asks_for_one(mode):
+    positions = Function(lambda self, x: self.table[: len(x[0])], table=nn.Parameter(torch.randn(9, 4)))
+    x = torch.randn(6, 3, 4, requires_grad=True)
+    for net, meshes in ((nn.Sequential(positions, nn.Linear(4, 4)), [(0,), (1,)]), (mlp(), [ALL])):
+        model, twin = place(net, meshes)
+        with mode():
+            assert_close(model(x), twin(x))
+    model, twin = place(mlp(), [{"workers": ALL, "sharding": "columns"}])
+    with mode():
+        assert_close(model(x[:1]), twin(x[:1]))

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import graphmod as gm
-from graphmod.distributed import states
 from graphmod.distributed.initial import materialise
 from graphmod.distributed.placing import place_weights
+from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of
 from graphmod.distributed.world import current_world
 from tests.ranks.support import on_ranks
 
@@ -49,14 +49,14 @@ def assert_shares(holdings, whole, wanted):
         everyone = (tuple(range(dist.get_world_size())), None)
         ranks, dim = next((wanted[name] for name in holding.names if name in wanted), everyone)
         expected = whole[holding.names[0]]
-        assert (holding.ranks, holding.dim, holding.seen.shape) == (ranks, dim, expected.shape)
-        assert (holding.seen is holding.own) == (rank in ranks and dim is None) != holding.seen.is_meta
+        assert (holding.ranks, holding.dim, holding.tensor.shape) == (ranks, dim, expected.shape)
+        assert isinstance(holding.tensor, ShardedTensor) == ((ranks, dim) != everyone)
         if rank not in ranks:
             expected = expected.new_empty(0)
         elif dim is not None:
             expected = expected.tensor_split(len(ranks), dim)[ranks.index(rank)]
-        torch.testing.assert_close(holding.own.detach(), expected, rtol=0, atol=0)
-        assert holding.own.untyped_storage().nbytes() == expected.nbytes
+        torch.testing.assert_close(piece_of(holding.tensor).detach(), expected, rtol=0, atol=0)
+        assert piece_of(holding.tensor).untyped_storage().nbytes() == expected.nbytes
 
 
 def test_ranks_get_their_share_of_rank_zeros_weights_in_their_own_parameters():
@@ -68,7 +68,7 @@ def test_ranks_get_their_share_of_rank_zeros_weights_in_their_own_parameters():
         before = list(model.parameters())
         holdings = place_weights(model, WANTED, current_world())
         assert_shares(holdings, expected.state_dict(), WANTED)
-        assert all(holding.own is weight for holding, weight in zip(holdings, before, strict=False))
+        assert all(holding.tensor is weight for holding, weight in zip(holdings, before, strict=False))
         assert model.head.weight is model.table.weight and holdings[0].names == ("table.weight", "head.weight")
 
     on_ranks(3, check)
@@ -92,23 +92,22 @@ def test_a_slice_gets_its_gradient_while_an_earlier_output_lives():
     def check():
         layer = nn.Linear(4, 6)
         earlier = layer(torch.ones(4))
-        weight = place_weights(layer, {"weight": ((0, 1, 2), 0)}, current_world())[0].own
+        weight = place_weights(layer, {"weight": ((0, 1, 2), 0)}, current_world())[0].tensor
         weight.sum().backward()
-        assert earlier.grad_fn and torch.equal(weight.grad, torch.ones(2, 4))
+        assert earlier.grad_fn and torch.equal(weight.grad, torch.ones(6, 4))
 
     on_ranks(3, check)
 
 
-def test_a_weight_that_is_elsewhere_cannot_be_used_copied_or_saved(tmp_path):
+def test_a_module_with_sliced_weights_can_be_called_and_copied_but_not_saved(tmp_path):
     def check():
         x = gm.Input(4)
         graph = gm.Graph(x, x >> nn.Linear(4, 6, bias=False))
+        expected, whole = graph(torch.ones(2, 4)), copy.deepcopy(graph.state_dict())
         place_weights(graph, {"linear.weight": ((0, 1), 0)}, current_world())
         for module in (graph, graph.linear):
-            with pytest.raises(gm.GraphError, match=r"does not hold all of 'linear\.weight'"):
-                module(torch.ones(2, 4))
-        with pytest.raises(gm.PlanError, match="this graph does not have its values"):
-            place_weights(copy.deepcopy(graph), {}, current_world())
+            torch.testing.assert_close(module(torch.ones(2, 4)), expected)
+        assert_shares(place_weights(copy.deepcopy(graph), {}, current_world()), whole, {})
         with pytest.raises(gm.GraphError, match="Use save_checkpoint"):
             gm.save(graph, tmp_path / "graph.safetensors")
 
@@ -228,13 +227,12 @@ def test_a_rank_loads_a_whole_state_dict_or_its_own():
     def check():
         model, world = mixed(), current_world()
         holdings = place_weights(model, WANTED, world)
-        own = copy.deepcopy(states.own_state_dict(model, holdings, world))
-        assert ("wide.bias" in own) == (world.rank == 1) and len(own["head.weight"]) == [3, 2, 2][world.rank]
-        states.load_state_dict(model, holdings, world, other := mixed(1).state_dict())
+        own = copy.deepcopy(model.state_dict())
+        model.load_state_dict(other := mixed(1).state_dict())
         assert_shares(holdings, other, WANTED)
-        states.load_state_dict(model, holdings, world, own)
+        model.load_state_dict(own)
         assert_shares(holdings, mixed().state_dict(), WANTED)
         with pytest.raises(RuntimeError, match=r"size mismatch for wide\.weight"):
-            states.load_state_dict(model, holdings, world, other | {"wide.weight": torch.ones(9, 9)})
+            model.load_state_dict(other | {"wide.weight": torch.ones(9, 9)})
 
     on_ranks(3, check)

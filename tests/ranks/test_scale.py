@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import graphmod as gm
+from graphmod.distributed.sharded_tensor import piece_of
 from graphmod.planner.schedule import Collective
 from tests.ranks.support import fake_ranks
 from tests.support import assert_cannot_deadlock, seated
@@ -54,7 +55,7 @@ def test_each_of_64_stages_holds_only_its_own_layers():
     with fake_ranks(64):
         model = gm.parallelize(layers(64, 64), (x,), strategy="pipeline", microbatches=4, **OPTIONS)
         assert {worker for node in model.plan.nodes for worker in node.workers} == set(range(64))
-        assert len(list(model.parameters())) <= 4
+        assert sum(each.piece.numel() > 0 for each in model.parameters()) <= 4
         assert len(train_a_step(model, x, y)[40]) > 8
 
 
@@ -81,6 +82,6 @@ def test_a_graph_larger_than_any_rank_is_sharded(size):
     x, y, memory = torch.randn(size, 4096), torch.randint(4096, (size,)), 256 << 20
     with fake_ranks(size):
         model = gm.parallelize(graph, (x,), memory=memory, **OPTIONS)
-        assert 0 < 4 * sum(each.nbytes for each in model.parameters()) < memory
+        assert 0 < 4 * sum(piece_of(each).nbytes for each in model.parameters()) < memory
         assert max(forecast.peak_bytes for forecast in model.plan.forecasts) <= memory
         train_a_step(model, x, y)

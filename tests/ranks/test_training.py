@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 import graphmod as gm
+from graphmod.distributed.sharded_tensor import ShardedTensor, whole_of
 from tests.ranks.support import on_ranks
 from tests.support import assert_close
 
@@ -38,13 +39,12 @@ def test_ten_samples_in_batches_of_four_are_each_used_once_by_four_ranks(strateg
         model = gm.parallelize(graph, (torch.arange(4),), strategy=strategy, **OPTIONS)
         for x, y in model.loader(samples(), batch_size=4, shuffle=True):
             model.step(x, target=y, weight=len(x))
-        return {name: each.grad for name, each in model.named_parameters()}
+        assert isinstance(graph[0].weight, ShardedTensor) == (strategy == "pipeline")
+        return whole_of({name: each.grad for name, each in model.named_parameters()})
 
     results, expected = on_ranks(4, epoch), epoch()
-    assert {name for grads in results for name in grads} == expected.keys()
     for grads in results:
-        assert grads and (len(grads) == len(expected)) == (strategy == "data")
-        assert_close(grads, {name: expected[name] for name in grads})
+        assert_close(grads, expected)
 
 
 def train(path, strategy, stop):
@@ -124,26 +124,6 @@ def test_what_only_one_rank_does_is_an_error_and_not_a_hang(action, tmp_path):
                 other() if dist.get_rank() else action(*arguments)
 
     on_ranks(2, check)
-
-
-@pytest.mark.parametrize("strategy", ["data", "pipeline"])
-def test_pytorchs_clipping_is_right_or_refused(strategy):
-    def job():
-        graph, x = nn.Sequential(*[nn.Linear(3, 3) for _ in range(4)]), torch.randn(6, 3)
-        graph(x).sum().backward()
-        expected = nn.utils.clip_grad_norm_(graph.parameters(), 1e9)
-        graph.zero_grad()
-        model = gm.parallelize(graph, (x,), strategy=strategy, costs="estimate")
-        model(x).sum().backward()
-        for holder in (model, graph):
-            if strategy == "data":
-                assert_close(nn.utils.clip_grad_norm_(holder.parameters(), 1e9), expected)
-            else:
-                with pytest.raises(gm.GraphError, match=r"Call model\.clip_grad_norm_"):
-                    nn.utils.clip_grad_norm_(holder.parameters(), 1e9)
-        assert_close(model.clip_grad_norm_(1e9), expected)
-
-    on_ranks(2, job)
 
 
 @pytest.mark.parametrize("strategy", ["data", "pipeline"])

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import random
+import resource
 import shutil
 import signal
 
@@ -16,7 +17,6 @@ from torch import nn
 
 import graphmod as gm
 from graphmod.distributed.placing import place_weights
-from graphmod.distributed.traffic import share_of
 from graphmod.distributed.world import current_world
 from graphmod.storage.checkpoints import folder, pieces
 from tests.ranks.support import on_ranks
@@ -54,23 +54,19 @@ class Training:
 
     def __init__(self, seed=0, kind=torch.optim.AdamW):
         self.model, world = layers(seed), current_world()
-        self.named = [(name, each, each.shape, None) for name, each in self.model.named_parameters()]
         if world:
-            holdings = place_weights(self.model, SLICINGS[world.size], world)
-            vars(self.model).update(_world=world, _holdings=holdings)
-            self.named = [(each.names[0], each.own, each.seen.shape, each) for each in holdings[: len(self.named)]]
-        held = [(name, own) for name, own, _, _ in self.named if not world or own.shape != (0,) or name == "1.bias"]
-        groups = [[own for name, own in held if name.endswith(end)] for end in ("weight", "bias")]
+            place_weights(self.model, SLICINGS[world.size], world)
+        self.named = list(self.model.named_parameters())
+        groups = [[own for name, own in self.named if name.endswith(end)] for end in ("weight", "bias")]
         self.optimizer = kind([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.5}], lr=0.1 + seed)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
 
     def train(self, steps):
         for _ in range(steps):
-            for name, own, shape, holding in self.named:
-                grad = torch.randn(shape, dtype=own.dtype) * random.random() * np.random.rand()
-                share = holding and share_of(shape, holding.ranks, holding.dim, dist.get_rank())
-                if name != "2.bias" and (share or not holding):  # One parameter is never used.
-                    own.grad = share.of(grad).clone() if share else grad
+            for name, own in self.named:
+                grad = torch.randn(own.shape, dtype=own.dtype) * random.random() * np.random.rand()
+                if name != "2.bias":  # One parameter is never used.
+                    own.grad = torch.zeros_like(own).copy_(grad)
             self.optimizer.step()
             self.scheduler.step()
         return self
@@ -307,12 +303,32 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(tmp_path):
         gm.save_checkpoint(tmp_path / "run", layers(), training.optimizer)
     with pytest.raises(TypeError, match="takes a path, then the model"):
         gm.save_checkpoint(training.model, tmp_path / "run")
-
-    def factored():
-        training = Training(kind=torch.optim.Adafactor)
-        training.named = training.named[:1]
-        with pytest.raises(gm.GraphError, match="Use an element-wise optimizer"):
-            training.train(1).save(tmp_path / "run")
-
-    on_ranks(3, factored)
     assert not os.listdir(tmp_path)
+
+
+def test_an_optimizer_that_is_not_element_wise_goes_on_under_other_slices(tmp_path):
+    def factored(seed=0):
+        random.seed(0), np.random.seed(0)
+        training = Training(seed, kind=torch.optim.Adafactor)
+        training.named = training.named[:1]
+        return training
+
+    def resume():
+        (training := factored(5)).load(tmp_path)
+        return gm.gather_state_dict(training.train(2).model)
+
+    expected = factored().train(4).model.state_dict()
+    on_ranks(3, lambda: factored().train(2).save(tmp_path))
+    assert_close(dict(on_ranks(2, resume)[1]), dict(expected), 1e-6)
+
+
+def test_a_write_that_fails_inside_a_tensor_gives_the_systems_reason(tmp_path):
+    limits, model = resource.getrlimit(resource.RLIMIT_FSIZE), nn.Linear(1000, 1000)
+    gm.save_checkpoint(tmp_path, model, step=1)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 21, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            gm.save_checkpoint(tmp_path, model, step=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert gm.load_checkpoint(tmp_path, model) == {"step": 1}

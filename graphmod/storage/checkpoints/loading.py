@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphmod.distributed.traffic import Share
 from graphmod.errors import describe
 from graphmod.storage.checkpoints import folder, generators
 from graphmod.storage.checkpoints.contents import VALUES, Contents, decode, find_path, refusals, set_state, state_of
 from graphmod.storage.checkpoints.optimizers import OptimizerState
 from graphmod.storage.checkpoints.team import Team
-from graphmod.storage.checkpoints.weights import Piece, Weights
+from graphmod.storage.checkpoints.weights import Piece, Weights, room_for
 from graphmod.storage.limits import Refusal
 
 _MALFORMED = (AssertionError, AttributeError, EOFError, LookupError, TypeError, pickle.UnpicklingError)
@@ -36,29 +35,30 @@ def _module_state(
     name: str, weights: Weights, saved: Mapping[str, Any], stored: Mapping[str, Any], pieces: dict[str, Piece]
 ) -> dict[str, Any]:
     """What the module is to load, once the tensors that this adds to `pieces` have been read."""
-    if odd := sorted(weights.entries.keys() ^ (saved["tensors"] | saved["values"]).keys()):
-        where = f"the given {name}, but not in it" if odd[0] in weights.entries else f"it, but not in the given {name}"
+    if odd := sorted(weights.state.keys() ^ (saved["tensors"] | saved["values"]).keys()):
+        where = f"the given {name}, but not in it" if odd[0] in weights.state else f"it, but not in the given {name}"
         raise Refusal(f"it was saved from another graph: {odd[0]!r} is in {where}.")
-    state, ties, rank = dict(saved["values"]), weights.first_keys(), weights.world.rank if weights.world else 0
+    state, ties = dict(saved["values"]), weights.first_keys()
+    sharers: dict[str, list[str]] = {}
     for key, source in saved["tensors"].items():
-        entry, shape = weights.entries[key], stored[source].size
-        if entry.dense and entry.shape != shape:
+        value, shape = weights.state[key], stored[source].size
+        if weights.is_dense(key) and value.shape != shape:
             raise Refusal(
                 f"it was saved from another graph: {key!r} has the shape {list(shape)} in it, "
-                f"and {list(entry.shape)} in the given {name}."
+                f"and {list(value.shape)} in the given {name}."
             )
         if saved["tensors"].get(ties[key]) != source:
             raise Refusal(f"it was saved from another graph: in it, {key!r} is not tied to {ties[key]!r}.")
-        if share := entry.share(rank):
-            shared = pieces.setdefault(source, Piece.blank(shape, stored[source].properties.dtype, share))
-            if shared.share != share:  # What was one tensor is now several, which are sliced differently.
-                shared = pieces[source] = Piece.blank(shape, shared.data.dtype, Share())
-            state[key] = source
+        sharers.setdefault(source, []).append(key)
+    for source, keys in sharers.items():
+        # What was one tensor may now be several, which are sliced differently. Then it is read whole.
+        like = weights.state[keys[0]] if len({ties[key] for key in keys}) == 1 else None
+        state |= dict.fromkeys(keys, room_for(like, source, stored[source], pieces))
     return state
 
 
 def _read(
-    data: Path, contents: Contents, optimizers: Mapping[str, OptimizerState], trained: list[dict[str, set[str]]]
+    data: Path, contents: Contents, optimizers: Mapping[str, OptimizerState]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """All that was saved beside tensors, and the state for each module and optimizer. Nothing is changed yet."""
     from graphmod.storage.checkpoints.pieces import Reader  # Importing PyTorch's part takes a second.
@@ -73,12 +73,9 @@ def _read(
     for name, weights in contents.modules.items():
         states[name] = _module_state(name, weights, saved["modules"][name], reader.stored, pieces)
     for name, optimizer in optimizers.items():
-        optimizer.check(saved["optimizers"][name], {each for part in trained for each in part[name]})
+        optimizer.check(saved["optimizers"][name])
         states[name] = optimizer.join(saved["optimizers"][name], reader.stored, pieces)
     reader.fill(pieces)
-    for name in contents.modules:
-        for key in saved["modules"][name]["tensors"].keys() & states[name].keys():
-            states[name][key] = pieces[states[name][key]].data
     return saved, states
 
 
@@ -110,7 +107,7 @@ def load_checkpoint(
 
     def read() -> tuple[dict[str, Any], dict[str, Any]]:
         try:
-            return _read(data, contents, optimizers, trained)
+            return _read(data, contents, optimizers)
         except _MALFORMED as error:
             raise Refusal(f"it has a record that is not valid ({type(error).__name__}: {str(error)[:200]}).") from error
 
@@ -128,7 +125,6 @@ def load_checkpoint(
         data, files = team.first(begin)
         team.each(lambda: _check_files(data, files, team))
         optimizers = team.each(contents.optimizers)
-        trained = team.gather({name: {key for key, _ in each.members.values()} for name, each in optimizers.items()})
         saved, states = team.each(read)
         with contextlib.ExitStack() as undo:  # These may still refuse. What follows has been checked.
             team.each(restore_stateful)

@@ -116,8 +116,18 @@ def _plain_errors() -> Iterator[None]:
             raise next(iter(wrapped.failures.values()))[0] from None
 
 
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:  # After a write has failed, closing the archive raises "unexpected pos".
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
 def write(data: Path, pieces: Mapping[str, Piece], team: Team) -> None:
     group = team.world and team.world.group(team.world.ranks, "control")
-    writer = dcp.FileSystemWriter(data, per_thread_copy_ahead=0)
+    writer = _Writer(data, per_thread_copy_ahead=0)
     with _plain_errors():
         dcp.save({}, storage_writer=writer, planner=_SavePlanner(pieces), process_group=group, no_dist=not group)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphmod.storage.checkpoints import folder, generators, optimizers
+from graphmod.distributed.sharded_tensor import whole_of
+from graphmod.storage.checkpoints import folder, generators
 from graphmod.storage.checkpoints.contents import VALUES, Contents, encode, find_path, plain, refusals, state_of
 from graphmod.storage.checkpoints.team import Team
-from graphmod.storage.checkpoints.weights import Piece
+from graphmod.storage.checkpoints.weights import Piece, written_piece
 from graphmod.storage.limits import Refusal
 
 
@@ -19,21 +20,24 @@ def _own_part(contents: Contents, pieces: dict[str, Piece]) -> dict[str, Any]:
     """Add the tensors that this rank writes to `pieces`, and return everything else that it has."""
     rank, modules = contents.team.rank, {}
     for name, weights in contents.modules.items():
-        if lazy := [key for key, entry in weights.entries.items() if nn.parameter.is_lazy(entry.value)]:
+        if lazy := [key for key, value in weights.state.items() if nn.parameter.is_lazy(value)]:
             raise Refusal(f"{lazy[0]!r} has no values yet. Call the model once before.")
-        keys = {key: f"{name}.{first}" for key, first in weights.first_keys().items() if weights.entries[key].dense}
+        keys = {key: f"{name}.{first}" for key, first in weights.first_keys().items() if weights.is_dense(key)}
         for key, stored in keys.items():
-            entry = weights.entries[key]
-            if (share := entry.share(rank)) and entry.is_written_by(rank):
-                pieces[stored] = Piece(entry.value, entry.shape, share)
-        modules[name] = {"tensors": keys, "values": plain(weights.others(rank), f"{name}'s state_dict")}
-    return {
-        "modules": modules,
-        "optimizers": {name: plain(each.split(pieces), name) for name, each in contents.optimizers().items()},
-        "stateful": {name: plain(state_of(each), name) for name, each in contents.stateful.items() if rank == 0},
-        "values": {name: plain(each, name) for name, each in contents.values.items() if rank == 0},
-        "random": generators.capture(contents.devices),
+            if piece := written_piece(weights.state[key], rank):
+                pieces[stored] = piece
+        modules[name] = {"tensors": keys, "values": weights.others(rank)}
+    common = {
+        "optimizers": {name: each.split(pieces) for name, each in contents.optimizers().items()},
+        "stateful": {name: whole_of(state_of(each)) for name, each in contents.stateful.items()},
+        "values": {name: whole_of(each) for name, each in contents.values.items()},
     }
+    for name, module in modules.items():  # What may fail on one rank alone comes after all that gathers.
+        module["values"] = plain(module["values"], f"{name}'s state_dict")
+    own = {"modules": modules, "random": generators.capture(contents.devices)}
+    if rank:
+        return own
+    return own | {kind: {name: plain(each, name) for name, each in named.items()} for kind, named in common.items()}
 
 
 def _merge(parts: list[dict[str, Any]]) -> dict[str, Any]:
@@ -41,9 +45,6 @@ def _merge(parts: list[dict[str, Any]]) -> dict[str, Any]:
     for part in parts[1:]:
         for name, module in merged["modules"].items():
             module["values"] |= part["modules"][name]["values"]
-    merged["optimizers"] = {
-        name: optimizers.merge([part["optimizers"][name] for part in parts]) for name in merged["optimizers"]
-    }
     return merged | {"random": [part["random"] for part in parts]}
 
 
