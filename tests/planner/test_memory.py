@@ -38,7 +38,9 @@ def predicted(plan):
 @pytest.mark.parametrize("strategy", ["single", "data", "model", "pipeline"])
 @pytest.mark.parametrize("make", models.ALL)
 def test_the_predicted_peak_is_within_15_percent(make, strategy, sim):
-    plan, peaks = trained_peaks(sim, make, strategy=strategy)
+    # Replicas' gradients arrive in an order that varies from run to run, and the forecast is for the worst.
+    runs = [trained_peaks(sim, make, strategy=strategy) for _ in range(4 if strategy == "data" else 1)]
+    plan, peaks = max(runs, key=lambda run: max(run[1]))
     assert predicted(plan) == pytest.approx(max(peaks), rel=0.15)
     assert sum(peak > 1024 for peak in peaks) == (1 if strategy == "single" else 4)  # Links are tried with less.
 

@@ -93,8 +93,8 @@ def test_a_batch_acts_as_its_whole_tensor():
             assert (y == small).all() and (small + 1).tolist() == [1, 2, 3, 4, 5] and small[3] == 3
         assert isinstance(double := big.to("cpu", torch.float64), Batch) and torch.equal(double, x.double())
         assert torch.nn.functional.mse_loss(x, big) == 0 and torch.equal(2 * big.T, 2 * x.T)
-        with pytest.raises(AttributeError, match=r"batch\.whole\(\)\.mul_"):
-            big.mul_(2)
+        big.mul_(2)
+        assert torch.equal(big, 2 * x)
 
     on_ranks(2, check)
 
