@@ -188,7 +188,7 @@ class RankCommunicator(Communicator):
             if self._failure is None:
                 action()
         except (Exception, GuardFailure, Abandoned, Diverged) as error:
-            if votes.is_shared(error) or isinstance(error, dist.DistError):
+            if votes.is_shared(error) or isinstance(error, dist.DistError) or self._messages.broken:
                 raise
             self.channel.open()
             if not self.channel.checked:

@@ -68,6 +68,7 @@ class Messages:
         self._deferred: collections.deque[tuple[list[_End], list[_End]]] = collections.deque()
         self._sending: collections.deque[_Batch] = collections.deque()
         self._receiving: list[_Batch] = []
+        self.broken = False  # A transfer has failed half-way, so this rank cannot go through the remaining ones.
 
     def put(self, message: Message, payload: Payload, gradient: bool) -> None:
         leaves_rank = isinstance(message, Rows) and not gradient and message.sender != message.receiver
@@ -76,11 +77,15 @@ class Messages:
         self._held[message, gradient] = payload, None
 
     def take(self, message: Message, gradient: bool) -> Payload:
-        while (message, gradient) not in self._held:
-            self._post(*self._deferred.popleft())
-        payload, batch = self._held.pop((message, gradient))
-        if batch:
-            batch.wait()
+        try:
+            while (message, gradient) not in self._held:
+                self._post(*self._deferred.popleft())
+            payload, batch = self._held.pop((message, gradient))
+            if batch:
+                batch.wait()
+        except Exception:
+            self.broken = True
+            raise
         if payload is None:
             raise Abandoned
         return payload

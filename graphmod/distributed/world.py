@@ -1,13 +1,15 @@
 """The processes of one job, and the process groups through which they talk."""
 
 import contextlib
+import datetime
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
-from graphmod.devices import CPU
+from graphmod.devices import CPU, Devices, find_devices
+from graphmod.errors import PlanError
 
 Purpose = Literal["data", "control"]
 _FEW = 16  # Up to this many ranks, gloo's all-to-all costs the host half of what its all-gather does.
@@ -16,13 +18,18 @@ _FEW = 16  # Up to this many ranks, gloo's all-to-all costs the host half of wha
 class World:
     """Every rank makes one at the same time, once the default process group exists."""
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: datetime.timedelta | None = None) -> None:
+        self.timeout = timeout  # Of the groups that are made here. None is PyTorch's default.
         self.default: Any = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         kind = torch.accelerator.current_accelerator(check_available=True)
         self.device = CPU
         if kind and f"{kind.type}:" in (backends := dist.get_backend_config()) and f"{kind.type}:gloo" not in backends:
             self.device = torch.device(kind.type, torch.accelerator.current_device_index())
+        # The kind of accelerator that the default group leaves unused, until the user asks for the CPU.
+        self.unused = None
+        if kind and self.device == CPU and dist.Backend.default_device_backend_map.get(kind.type) != "gloo":
+            self.unused = kind.type if "gloo" in dist.get_backend_config() else None
         self.ranks = tuple(range(self.size))
         self._groups: dict[tuple[tuple[int, ...], Purpose], Any] = {}
         # Where an error has left a steady step: a mark that is equal on ranks which left it at the same point, and why.
@@ -41,13 +48,35 @@ class World:
         key = (tuple(ranks), purpose)
         if key not in self._groups:
             if purpose == "control":
-                group = dist.new_group(list(ranks), backend=None if "cpu:" in dist.get_backend_config() else "gloo")
+                group = dist.new_group(
+                    list(ranks), self.timeout, None if "cpu:" in dist.get_backend_config() else "gloo"
+                )
             else:
-                group = self.default if len(ranks) == self.size else dist.new_group(list(ranks))
+                group = self.default if len(ranks) == self.size else dist.new_group(list(ranks), self.timeout)
                 if self.rank in ranks and self.device != CPU:
                     dist.all_reduce(torch.zeros(1, device=self.device), group=group)
             self._groups[key] = group
         return self._groups[key]
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        if timeout != self.timeout:
+            self.timeout = timeout
+            for (ranks, _), group in self._groups.items():
+                if self.rank in ranks and group is not self.default:
+                    group.set_timeout(timeout)
+
+    def check_devices(self, wanted: Devices) -> None:
+        """Refuse to leave accelerators idle only because the user's process group cannot reach them."""
+        if not self.unused:
+            return
+        if set(find_devices(wanted, "`devices`")) != {CPU}:
+            backend = dist.Backend.default_device_backend_map.get(self.unused, "BACKEND")
+            raise PlanError(
+                f"this machine has {self.unused} devices, but the process group is gloo's, on which graphmod uses only "
+                "the CPU.\n  Let launch make the group, or call torch.accelerator.set_device_index(local_rank) and "
+                f"init_process_group('cpu:gloo,{self.unused}:{backend}'). To train on the CPU, pass devices='cpu'."
+            )
+        self.unused = None
 
     @contextlib.contextmanager
     def working_apart(self) -> Iterator[None]:
@@ -80,11 +109,13 @@ def start_all_gather(tensor: torch.Tensor, group: Any, size: int) -> tuple[torch
 _current: list[World] = []
 
 
-def current_world() -> World | None:
+def current_world(timeout: datetime.timedelta | None = None) -> World | None:
     """The job that this process is a rank of, if any. The first call in a job must be made by all ranks."""
     if not dist.is_available() or not dist.is_initialized():
         _current.clear()  # Its groups close their sockets only once they are dropped.
         return None
     if not _current or _current[0].default is not dist.group.WORLD:
-        _current[:] = [World()]
+        _current[:] = [World(timeout)]
+    elif timeout:
+        _current[0].set_timeout(timeout)
     return _current[0]

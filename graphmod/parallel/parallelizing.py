@@ -94,6 +94,7 @@ def _across_ranks(graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, 
             raise PlanError(
                 f"this plan has {count(len(plan.devices), 'worker')}, and the job has {count(world.size, 'rank')}."
             )
+        world.check_devices("cpu" if set(plan.devices) == {"cpu"} else "auto")
         planning.check_plan(plan, graph)
         plan = dataclasses.replace(plan, ranks=True)
         program, *_ = _lowered(Executor(graph, (world.device,) * world.size, plan), plan, *given)

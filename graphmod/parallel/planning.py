@@ -41,7 +41,7 @@ def plan(
 ) -> Plan:
     """Decide where a graph's weights live and its nodes run: in the fastest way that fits in memory.
 
-    Under `launch` or `torchrun` every rank must call this. Rank 0 plans for all of them, and `devices` is ignored.
+    Under `launch` or `torchrun` every rank must call this. Rank 0 plans for the devices of the ranks.
 
     Args:
         graph: A `Graph`, or any other module. Its weights may be on the meta device.
@@ -83,6 +83,8 @@ def _checked(graph: Any, chosen: tuple[Any, ...], world: World | None) -> Option
             raise PlanError(f"a plan is for a Graph or another nn.Module, not {type(graph).__name__}.")
         if world and options.hardware and options.hardware.devices != world.size:
             raise PlanError(f"`hardware` describes {options.hardware.devices} devices, and the job has {world.size}.")
+        if world:
+            world.check_devices(options.devices)
     except PlanError as error:
         problem = str(error)
     for rank, each in enumerate(world.all_gather_object(problem) if world else [problem]):

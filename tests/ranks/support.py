@@ -16,6 +16,7 @@ import contextlib
 import faulthandler
 import os
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -132,6 +133,12 @@ def fake_ranks(size, device="cpu"):
         dist.destroy_process_group()
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def wait_for(condition, seconds=120):
     end = time.monotonic() + seconds
     while not condition():
@@ -139,7 +146,7 @@ def wait_for(condition, seconds=120):
         time.sleep(0.02)
 
 
-def assert_gone(pids):
+def assert_gone(pids, seconds=30):
     def alive(pid):
         try:
             return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
@@ -147,7 +154,7 @@ def assert_gone(pids):
             return False
 
     assert pids
-    wait_for(lambda: not any(map(alive, pids)), 30)
+    wait_for(lambda: not any(map(alive, pids)), seconds)
 
 
 @atexit.register

@@ -1,5 +1,6 @@
 """Starting and stopping a job on one machine."""
 
+import ctypes
 import importlib.util
 import io
 import linecache
@@ -18,9 +19,11 @@ import torch
 import torch.distributed as dist
 
 import graphmod as gm
+from graphmod.distributed import packing
 from graphmod.distributed.launch.backends import choose_backend
 from graphmod.distributed.launch.failures import Failure
 from graphmod.distributed.launch.settings import Settings
+from graphmod.distributed.world import current_world
 from tests.ranks.support import assert_gone, on_ranks, wait_for
 
 TWO = ["cpu", "cpu"]
@@ -137,6 +140,52 @@ def test_a_rank_that_returns_early_is_named():
         gm.launch(lambda: dist.get_rank() or dist.all_reduce(torch.ones(1)), devices=TWO)
 
 
+def test_the_rank_that_stalls_is_named_and_not_one_that_waits_for_it(tmp_path):
+    def stall():
+        all_started(tmp_path)
+        rank, control = dist.get_rank(), current_world().control
+        if rank == 0:
+            ctypes.PyDLL(None).sleep(1)  # Busy for less than the timeout, and no other thread can run.
+        dist.barrier()
+        (tmp_path / "survived").touch()
+        while rank == 2:
+            threading.Event().wait(600)
+        time.sleep(1.8 * rank)  # So rank 1 is still waiting when rank 0 gives up.
+        dist.recv(torch.zeros(1), rank + 1, None if rank else control)
+
+    with pytest.raises(RuntimeError, match=r"^rank 2 of 3 .* stalled: .* 2 s. It is at:\n.* in stall") as caught:
+        gm.launch(stall, devices=["cpu"] * 3, timeout=2)
+    assert "rank 1" not in str(caught.value) and (tmp_path / "survived").exists()
+    assert_job_gone(tmp_path)
+
+
+def test_a_stopped_rank_is_named_though_nobody_times_out(tmp_path):
+    def stop():
+        all_started(tmp_path)
+        if dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(600)
+
+    with pytest.raises(RuntimeError, match=r"^rank 1 of 2 .* stalled: it was stopped by a signal"):
+        gm.launch(stop, devices=TWO, timeout=1.5)
+    assert_job_gone(tmp_path)
+
+
+def test_running_out_of_memory_in_a_receive_ends_the_job_at_once():
+    def no_room(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    def train():
+        net, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)), torch.randn(4, 4)
+        model = gm.parallelize(net, (x,), strategy="pipeline", microbatches=2, costs="estimate")
+        if dist.get_rank() == 1:
+            packing.room_for = no_room
+        model(x)
+
+    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)no room.*on rank 1 of 2"):
+        on_ranks(2, train)
+
+
 SCRIPT = """
 import pathlib, sys, time
 import graphmod as gm
@@ -227,6 +276,9 @@ def test_mistakes_are_refused_before_anything_starts():
         gm.launch(print, devices=["cpu", "cuda:99"])
     with pytest.raises(gm.PlanError, match="empty list"):
         gm.launch(print, devices=[])
+    for timeout in (0, -1, "5", True, float("nan")):
+        with pytest.raises(gm.PlanError, match="positive number of seconds or a timedelta"):
+            gm.launch(print, timeout=timeout)
     with pytest.raises(TypeError, match="Make what cannot be pickled inside the function"):
         gm.launch(print, threading.Lock(), devices=TWO)
     for names, reason in ((["cuda:0", "cpu"], "of one kind"), (["cuda:0", "cuda:0"], "of its own for each rank")):

@@ -3,14 +3,13 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 
-from tests.ranks.support import assert_gone
+from tests.ranks.support import assert_gone, free_port
 from tests.support import assert_close
 
 SCRIPT = """
@@ -56,12 +55,6 @@ if fault == "raise":
 result = train() if fault == "plain" else gm.launch(train, devices=["cpu", "cpu"])
 torch.save(result, folder / f"result-{os.environ.get('RANK')}")
 """
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def run_all(folder, fault, *commands):

@@ -8,6 +8,8 @@ import random
 import resource
 import shutil
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -192,6 +194,34 @@ def test_a_kill_at_any_point_leaves_a_whole_checkpoint_or_none(existing, tmp_pat
         training.save(snapshot, step=2)
         assert os.listdir(snapshot.parent) == ["run"] and len(os.listdir(snapshot)) == 2
     assert len(snapshots) > 5 and steps == sorted(steps) and steps[-1] == 1 and (steps[0] == 0) == existing
+
+
+@pytest.mark.parametrize("existing", [False, True])
+def test_a_save_that_stalls_holds_up_only_its_own_checkpoint(existing, tmp_path, monkeypatch):
+    model, stalled, resume, commit = layers(), threading.Event(), threading.Event(), folder.commit
+    if existing:
+        gm.save_checkpoint(tmp_path / "run", model, step=0)
+
+    def stall_once(*args):
+        if not stalled.is_set():
+            stalled.set()
+            resume.wait()
+        commit(*args)
+
+    monkeypatch.setattr(folder, "commit", stall_once)
+    with ThreadPoolExecutor() as jobs:
+        try:
+            first = jobs.submit(gm.save_checkpoint, tmp_path / "run", model, step=1)
+            assert stalled.wait(60)
+            second = jobs.submit(gm.save_checkpoint, tmp_path / "run", model, step=2)
+            jobs.submit(gm.save_checkpoint, tmp_path / "other", model, step=3).result(60)
+            assert jobs.submit(gm.load_checkpoint, tmp_path / "other", layers()).result(60) == {"step": 3}
+            assert not second.done()
+        finally:
+            resume.set()
+    first.result(), second.result()
+    assert gm.load_checkpoint(tmp_path / "run", model) == {"step": 2}
+    assert sorted(os.listdir(tmp_path)) == ["other", "run"]
 
 
 def test_a_rank_that_is_killed_while_saving_leaves_the_previous_checkpoint(tmp_path):

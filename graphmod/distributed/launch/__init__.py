@@ -1,4 +1,4 @@
-"""Starting one process for each device, or joining those that `torchrun` started."""
+"""Starting one process for each device, or joining those that `torchrun` or `srun` started."""
 
 from graphmod.distributed.launch.entry import launch
 

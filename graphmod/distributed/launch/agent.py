@@ -16,9 +16,10 @@ from pathlib import Path
 import torch.multiprocessing
 
 from graphmod.devices import CPU
-from graphmod.distributed.launch import rank
+from graphmod.distributed.launch import rank, stalls
 from graphmod.distributed.launch.failures import Failure, death
 from graphmod.distributed.launch.job import GRACE, Job
+from graphmod.distributed.launch.sentinel import Stopwatch
 
 _POLL = 0.02
 _ECHO_WAIT = 1.0  # How long an error that follows from another rank's waits for that one to show.
@@ -40,15 +41,23 @@ def _causes(job: Job, ranks: Sequence[BaseProcess]) -> list[Failure | str]:
 
 
 def _wait(job: Job, ranks: Sequence[BaseProcess], signals: list[int]) -> Failure | str | None:
-    """Until all ranks have returned, one has failed, or the caller is interrupted or gone."""
+    """Until all ranks have returned, one has failed or stalled, or the caller is interrupted or gone."""
+    titles = [job.title(index) for index in range(len(ranks))]
+    stopwatches = [Stopwatch(process.pid or 0) for process in ranks]
     while not signals and os.getppid() == job.caller:
         finished = all(process.exitcode is not None for process in ranks)
         if causes := _causes(job, ranks):
             first = causes[0]
             if finished or isinstance(first, str) or not first.echo or time.monotonic() > first.moment + _ECHO_WAIT:
+                late = any(isinstance(cause, Failure) and cause.timed_out for cause in causes)
+                if late and isinstance(first, Failure) and first.echo:
+                    return stalls.roll_call(job, titles, job.timeout)
                 return first
         elif finished:
             break
+        for title, stopwatch in zip(titles, stopwatches, strict=True):
+            if stopwatch.read() >= stalls.stop_limit(job.timeout):
+                return stalls.stopped(title, job.timeout)
         time.sleep(_POLL)
     return None
 
@@ -57,6 +66,7 @@ def _stop(ranks: Sequence[BaseProcess], first_signal: int) -> None:
     for process in ranks:
         if process.pid and process.is_alive():
             os.kill(process.pid, first_signal)
+            os.kill(process.pid, signal.SIGCONT)  # A stopped process acts on no other signal.
     end = time.monotonic() + GRACE
     while time.monotonic() < end and any(process.is_alive() for process in ranks):
         time.sleep(_POLL)

@@ -1,11 +1,13 @@
 """Making the default process group for a rank's device."""
 
+import datetime
 from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
 from graphmod.devices import CPU
+from graphmod.distributed.world import current_world
 from graphmod.errors import PlanError
 
 
@@ -25,7 +27,12 @@ def choose_backend(devices: Sequence[torch.device]) -> str:
     return f"cpu:gloo,{kind}:{backend}"
 
 
-def enter_group(backend: str, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+def enter_group(
+    backend: str, store: dist.Store, rank: int, size: int, device: torch.device, timeout: datetime.timedelta
+) -> None:
     if device != CPU:
         torch.accelerator.set_device_index(device.index)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    world = current_world(timeout)
+    assert world
+    world.check_devices(device)

@@ -13,12 +13,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from graphmod.distributed.launch import parcels
+from graphmod.distributed.launch import parcels, stalls
 
 # The seconds for which a rank that has returned stays connected, so that the others can read what it sent last. To
 # stay for good would hang a rank that expects more of it.
 LINGER = 2.0
 _LOST_PEER = re.compile(r"gloo.transport|Connection (closed|reset) by|connectFullMesh|remote process exited")
+_HINTS = {
+    "SIGKILL": " The system does that to a process when memory runs out.",
+    "SIGABRT": " On NCCL, that is also the end of a rank that has waited on the device for longer than the timeout.",
+}
 
 
 class RankTraceback(Exception):
@@ -30,9 +34,9 @@ def rank_title(rank: int, size: int, device: torch.device) -> str:
 
 
 def is_echo(error: BaseException) -> bool:
-    """Whether an error only follows from another rank's: it is a copy of that, or says that the rank has gone."""
+    """Whether an error only follows from another rank's fault: it is a copy, or says that the rank is gone or late."""
     relayed = any(note.startswith("This happened on rank") for note in getattr(error, "__notes__", ()))
-    return relayed or isinstance(error.__cause__, RankTraceback) or is_lost_peer(error)
+    return relayed or isinstance(error.__cause__, RankTraceback) or is_lost_peer(error) or stalls.is_timeout(error)
 
 
 def is_lost_peer(error: BaseException) -> bool:
@@ -50,8 +54,7 @@ def death(title: str, code: int) -> str:
     if code >= 0:
         return f"{title} exited with status {code} before its function returned."
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
-    hint = " The system does that to a process when memory runs out." if name == "SIGKILL" else ""
-    return f"{title} was killed by {name}.{hint}"
+    return f"{title} was killed by {name}.{_HINTS.get(name, '')}"
 
 
 def _without_constructor(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> BaseException:
@@ -68,6 +71,7 @@ class Failure:
     title: str
     moment: float
     echo: bool
+    timed_out: bool
     message: str
     notes: tuple[str, ...]
     trace: str
@@ -80,7 +84,9 @@ class Failure:
             with contextlib.suppress(Exception):
                 attempts.append(parcels.pack_reply(form, definitions))
         notes, trace = tuple(getattr(error, "__notes__", ())), "".join(traceback.format_exception(error))
-        return Failure(title, moment, is_echo(error), str(error), notes, trace, tuple(attempts))
+        return Failure(
+            title, moment, is_echo(error), stalls.is_timeout(error), str(error), notes, trace, tuple(attempts)
+        )
 
     def error(self, definitions: Sequence[Any]) -> BaseException:
         """The exception again, of its own type where that can be had."""

@@ -1,7 +1,9 @@
 """A job on one machine. Its processes meet in a private folder, so there is no port to choose."""
 
+import datetime
 import os
 import pickle
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +17,15 @@ GRACE = 3.0  # The seconds that a rank has to clean up once it is told to stop.
 
 @dataclass(frozen=True)
 class Job:
-    """The folder holds `call`, the ranks' `store`, `result`, `failure-N` and `returned-N`, and the agent's `cause`."""
+    """The folder holds `call`, the agent's `cause`, any roll call, and the ranks' `store`, `result` and marks.
+
+    Those are `ready-N`, and then `returned-N` or `failure-N`.
+    """
 
     folder: Path
     devices: tuple[torch.device, ...]
     backend: str
+    timeout: datetime.timedelta
     threads: int
     caller: int  # A process id.
     argv: tuple[str, ...]
@@ -29,7 +35,7 @@ class Job:
 
     def write(self, name: str, value: Any) -> None:
         """A reader finds all of it or nothing."""
-        draft = self.folder / f"{name}.draft"
+        draft = self.folder / f"{name}.{threading.get_ident()}.draft"
         with draft.open("wb") as file:
             pickle.dump(value, file)
         os.replace(draft, self.folder / name)

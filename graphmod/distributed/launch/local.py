@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import datetime
 import io
 import os
 import signal
@@ -87,7 +88,9 @@ def _error(job: Job, cause: Failure | str, definitions: list[Any]) -> BaseExcept
     return error
 
 
-def run(function: Callable[..., Any], args: tuple[Any, ...], devices: tuple[torch.device, ...]) -> Any:
+def run(
+    function: Callable[..., Any], args: tuple[Any, ...], devices: tuple[torch.device, ...], timeout: datetime.timedelta
+) -> Any:
     if os.name != "posix":
         raise PlanError("launch starts processes on Linux and macOS. Here, start the same script with torchrun.")
     backend = choose_backend(devices)
@@ -101,7 +104,7 @@ def run(function: Callable[..., Any], args: tuple[Any, ...], devices: tuple[torc
         raise
     threads = max(1, torch.get_num_threads() // (1 if "OMP_NUM_THREADS" in os.environ else len(devices)))
     with tempfile.TemporaryDirectory(prefix="graphmod-", ignore_cleanup_errors=True) as folder:
-        job = Job(Path(folder), devices, backend, threads, os.getpid(), tuple(sys.argv))
+        job = Job(Path(folder), devices, backend, timeout, threads, os.getpid(), tuple(sys.argv))
         job.write("job", job)
         job.write("call", call)
         del call

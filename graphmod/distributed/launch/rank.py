@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from graphmod.distributed.launch import parcels
+from graphmod.distributed.launch import parcels, stalls
 from graphmod.distributed.launch.backends import enter_group
 from graphmod.distributed.launch.failures import LINGER, Failure
 from graphmod.distributed.launch.job import Job
@@ -27,16 +27,21 @@ def abandon(job: Job) -> None:
     os.killpg(0, signal.SIGKILL)  # The agent leads a process group of the job's own.
 
 
-def _outlive_nobody(job: Job) -> None:
+def _attend(job: Job, rank: int, thread: int) -> None:
+    """Answer the agent's roll call, and do not outlive it."""
     agent = multiprocessing.parent_process()
     assert agent
-    agent.join()
+    while agent.is_alive():
+        with contextlib.suppress(Exception):
+            stalls.answer(job, rank, thread)
+        agent.join(stalls.POLL)
     abandon(job)
 
 
-def _linger(job: Job) -> None:
-    end = time.monotonic() + LINGER
-    while time.monotonic() < end and not all(job.has(f"returned-{rank}") for rank in range(len(job.devices))):
+def _meet(job: Job, mark: str, own: int, seconds: float) -> None:
+    job.write(f"{mark}-{own}", None)
+    end = time.monotonic() + seconds
+    while time.monotonic() < end and not all(job.has(f"{mark}-{rank}") for rank in range(len(job.devices))):
         time.sleep(0.005)
 
 
@@ -56,13 +61,15 @@ def live(rank: int, job: Job) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         faulthandler.enable()
-        threading.Thread(target=_outlive_nobody, args=(job,), daemon=True).start()
+        threading.Thread(target=_attend, args=(job, rank, threading.get_ident()), daemon=True).start()
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
         sys.argv[:] = job.argv
         if sys.platform == "linux":  # A loader's worker that was spawned could not find the script's classes.
             multiprocessing.set_start_method("fork", force=True)
         torch.set_num_threads(job.threads)
-        enter_group(job.backend, dist.FileStore(str(job.folder / "store"), -1), rank, size, job.devices[rank])
+        _meet(job, "ready", rank, dist.default_pg_timeout.total_seconds())  # A slow start is no stall.
+        store = dist.FileStore(str(job.folder / "store"), -1)
+        enter_group(job.backend, store, rank, size, job.devices[rank], job.timeout)
         (function, args, settings), definitions = parcels.unpack(job.read("call"), job.devices[rank])
         settings.apply()
         result = _call(function, args)
@@ -72,12 +79,13 @@ def live(rank: int, job: Job) -> None:
             except Exception as error:
                 error.add_note("while sending back the function's result, which must be something that pickles")
                 raise
-        job.write(f"returned-{rank}", None)
-        _linger(job)
+        stalls.excuse(job, rank)
+        _meet(job, "returned", rank, LINGER)
         if dist.is_initialized():
             dist.destroy_process_group()
     except BaseException as error:
         try:
+            stalls.excuse(job, rank, error)
             job.write(f"failure-{rank}", Failure.of(error, job.title(rank), definitions))
         finally:
             for stream in (sys.stdout, sys.stderr):

@@ -9,17 +9,20 @@ import datetime
 import math
 import os
 import pickle
+import select
+import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from graphmod.devices import CPU
+from graphmod.distributed.launch import sentinel, stalls
 from graphmod.distributed.launch.failures import LINGER, is_echo, is_lost_peer, returned_early
 
 _POLL = 0.5
@@ -34,15 +37,42 @@ def _record(error: BaseException) -> None:
     get_error_handler().record_exception(error)
 
 
+class StoreBoard:
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
+
+    def write(self, name: str, value: Any) -> None:
+        self._store.set(name, pickle.dumps(value))  # type: ignore[arg-type]
+
+    def has(self, name: str) -> bool:
+        return self._store.check([name])
+
+    def read(self, name: str) -> Any:
+        return self.read_all([name])[0]
+
+    def read_all(self, names: list[str]) -> list[Any]:
+        """It waits for them."""
+        return [pickle.loads(each) for each in self._store.multi_get(names)]
+
+
+def _start_sentinel(timeout: datetime.timedelta) -> subprocess.Popen[bytes] | None:
+    if sys.platform != "linux":
+        return None
+    command = [sys.executable, "-I", "-S", sentinel.__file__, str(os.getpid()), str(stalls.stop_limit(timeout))]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+
+
 class Watch:
     """All ranks make one at the same time."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, title: str) -> None:
-        self._store, self._rank, self._size, self._title = store, rank, size, title
+    def __init__(self, store: dist.Store, rank: int, titles: Sequence[str], timeout: datetime.timedelta) -> None:
+        size = len(titles)
+        self._store, self._board, self._rank, self._size = store, StoreBoard(store), rank, size
+        self._titles, self._title, self._previous = titles, titles[rank], titles[rank - 1]
+        self._timeout, self._thread = timeout, threading.get_ident()
         self._cause: str | None = None
         self._closed, self._failed = threading.Event(), threading.Event()
-        store.set(f"title/{rank}", title)
-        self._previous = store.get(f"title/{(rank - 1) % size}").decode()
+        self._sentinel = _start_sentinel(timeout) if size > 1 else None
         self._ring: Any = dist.ProcessGroupGloo(dist.PrefixStore("ring", store), rank, size, _FOREVER)
         self._threads = [threading.Thread(target=task, daemon=True) for task in (self._listen, self._look) if size > 1]
         for thread in self._threads:
@@ -66,11 +96,20 @@ class Watch:
             if not self._closed.is_set():
                 self._first(f"{self._previous} was killed, or its machine was lost.")
 
+    def _notice_a_stop(self) -> None:
+        """The sentinel says so before it wakes this rank."""
+        pipe = self._sentinel and self._sentinel.stdout
+        if pipe and select.select([pipe], [], [], 0)[0] and os.read(pipe.fileno(), 16):
+            self._first(stalls.stopped(self._title, self._timeout))
+
     def _look(self) -> None:
         while not self._failed.is_set():
             if self._closed.wait(_POLL):
                 return
+            self._notice_a_stop()
             with contextlib.suppress(RuntimeError):
+                if not self._failed.is_set():
+                    stalls.answer(self._board, self._rank, self._thread)
                 if self._store.check(["cause"]):
                     self._first(self._store.get("cause").decode())
         if not self._closed.wait(_GRACE):
@@ -92,10 +131,12 @@ class Watch:
 
     def await_the_others(self, leave: Callable[[], None]) -> None:
         """Call `leave` once they have read what this rank sent, and wait on: rank 0 may have much to do by itself."""
+        stalls.excuse(self._board, self._rank)
         self._store.add("returned", 1)
         self._await(LINGER)
         leave()
         self._await(math.inf)
+        self._ring.barrier().wait()  # The rank that serves the store must not end while others still ask it.
 
     def _await(self, seconds: float) -> None:
         end = time.monotonic() + seconds
@@ -103,16 +144,29 @@ class Watch:
             if self._failed.wait(0.05):
                 raise RuntimeError("another rank has failed.")
 
-    def report(self, error: BaseException) -> None:
-        """Tell the others of this rank's error, or add to it what they have told."""
-        if is_echo(error) and not self._failed.wait(2 * _POLL) and is_lost_peer(error):
-            with contextlib.suppress(RuntimeError):
-                if self._store.add("returned", 0):
+    def report(self, error: BaseException) -> BaseException | None:
+        """Tell the others of this rank's error, or add to it what they have told. A timeout gets a better one."""
+        self._notice_a_stop()
+        late = stalls.is_timeout(error)
+        with contextlib.suppress(RuntimeError):
+            stalls.excuse(self._board, self._rank, error)
+            if late:
+                self._board.write("roll-call", None)
+            if is_echo(error) and not self._failed.wait(2 * _POLL):
+                if late := self._board.has("roll-call"):  # A rank that times out cuts those who wait for it.
+                    self._first(stalls.roll_call(self._board, self._titles, self._timeout))
+                elif is_lost_peer(error) and self._store.add("returned", 0):
                     error.add_note(returned_early("another rank"))
         own = f"{self._title} raised {''.join(traceback.format_exception_only(error)).rstrip()}"
         first = self._first(own)
+        if late and first != own:
+            stall = RuntimeError(first)
+            stall.add_note(f"on {self._title}")
+            _record(stall)
+            return stall
         error.add_note(f"on {self._title}" + (f". The first cause: {first}" if first != own else ""))
         _record(error)
+        return None
 
     def close(self) -> None:
         self._closed.set()
@@ -123,3 +177,8 @@ class Watch:
                 self._ring.send([farewell], (self._rank + 1) % self._size, 0).wait(datetime.timedelta(seconds=_GRACE))
             for thread in self._threads:
                 thread.join(max(0.0, end - time.monotonic()) if self._failed.is_set() else None)
+            if self._failed.is_set() and self._rank == 0:  # It may serve the store, where the others read the cause.
+                time.sleep(2 * _POLL)
+        if self._sentinel:
+            self._sentinel.kill()
+            self._sentinel.communicate()

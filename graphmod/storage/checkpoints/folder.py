@@ -58,22 +58,42 @@ def write_file(file: Path, content: bytes) -> None:
         os.fsync(stream.fileno())
 
 
-@contextlib.contextmanager
-def locked(path: Path, *, writing: bool) -> Iterator[None]:
-    """Keep other jobs from removing data that is being written or read, where the file system has locks."""
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            import fcntl
-
-            with contextlib.suppress(OSError):
-                descriptor = stack.enter_context(_opened(path.parent))
-                fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked process may share the descriptor.
-        yield
-
-
 def _draft(path: Path) -> Path:
     return path.with_name(f".{path.name}.graphmod-unfinished")
+
+
+def _home(path: Path) -> Path:
+    """The folder that a save goes into."""
+    return path if path.exists() else _draft(path)
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, writing: bool) -> Iterator[None]:
+    """Keep other jobs from removing data that is being written or read, where the file system has locks.
+
+    The lock is on the checkpoint's own folder. A first save locks its draft, which stays locked when it is renamed.
+    """
+    with contextlib.ExitStack() as stack:
+        while sys.platform != "win32":
+            import fcntl
+
+            home = _home(path) if writing else path
+            try:
+                if home != path:
+                    with contextlib.suppress(FileExistsError):
+                        home.mkdir()
+                descriptor = stack.enter_context(_opened(home))
+                fcntl.flock(descriptor, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked process may share the descriptor.
+                if os.path.samestat(os.fstat(descriptor), _home(path).stat()):
+                    break
+            except FileNotFoundError:
+                if not writing or home.is_symlink() or not path.parent.is_dir():
+                    break
+            except OSError:
+                break
+            stack.close()  # The job that had the lock has renamed or removed the folder.
+        yield
 
 
 def _sweep(path: Path, keep: str | None) -> None:
@@ -86,10 +106,12 @@ def begin(path: Path) -> Path:
     """A new, empty folder for data. What earlier saves left unfinished is removed."""
     if path.exists() and not path.is_dir():
         raise Refusal("a checkpoint is a folder, and that is a file.")
-    shutil.rmtree(_draft(path), ignore_errors=True)
+    home = _home(path)
+    if home == path:
+        shutil.rmtree(_draft(path), ignore_errors=True)
     with contextlib.suppress(Refusal, FileNotFoundError):
-        _sweep(path, read_manifest(path)[0].name)
-    data = (path if path.exists() else _draft(path)) / f"data-{secrets.token_hex(8)}"
+        _sweep(home, read_manifest(path)[0].name if home == path else None)
+    data = home / f"data-{secrets.token_hex(8)}"
     data.mkdir(parents=True)
     return data
 
