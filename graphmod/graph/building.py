@@ -1,6 +1,8 @@
 """From nodes to a flat `Structure`, and back again."""
 
+import dataclasses
 import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -10,11 +12,14 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.errors import GraphError
-from graphmod.graph.node import Node
-from graphmod.graph.sites import look_around
+from graphmod.graph.node import Node, apply
+from graphmod.graph.sites import look_around, under_construction
+from graphmod.graph.taken import Reading
+from graphmod.ir import formulas
 from graphmod.ir.labels import default_name
-from graphmod.ir.structure import Declared, Entry, Held, Ref, Structure
+from graphmod.ir.structure import Assumption, Declared, Entry, Formula, Held, Method, Ref, Structure
 from graphmod.tables import leaves, map_leaves, map_type
+from graphmod.tracing.shapes import Spec
 
 
 def ancestors(outputs: Any) -> list[Node]:
@@ -60,6 +65,51 @@ def _check_nothing_is_lost(nodes: list[Node]) -> None:
                 f"the result of an in-place call at {node._written_at[1]} on {node._title} is not used.\n"
                 "  A node never changes, so assign the result: x = x.relu_()."
             )
+
+
+def _check_captures(nodes: list[Node], held: Collection[Any]) -> None:
+    """A weight that a function closes over must be the graph's, or that of a module which is declaring the graph."""
+    if not any(node._captured for node in nodes):
+        return
+    modules = [each for each in (*held, *under_construction()) if isinstance(each, nn.Module)]
+    owned = {*map(id, held), *[id(weight) for module in modules for weight in module.parameters()]}
+    for node in nodes:
+        for weight, (path, owner) in node._captured.items():
+            if weight.requires_grad and id(weight) not in owned and owner not in modules:
+                raise GraphError(
+                    f"{node._title} closes over the parameter `{path}`, which the graph would not train, move or"
+                    " save.\n  Pass it, or its module, as an argument: gm.apply(function, node, weight). If it is not"
+                    " to be trained, call requires_grad_(False) on it."
+                )
+
+
+def _stored_formula(formula: Any, refs: dict[int, Ref]) -> Any:
+    """With `Ref`s for nodes. What was taken from a node that is not in the graph is a constant."""
+    if not isinstance(formula, Formula):
+        return refs.get(id(formula)) if isinstance(formula, Node) else formula
+    operands = tuple(_stored_formula(each, refs) for each in formula.operands)
+    constant = formula.name != "mode" and not leaves(operands, (Ref, Formula))
+    return formula.value if constant else dataclasses.replace(formula, operands=operands)
+
+
+def _assumptions(nodes: list[Node], refs: dict[int, Ref]) -> tuple[Assumption, ...]:
+    """The sizes that have escaped, and that a node of this graph may depend on. An edit must not have changed one."""
+    found: dict[Assumption, None] = {}
+    for reading in [each for node in nodes for each in node._readings if each.has_escaped()]:
+        later = (place for place, node in enumerate(nodes) if node._order > reading.order)
+        first = next((at for at in later if reading.holder is None or nodes[at]._target is reading.holder), None)
+        if first is None:
+            continue
+        if reading.outdated:
+            source = next(term for term in formulas.terms(reading.formula) if isinstance(term, Node))
+            raise GraphError(
+                f"the change gives {source._title} another shape, and {reading.site} took a plain value from the old"
+                f" one: {reading.outdated}.\n  Declare the graph again. To let edits follow a size, give it only to"
+                " nodes, through operators: `size ** 0.5` for `math.sqrt(size)`."
+            )
+        if isinstance(formula := _stored_formula(reading.formula, refs), Formula):
+            found[Assumption(formula, reading.site, first, reading.holder is not None)] = None
+    return tuple(found)
 
 
 def _names(nodes: list[Node]) -> list[str]:
@@ -112,6 +162,8 @@ def flatten(
     def stored(name: str, leaf: Any) -> Any:
         if isinstance(leaf, Node):
             return refs[id(leaf)]
+        if isinstance(leaf, Formula):
+            return _stored_formula(leaf, refs)
         if isinstance(leaf, nn.Module | torch.Tensor):
             role = (
                 "module" if isinstance(leaf, nn.Module) else "weight" if isinstance(leaf, nn.Parameter) else "constant"
@@ -127,7 +179,11 @@ def flatten(
         target, args, kwargs = map_leaves(functools.partial(stored, name), (node._target, node._args, node._kwargs))
         entries.append(Entry(name, target, args, kwargs, node._site, node._marks, node._named, node._token))
     results = map_type(Node, lambda node: refs[id(node)], outputs)
-    return Structure(tuple(entries), tuple(refs[id(node)].index for node in listed), results), held
+    _check_captures(nodes, held.values())
+    assumptions, given = _assumptions(nodes, refs), leaves([(each.args, each.kwargs) for each in entries], Formula)
+    measured = assumptions or any(formula.name not in ("mode", "dtype") for formula in given)
+    digest = formulas.digest(leaves(held, nn.Module)) if measured else None
+    return Structure(tuple(entries), tuple(refs[id(node)].index for node in listed), results, assumptions, digest), held
 
 
 def held_by(graph: nn.Module, key: str) -> Any:
@@ -146,14 +202,52 @@ def as_node(entry: Entry, target: Any, args: tuple[Any, ...], kwargs: dict[str, 
 Visit = Callable[[Entry, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def redeclare(graph: nn.Module, structure: Structure, visit: Visit) -> tuple[list[Any], Any]:
+def _retaken(formula: Any, values: list[Any]) -> Any:
+    """A stored formula on new nodes. It is a node itself, if its value is no longer known."""
+    if not isinstance(formula, Formula):
+        return values[formula.index] if isinstance(formula, Ref) else formula
+    name, operands = formula.name, tuple(_retaken(each, values) for each in formula.operands)
+    if name == "mode":
+        return formula
+    plain = map_type(Formula, lambda each: each.value, operands)
+    if name not in ("size", "ndim", "dtype"):
+        function = getattr(operator, name)
+        return apply(function, *operands) if leaves(plain, Node) else Formula(name, operands, function(*plain))
+    if not isinstance(source := operands[0], Node):
+        return formula.value
+    spec = source._known if isinstance(source._known, Spec) else None
+    if name == "dtype":
+        return Formula(name, operands, spec.dtype if spec else formula.value)
+    if name == "ndim":
+        return Formula(name, operands, len(spec.sizes)) if spec else source.ndim
+    node = Node(Method("size"), operands, {}, source._site, source._depth)._settle(strict=False)
+    return Formula(name, operands, node._known) if isinstance(node._known, int) else node
+
+
+def _reassume(assumption: Assumption, values: list[Any], target: Any, edited: bool) -> None:
+    old, new = assumption.formula.value, _retaken(assumption.formula, values)
+    reading = Reading(new, assumption.site, lost=True, holder=target if assumption.alone else None)
+    if isinstance(new, Node) and edited:
+        source = next(values[term.index] for term in formulas.terms(assumption.formula) if isinstance(term, Ref))
+        reading.formula, reading.outdated = Formula("ndim", (source,), old), f"{old!r}, which is no longer known"
+    elif not isinstance(new, Formula):
+        return
+    elif new.value != old:
+        reading.outdated = f"{old!r}, which would now be {new.value!r}"
+    reading.register()
+
+
+def redeclare(graph: nn.Module, structure: Structure, visit: Visit, *, edited: bool = False) -> tuple[list[Any], Any]:
     """Go through a graph's entries. `visit(entry, target, args, kwargs)` gives what stands for each from then on.
 
-    Returns what stands for the inputs and for the outputs.
+    Returns what stands for the inputs and for the outputs. If it is being `edited`, a size may have changed even though
+    it has only become unknown.
     """
     values: list[Any] = []
 
     def resolve(leaf: Any) -> Any:
+        if isinstance(leaf, Formula):
+            return _retaken(leaf, values)
         return (
             values[leaf.index]
             if isinstance(leaf, Ref)
@@ -162,6 +256,9 @@ def redeclare(graph: nn.Module, structure: Structure, visit: Visit) -> tuple[lis
             else leaf
         )
 
-    for entry in structure.entries:
+    for index, entry in enumerate(structure.entries):
+        for assumption in structure.assumptions:
+            if assumption.first == index:
+                _reassume(assumption, values, resolve(entry.target), edited)
         values.append(visit(entry, resolve(entry.target), *map_leaves(resolve, (entry.args, entry.kwargs))))
     return [values[index] for index in structure.inputs], map_leaves(resolve, structure.outputs)

@@ -1,5 +1,7 @@
 """The part of `Graph` that holds a structure and runs it."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +9,10 @@ import torch
 from torch import nn
 
 from graphmod import internals
+from graphmod.graph.building import as_node, flatten, redeclare
 from graphmod.graph.interpreter import harmless_types, interpret
 from graphmod.graph.layer import Layer
+from graphmod.ir import formulas
 from graphmod.ir.inputs import bind_inputs
 from graphmod.ir.lowering import Lowering, opens
 from graphmod.ir.structure import Entry, Held, Ref, Structure
@@ -73,4 +77,10 @@ class GraphCore(Layer, Executed, internals.KeepsTies):
         return [self._structure.entries[index] for index in self._structure.inputs]
 
     def _lower(self, lowering: Lowering, /, *args: Any, **kwargs: Any) -> Any:
-        return lowering.structure(self, self._structure, bind_inputs(self._inputs(), args, kwargs))
+        structure = self._structure
+        if structure.digest is not None and structure.digest != formulas.digest(self.children()):
+            # A module was swapped in place. Sizes are then taken as the graph runs, and those that escaped must hold.
+            if structure.assumptions:
+                flatten(*redeclare(self, structure, functools.partial(as_node, strict=False)), ())
+            structure = dataclasses.replace(structure, digest=None)
+        return lowering.structure(self, structure, bind_inputs(self._inputs(), args, kwargs))

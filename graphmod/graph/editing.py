@@ -13,9 +13,11 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.errors import GraphError
+from graphmod.graph import modes
 from graphmod.graph.building import Visit, ancestors, as_node, held_by, redeclare
 from graphmod.graph.core import GraphCore
 from graphmod.graph.node import Input, Node, apply
+from graphmod.ir import formulas
 from graphmod.ir.inputs import bind_inputs
 from graphmod.ir.structure import Declared, Entry, Held, Method
 from graphmod.tables import leaves, map_leaves
@@ -77,11 +79,15 @@ def _route(graph: GraphCore, node: Any) -> list[tuple[Any, str]]:
     raise GraphError(f"no node is named {path!r}. There are: {', '.join(map(repr, close))}.")
 
 
+def _identity(*call: Any) -> list[int]:
+    return [id(term) for leaf in leaves(call) for term in formulas.terms(leaf)]
+
+
 def _looked_up(graph: GraphCore, entry: Entry, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
     """The node that an earlier look-up gave, if it is still in use and true, so that a new graph can use both."""
     live = _lookups.setdefault(graph, weakref.WeakValueDictionary())
-    node, call = live.get(entry.name), leaves((target, args, kwargs))
-    if node is None or list(map(id, leaves((node._target, node._args, node._kwargs)))) != list(map(id, call)):
+    node = live.get(entry.name)
+    if node is None or _identity(node._target, node._args, node._kwargs) != _identity(target, args, kwargs):
         node = live[entry.name] = as_node(entry, target, args, kwargs, strict=False)
     return node
 
@@ -231,8 +237,11 @@ class Replace:
             raise GraphError(f"node {entry.name!r} is an input, and cannot be replaced. Insert a node after it.")
         if isinstance(target, Method) and isinstance(args[0], nn.Module):
             args = args[1:]
+        kwargs = {key: value for key, value in kwargs.items() if not modes.is_mode(value)}
         made = apply(_checked(self.module), *args, **kwargs)
-        return as_node(dataclasses.replace(entry, site=made._site), made._target, made._args, made._kwargs, strict=True)
+        node = as_node(dataclasses.replace(entry, site=made._site), made._target, made._args, made._kwargs, strict=True)
+        node._captured = made._captured
+        return node
 
     def layers(self, layers: dict[str, Any], name: str) -> dict[str, Any]:
         return layers | {name: self.module}
@@ -291,7 +300,7 @@ def _changed_graph(graph: Any, name: str, change: Change) -> Any:
         nodes[entry.name] = change.node(entry, *call) if entry.name == name else as_node(entry, *call, strict=True)
         return nodes[entry.name]
 
-    inputs, outputs = redeclare(graph, graph._structure, visit)
+    inputs, outputs = redeclare(graph, graph._structure, visit, edited=True)
     starts = [ancestors(each)[0] for each in inputs]  # A node may now follow an input.
     return graph._like(starts, outputs, [nodes[unread] for unread in graph._unread()])
 

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.ir import standard
+from graphmod.ir import formulas, standard
 from graphmod.ir.inputs import bind_inputs, check_inputs
 from graphmod.ir.labels import Origin
-from graphmod.ir.structure import Declared, Held, Ref, Structure
+from graphmod.ir.structure import Declared, Formula, Held, Ref, Structure
 from graphmod.runtime.executor import Executed
 from graphmod.tables import map_leaves, map_type
 
@@ -47,6 +47,8 @@ def interpret(
     values = dict(zip(structure.inputs, args, strict=True))
 
     def resolve(leaf: Any) -> Any:
+        if isinstance(leaf, Formula):
+            return formulas.evaluate(leaf, resolve, lambda function, *operands: function(*operands), graph.training)
         return (
             values[leaf.index]
             if isinstance(leaf, Ref)

@@ -2,9 +2,7 @@
 
 import builtins
 import functools
-import itertools
 import operator
-import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, Self
@@ -15,16 +13,17 @@ from torch import nn
 from graphmod import internals, tables
 from graphmod.devices import Device, device_name
 from graphmod.errors import GraphError
+from graphmod.graph import modes
+from graphmod.graph.captures import Captures
 from graphmod.graph.checks import UNKNOWN, explain, know
-from graphmod.graph.sites import look_around
+from graphmod.graph.sites import look_around, serials
+from graphmod.graph.taken import Reading, Taken, assume, note_dtype, take, traced_dtype
 from graphmod.ir.labels import Origin, default_name, kind_of
 from graphmod.ir.standard import has_in_place_name, is_standard_function
-from graphmod.ir.structure import Declared, Marks, Method, Ref, Site
-from graphmod.tables import Leaf, leaves, map_type
+from graphmod.ir.structure import Declared, Formula, Marks, Method, Ref, Site
+from graphmod.tables import Leaf, leaves, map_leaves, map_type
 from graphmod.tracing.shapes import Mismatch, Spec, spec_of_input
 
-# Nodes run in the order of these numbers. The random start keeps a pickled graph from mistaking another process's.
-_serials = itertools.count(secrets.randbits(48) << 40)
 _NO_MARKS = Marks()
 _VIEWS = ("getitem", "getattr", "view", "narrow", "select", "transpose", "t", "permute", "detach", "diagonal")
 
@@ -35,6 +34,7 @@ class Node(Leaf):
     __slots__ = (
         "__weakref__",
         "_args",
+        "_captured",
         "_depth",
         "_known",
         "_kwargs",
@@ -42,6 +42,7 @@ class Node(Leaf):
         "_name",
         "_named",
         "_order",
+        "_readings",
         "_site",
         "_target",
         "_token",
@@ -54,12 +55,14 @@ class Node(Leaf):
     ) -> None:
         self._target, self._args, self._kwargs, self._site = target, args, kwargs, site
         self._depth = depth  # How many module calls were under way.
-        self._order = self._token = next(_serials)
+        self._order = self._token = next(serials)
         self._name: str | None = None
         self._named = False
         self._marks = _NO_MARKS
         self._known: Any = UNKNOWN
         self._written_at: tuple[int, Site | None] | None = None  # An in-place call that was made on it.
+        self._readings: list[Reading] = []  # The sizes that were taken from it.
+        self._captured: dict[nn.Parameter, tuple[str, nn.Module | None]] = {}  # What its function closes over.
 
     @property
     def name(self) -> str | None:
@@ -77,17 +80,27 @@ class Node(Leaf):
         _refuse_inside_forward([self])
         if not isinstance(self._known, Spec):
             return self._attribute("shape")
-        return Shape(size if isinstance(size, int) else self.size(dim) for dim, size in enumerate(self._known.sizes))
+        shape = Shape(
+            take(Formula("size", (self, dim), size), read=False) if isinstance(size, int) else self.size(dim)
+            for dim, size in enumerate(self._known.sizes)
+        )
+        shape.rank = Formula("ndim", (self,), len(self._known.sizes))
+        return shape
 
     @property
     def dtype(self) -> Any:
         """Its dtype, or a node for it if that is unknown."""
-        return self._known.dtype if isinstance(self._known, Spec) else self._attribute("dtype")
+        if not isinstance(self._known, Spec):
+            return self._attribute("dtype")
+        note_dtype(self)
+        return self._known.dtype
 
     @property
     def ndim(self) -> Any:
         _refuse_inside_forward([self])
-        return len(self._known.sizes) if isinstance(self._known, Spec) else self._attribute("ndim")
+        if not isinstance(self._known, Spec):
+            return self._attribute("ndim")
+        return take(Formula("ndim", (self,), len(self._known.sizes)))
 
     def dim(self) -> Any:
         return self.ndim
@@ -97,7 +110,7 @@ class Node(Leaf):
         if dim is None:
             return self.shape
         node = apply(Method("size"), self, dim)
-        return node._known if isinstance(node._known, int) else node
+        return take(Formula("size", node._args, node._known)) if isinstance(node._known, int) else node
 
     def annotate(self, name: str | None = None, description: str | None = None, **graphviz_attributes: Any) -> Self:
         """Name or describe the node, or give it Graphviz attributes such as `fillcolor="gold"`. Returns it."""
@@ -129,6 +142,7 @@ class Node(Leaf):
         """The `n` entries of a table, as nodes."""
         if not isinstance(n, int) or n < 1:
             raise GraphError(f"unpack takes the number of entries, which is at least 1, not {n!r}.")
+        n = int(n)
         return tuple(apply(tables.entry, self, index, n) for index in range(n))
 
     def __rshift__(self, module: Callable[..., Any]) -> "Node":
@@ -163,7 +177,7 @@ class Node(Leaf):
         return apply(
             Method(name) if getattr(torch.Tensor, name, None) is func else func,
             *args,
-            **internals.all_keywords(func, kwargs),
+            **modes.as_written(func, internals.all_keywords(func, kwargs)),
         )
 
     def __iter__(self) -> Iterator["Node"]:
@@ -219,7 +233,7 @@ class Node(Leaf):
         if isinstance(self._target, Declared):
             self._known = spec_of_input(self._target) or UNKNOWN
             return self
-        args, kwargs = map_type(Node, lambda node: node._known, (self._args, self._kwargs))
+        args, kwargs = map_leaves(_known, (self._args, self._kwargs))
         try:
             self._known = know(self._target, args, kwargs)
         except Mismatch as error:
@@ -242,15 +256,50 @@ class _Member(Node):
         return apply(Method(name), owner, *args, **kwargs)
 
 
+def _known(leaf: Any) -> Any:
+    return leaf._known if isinstance(leaf, Node) else leaf.value if isinstance(leaf, Formula) else leaf
+
+
 def _knowledge(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(size._known if isinstance(size, Node) else size for size in sizes)
+    return tuple(_known(size.use() if isinstance(size, Taken) else size) for size in tuple.__iter__(sizes))
 
 
 class Shape(tuple[Any, ...]):
     """A node's sizes, as in `(batch, 20)`. It equals a tuple that has None for each free size."""
 
+    rank: Formula | None = None  # That of the node, which whatever takes several sizes at once relies on.
+
     def _plain(self) -> tuple[Any, ...]:
-        return tuple(None if isinstance(size, Node) else size for size in self)
+        return tuple(size if isinstance(size, int) else None for size in _knowledge(self))
+
+    def _read(self, index: int, entry: int = 0) -> Any:
+        if not isinstance(size := super().__getitem__(index), Taken):
+            return size
+        formula = size.use()
+        if self.rank and index < 0:
+            formula = replace(formula, operands=(formula.operands[0], index))
+        return take(formula, entry)
+
+    def _rely_on_rank(self) -> None:
+        if self.rank:
+            assume(self.rank)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._rely_on_rank()
+        return iter([self._read(index, index) for index in range(super().__len__())])
+
+    def __len__(self) -> int:
+        self._rely_on_rank()
+        return super().__len__()
+
+    def __add__(self, other: Any) -> Any:
+        return (*self, *other) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return (*other, *self) if isinstance(other, tuple) else NotImplemented
+
+    def __reduce__(self) -> Any:
+        return Shape, (tuple(super().__iter__()),)
 
     def numel(self) -> Any:
         return functools.reduce(operator.mul, self, 1)
@@ -267,7 +316,10 @@ class Shape(tuple[Any, ...]):
         return hash(self._plain())
 
     def __getitem__(self, index: Any) -> Any:
-        return Shape(super().__getitem__(index)) if isinstance(index, slice) else super().__getitem__(index)
+        if isinstance(index, slice):
+            self._rely_on_rank()
+            return Shape(map(self._read, range(super().__len__())[index]))
+        return self._read(operator.index(index))
 
     def __repr__(self) -> str:
         return repr(_knowledge(self))
@@ -301,17 +353,22 @@ def _refuse_inside_forward(operands: Sequence[Node]) -> tuple[Site | None, int]:
 
 def _frozen(value: Any) -> Any:
     """A copy of the plain containers in an argument, which the user may go on to change."""
-    kind = tuple if type(value) is Shape else type(value)
+    measured = type(value) is torch.Size and any(isinstance(size, Taken) for size in value)
+    kind = tuple if type(value) is Shape or measured else type(value)
     if kind in (list, tuple):
         return kind(map(_frozen, value))
     return {key: _frozen(item) for key, item in value.items()} if kind is dict else value
 
 
+def _traced(leaf: Any) -> Any:
+    return leaf.use() if isinstance(leaf, Taken) else traced_dtype(leaf) if isinstance(leaf, torch.dtype) else leaf
+
+
 def apply(callable: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
     """A node that calls a module or function. Nodes may sit anywhere in the arguments, inside tables too.
 
-    A module, parameter or tensor among the arguments becomes part of the graph. One that a function only refers to
-    does not, and is neither trained nor moved.
+    A module, parameter or tensor among the arguments becomes part of the graph. `Graph` refuses a trainable one that
+    a function only refers to, and that the graph does not hold.
     """
     target, args, kwargs = callable, _frozen(args), _frozen(kwargs)
     if isinstance(target, type) and issubclass(target, nn.Module):
@@ -335,7 +392,10 @@ def apply(callable: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Node:
     if kwargs.get("out") is not None and is_standard_function(target):
         raise GraphError(f"{default_name(target)} cannot write to `out`: a node is a new value.")
     site, depth = _refuse_inside_forward(operands) if operands else (look_around()[0], len(look_around()[1]))
+    args, kwargs = modes.following_mode(target, *map_leaves(_traced, (args, kwargs)))
+    captured = Captures(target, (args, kwargs)).weights
     node = Node(target, args, kwargs, site, depth)._settle()
+    node._captured = captured
     if is_standard_function(target) and (has_in_place_name(target) or kwargs.get("inplace")):
         written = args[0] if args else None
         if isinstance(written, torch.Tensor):
@@ -361,6 +421,7 @@ def Input(
     value, tables too. `dtype` informs shape inference. `batch_dim` says where the batch is: `"auto"` is axis 0 when
     there is a shape, and is otherwise inferred; None is an input that is never split.
     """
+    shape = map_type(Taken, int, _frozen(shape))
     sizes = (shape,) if isinstance(shape, int) else tuple(shape) if isinstance(shape, list | tuple) else shape
     if sizes is not None and not (
         isinstance(sizes, tuple) and all(size is None or (type(size) is int and size >= 0) for size in sizes)

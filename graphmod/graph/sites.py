@@ -1,8 +1,12 @@
 """Where in the user's code a node is being declared."""
 
+import itertools
 import os
+import secrets
 import sys
-from types import FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +18,31 @@ _LIBRARIES = tuple(
     folder + os.sep for folder in (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
 )
 _CALLS = ("forward", internals.MODULE_CALL)
+# Nodes run in the order of these numbers. The random start keeps a pickled graph from mistaking another process's.
+serials = itertools.count(secrets.randbits(48) << 40)
+
+
+def is_library(code: CodeType) -> bool:
+    return code.co_filename.startswith(_LIBRARIES)
+
+
+def is_called_by_torch(depth: int) -> bool:
+    return sys._getframe(depth).f_code.co_filename.startswith(_LIBRARIES[1])
+
+
+def user_frames() -> Iterator[FrameType]:
+    """From the innermost out."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not is_library(frame.f_code):
+            yield frame
+        frame = frame.f_back
+
+
+def under_construction() -> list[Any]:
+    """The objects whose `__init__` is running."""
+    frames = [frame for frame in user_frames() if frame.f_code.co_name == "__init__" and frame.f_code.co_argcount]
+    return [frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in frames]
 
 
 def look_around() -> tuple[Site | None, list[nn.Module]]:
@@ -22,7 +51,7 @@ def look_around() -> tuple[Site | None, list[nn.Module]]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if site is None and not code.co_filename.startswith(_LIBRARIES):
+        if site is None and not is_library(code):
             site = Site(code.co_filename, frame.f_lineno)
         if (
             code.co_name in _CALLS

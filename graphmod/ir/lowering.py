@@ -15,11 +15,12 @@ from torch import nn
 
 from graphmod import internals, tables
 from graphmod.errors import GraphError
+from graphmod.ir import formulas
 from graphmod.ir.inputs import check_inputs
 from graphmod.ir.labels import Origin, default_name
 from graphmod.ir.standard import is_intercepted
 from graphmod.ir.steps import Kind, Lowered, Step, Stored, Table
-from graphmod.ir.structure import Declared, Entry, Held, Ref, Structure
+from graphmod.ir.structure import Declared, Entry, Formula, Held, Ref, Structure
 from graphmod.ir.watch import Watch
 from graphmod.tables import leaves, map_leaves, map_type
 
@@ -132,6 +133,8 @@ class Lowering:
         held = functools.cache(lambda key: self._held(graph, key))
 
         def resolve(leaf: Any) -> Any:
+            if isinstance(leaf, Formula):
+                return self._formula(leaf, graph, resolve, sizes_hold=structure.digest is not None)
             return values[leaf.index] if isinstance(leaf, Ref) else held(leaf.key) if isinstance(leaf, Held) else leaf
 
         for index, entry in enumerate(structure.entries):
@@ -167,6 +170,19 @@ class Lowering:
             if entry.token is not None:
                 self.lowered.tokens.setdefault(entry.token, []).append(origin.name)
             return self.tap(value, origin.name)
+
+    def _formula(self, formula: Formula, graph: nn.Module, resolve: Callable[[Any], Any], *, sizes_hold: bool) -> Any:
+        """A size is a constant while the graph has the modules that it was declared with. A dtype is never one."""
+        if formula.name == "mode":
+            self.watch.settings(graph, "training")
+        elif sizes_hold and formula.name != "dtype":
+            return formula.value
+
+        def call(function: Callable[..., Any], *operands: Any) -> Ref:
+            return self._emit(Kind.CALL, function, operands, {})
+
+        with self._within(origin=Origin(self._path(formula.name), self._scope.origin.site), pin=None, recompute=False):
+            return formulas.evaluate(formula, resolve, call, graph.training)
 
     def _held(self, graph: nn.Module, key: str) -> Any:
         if key in internals.children_of(graph):

@@ -34,6 +34,15 @@ class Method(Leaf):
         return getattr(owner, self.name)(*args, **kwargs)
 
 
+@dataclass(frozen=True, slots=True)
+class Formula(Leaf):
+    """An argument that comes from a node's size or dtype, or from the graph's mode. `value` is that when declared."""
+
+    name: str
+    operands: tuple[Any, ...]  # Nodes, numbers and formulas.
+    value: Any
+
+
 class Composite(Leaf):
     """A target that stands for several operations, which graphmod has written out as one plain function."""
 
@@ -98,7 +107,7 @@ class Marks(Leaf):
 
 @dataclass(frozen=True, slots=True)
 class Entry(Leaf):
-    """One node. `Ref` and `Held` may sit anywhere in its arguments."""
+    """One node. `Ref`, `Held` and `Formula` may sit anywhere in its arguments."""
 
     name: str
     target: Declared | Held | Callable[..., Any]
@@ -111,9 +120,25 @@ class Entry(Leaf):
 
 
 @dataclass(frozen=True, slots=True)
+class Assumption(Leaf):
+    """A size that went where no edit can follow it: into the target of entry `first` `alone`, or any from there on."""
+
+    formula: Formula
+    site: Site | None
+    first: int
+    alone: bool
+
+
+@dataclass(frozen=True)
 class Structure(Leaf):
     """Entries in the order of their declaration, which is the order in which they run."""
 
     entries: tuple[Entry, ...]
     inputs: tuple[int, ...]
     outputs: Any  # A `Ref`, or a table of them.
+    assumptions: tuple[Assumption, ...] = ()
+    digest: int | None = None  # Of the modules for which the sizes in formulas and assumptions hold, if there are any.
+
+    def __setstate__(self, state: Any) -> None:
+        """Pickles of version 1 hold a list."""
+        vars(self).update(zip(("entries", "inputs", "outputs"), state, strict=True) if type(state) is list else state)

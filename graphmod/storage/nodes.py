@@ -10,7 +10,8 @@ from torch import nn
 
 from graphmod.errors import GraphError
 from graphmod.graph.node import Input, Node
-from graphmod.ir.structure import Declared, Entry, Held, Marks, Method, Ref, Site, Structure
+from graphmod.ir import formulas
+from graphmod.ir.structure import Assumption, Declared, Entry, Formula, Held, Marks, Method, Ref, Site, Structure
 from graphmod.storage import catalogue, rules
 from graphmod.storage.limits import Refusal, expect, expect_index
 from graphmod.storage.relocation import Relocation
@@ -18,6 +19,22 @@ from graphmod.storage.values import Decoder, Encoder, Readers, Writers
 from graphmod.tables import leaves
 
 _REFERENCES: Writers = {Ref: lambda ref: {"node": ref.index}, Held: lambda held: {"held": held.key}}
+
+
+def _write_value(value: Any, encoder: Encoder) -> Any:
+    def formula(each: Formula) -> Any:
+        return {"formula": [each.name, _write_value(list(each.operands), encoder), encoder.encode(each.value, {})]}
+
+    return encoder.encode(value, {**_REFERENCES, Formula: formula})
+
+
+def _write_site(site: Site | None) -> Any:
+    return site and [re.split(r"[/\\]", site.file)[-1], site.line]
+
+
+def _read_site(data: Any) -> Site:
+    file, line = data
+    return Site(expect(file, str, "a site's file"), expect(line, int, "a site's line"))
 
 
 def held_keys(entry: Entry) -> list[str]:
@@ -44,12 +61,12 @@ def _write_target(entry: Entry, modules: Mapping[str, Any], encoder: Encoder) ->
 
 def write_entry(entry: Entry, modules: Mapping[str, Any], encoder: Encoder) -> dict[str, Any]:
     """`modules` are the children of the node's graph. Fields that have their defaults are left out."""
-    marks, site = entry.marks, entry.site
+    marks = entry.marks
     optional = {
-        "args": [encoder.encode(arg, _REFERENCES) for arg in entry.args],
-        "kwargs": {key: encoder.encode(arg, _REFERENCES) for key, arg in entry.kwargs.items()},
+        "args": [_write_value(arg, encoder) for arg in entry.args],
+        "kwargs": {key: _write_value(arg, encoder) for key, arg in entry.kwargs.items()},
         "named": bool(entry.named),
-        "site": site and [re.split(r"[/\\]", site.file)[-1], site.line],
+        "site": _write_site(entry.site),
         "graphviz": dict(marks.attributes),
         "pin": marks.device,
         "recompute": bool(marks.recompute),
@@ -61,7 +78,14 @@ def write_entry(entry: Entry, modules: Mapping[str, Any], encoder: Encoder) -> d
 
 
 def write_ends(structure: Structure, encoder: Encoder) -> dict[str, Any]:
-    return {"inputs": list(structure.inputs), "outputs": encoder.encode(structure.outputs, _REFERENCES)}
+    record = {"inputs": list(structure.inputs), "outputs": encoder.encode(structure.outputs, _REFERENCES)}
+    if structure.digest is None:
+        return record
+    assumptions = [
+        [_write_value(each.formula, encoder), _write_site(each.site), each.first, each.alone]
+        for each in structure.assumptions
+    ]
+    return record | {"digest": structure.digest, "assumptions": assumptions}
 
 
 class StructureReader:
@@ -72,7 +96,7 @@ class StructureReader:
     ) -> None:
         self._keys, self._modules, self._decoder, self._relocation = keys, modules, decoder, relocation
         self._entries: list[Entry] = []
-        self._references: Readers = {"node": self._ref, "held": self._held}
+        self._references: Readers = {"node": self._ref, "held": self._held, "formula": self._formula}
 
     def read(self, record: Any) -> Structure:
         for node in expect(record["nodes"], list, "a graph's nodes"):
@@ -91,7 +115,26 @@ class StructureReader:
             raise Refusal("it is damaged: a graph's outputs are not nodes.")
         if len({entry.name for entry in entries} - {""}) != len(entries):
             raise Refusal("it is damaged: a graph's nodes do not each have a name of their own.")
-        return Structure(entries, inputs, outputs)
+        assumptions = tuple(map(self._assumption, expect(record.get("assumptions", []), list, "assumptions")))
+        digest = expect(record["digest"], int, "a digest") if "digest" in record else None
+        return Structure(entries, inputs, outputs, assumptions, digest)
+
+    def _formula(self, data: Any) -> Formula:
+        name, operands, value = data
+        operands = self._decoder.decode(operands, {"node": self._ref, "formula": self._formula})
+        value, numbers = self._decoder.decode(value, {}), (bool, int, float)
+        kinds = numbers if name == "mode" else (*numbers, Ref, Formula)
+        valid = len(operands) == formulas.ARITY.get(name) and all(type(each) in kinds for each in operands)
+        if not valid or type(value) not in (*numbers, torch.dtype):
+            raise Refusal("it is damaged: a formula is not valid.")
+        return Formula(name, tuple(operands), value)
+
+    def _assumption(self, data: Any) -> Assumption:
+        formula, site, first, alone = data
+        formula, first = self._formula(formula["formula"]), self._ref(first).index
+        if not (refs := leaves(formulas.terms(formula), Ref)) or any(ref.index >= first for ref in refs):
+            raise Refusal("it is damaged: an assumption is not about earlier nodes.")
+        return Assumption(formula, site and _read_site(site), first, expect(alone, bool, "an assumption's extent"))
 
     def _ref(self, index: Any) -> Ref:
         return Ref(expect_index(index, len(self._entries), "an operand"))
@@ -106,10 +149,7 @@ class StructureReader:
         args = tuple(decode(arg, self._references) for arg in expect(node.get("args", []), list, "args"))
         keywords = expect(node.get("kwargs", {}), dict, "kwargs")
         kwargs = {key: decode(arg, self._references) for key, arg in keywords.items()}
-        site = None
-        if "site" in node:
-            file, line = node["site"]
-            site = Site(expect(file, str, "a site's file"), expect(line, int, "a site's line"))
+        site = _read_site(node["site"]) if "site" in node else None
         graphviz = expect(node.get("graphviz", {}), dict, "graphviz")
         marks = Marks(
             description=expect(node["description"], str, "a description") if "description" in node else None,

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphmod.graph.taken import Taken
 from graphmod.storage import catalogue, limits, rules
 from graphmod.storage.limits import Refusal, expect
 from graphmod.storage.names import Finder, Namer
@@ -59,6 +60,7 @@ class Encoder:
         self._count += 1
         limits.check_values(self._count)
         limits.check_value_depth(depth)
+        value = value.plain if isinstance(value, Taken) else value
         kind = type(value)
         if value is None or kind is bool or kind is str:
             return value

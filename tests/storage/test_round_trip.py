@@ -138,7 +138,7 @@ def test_the_format_covers_every_field_of_a_structure():
     """A new field needs a place in the format."""
     fields = [field.name for kind in (Structure, Entry, Marks, Declared) for field in dataclasses.fields(kind)]
     assert " ".join(fields) == (
-        "entries inputs outputs name target args kwargs site marks named token"
+        "entries inputs outputs assumptions digest name target args kwargs site marks named token"
         " description attributes device recompute shape dtype batch_dim"
     )
 
