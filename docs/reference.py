@@ -14,7 +14,7 @@ SECTIONS = {
     "Planning": "plan Plan Hardware planner.partition",
     "Running": "parallelize ParallelModel Run verify rowwise per_shard_statistics launch",
     "Seeing": "draw summary debug",
-    "Keeping": "save load gather_state_dict save_checkpoint load_checkpoint",
+    "Keeping": "save load save_weights gather_state_dict save_checkpoint load_checkpoint",
     "Errors": "GraphError PlanError",
     "Table layers": " ".join(layers.__all__),
 }

@@ -41,7 +41,7 @@ from graphmod.parallel.planning import plan
 from graphmod.parallel.verification import verify
 from graphmod.planner import Hardware, Plan
 from graphmod.runtime.run import Run
-from graphmod.storage import gather_state_dict, load, load_checkpoint, save, save_checkpoint
+from graphmod.storage import gather_state_dict, load, load_checkpoint, save, save_checkpoint, save_weights
 from graphmod.tracing.declarations import per_shard_statistics, rowwise
 
 __all__ = [
@@ -96,6 +96,7 @@ __all__ = [
     "rowwise",
     "save",
     "save_checkpoint",
+    "save_weights",
     "summary",
     "verify",
 ]

@@ -1,4 +1,4 @@
-"""Giving each rank its share of a module's weights, with the values that rank 0 has."""
+"""Giving each rank its share of a module's weights, with the values that rank 0 or the files have."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,10 @@ from graphmod.distributed.placement import Placement
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of, wrap
 from graphmod.distributed.slots import Slots, find_slots
 from graphmod.distributed.traffic import Share, share_of
+from graphmod.distributed.votes import barrier, together
 from graphmod.distributed.world import World
 from graphmod.errors import PlanError, describe
+from graphmod.pretrained.stored import Stored
 from graphmod.sharding.holdings import Holding
 from graphmod.tracing.specs import has_values, is_dense
 
@@ -29,8 +31,10 @@ class _Source(NamedTuple):
     former: Place | None
 
 
-def _source(slots: Slots) -> _Source:
+def _source(slots: Slots, stored: Stored) -> _Source:
     tensor = slots.tensor
+    if tensor in stored:
+        return _Source(True, None)
     former = (tensor.placement.ranks, tensor.placement.dim) if isinstance(tensor, ShardedTensor) else None
     return _Source(tensor.is_meta, former)
 
@@ -103,23 +107,34 @@ def _hold(slots: Slots, place: Place, data: torch.Tensor | None, world: World) -
     return Holding(tuple(slots.names), *place, tensor)
 
 
-def place_weights(module: nn.Module, wanted: Mapping[str, Place], world: World) -> list[Holding]:
+def _make(
+    module: nn.Module, tensors: Sequence[Slots], shares: Mapping[Slots, Share | None], stored: Stored, world: World
+) -> dict[Slots, torch.Tensor]:
+    seed = world.broadcast_object(initial.seed_for(list(shares), stored))
+    with together(world):
+        made = initial.initial_values(module, tensors, shares, stored, seed, dict.fromkeys(shares, world.device))
+    barrier(world, "in placing the weights")
+    return made
+
+
+def place_weights(
+    module: nn.Module, wanted: Mapping[str, Place], world: World, stored: Stored | None = None
+) -> list[Holding]:
     """Leave this rank with its share of each parameter and buffer. All ranks call it together.
 
     `wanted` gives, by name, the ranks that hold a tensor and the dimension along which they slice it, if they do. A
     tensor that it leaves out is held by all. If this raises, the module is as it was.
     """
-    tensors = find_slots(module)
+    tensors, stored = find_slots(module), stored or Stored(module)
     _check_alike(tensors, world)
     places = {slots: _place(slots, wanted, world) for slots in tensors}
-    sources = dict(zip(tensors, world.broadcast_object([_source(slots) for slots in tensors]), strict=True))
+    sources = dict(zip(tensors, world.broadcast_object([_source(slots, stored) for slots in tensors]), strict=True))
     shares: dict[Slots, Share | None] = {
         slots: share_of(slots.tensor.shape, *places[slots], world.rank) for slots in tensors if sources[slots].empty
     }
     holdings = []
     with torch.inference_mode(False), torch.no_grad(), internals.no_function_modes():
-        seed = world.broadcast_object(initial.draw_seed()) if shares else 0
-        made = initial.initial_values(module, tensors, shares, seed, world.device) if shares else {}
+        made = _make(module, tensors, shares, stored, world) if shares else {}
         for slots, (empty, former) in sources.items():
             whole = slots.tensor.detach()
             if former:

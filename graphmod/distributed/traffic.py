@@ -9,6 +9,7 @@ import torch.distributed as dist
 from graphmod.devices import CPU
 from graphmod.distributed.world import World
 from graphmod.planner.schedule import even_sizes
+from graphmod.scratch import scratch
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def receive(into: torch.Tensor, rank: int | None, world: World) -> None:
     if not into.numel():
         return
     direct = into.device == CPU and into.is_contiguous() and not into.is_conj() and not into.is_neg()
-    room = into.detach() if direct else torch.empty(into.shape, dtype=into.dtype, device=CPU)
+    room = into.detach() if direct else scratch(into.shape, into.dtype)
     if rank is None:
         dist.broadcast(_bytes(room), 0, world.control)
     else:
@@ -68,10 +69,16 @@ def broadcast(tensor: torch.Tensor, world: World) -> None:
         dist.broadcast(_bytes(_packed(tensor)), 0, world.control)
 
 
-def collect(own: torch.Tensor, like: torch.Tensor, ranks: Sequence[int], dim: int | None, world: World) -> torch.Tensor:
-    """A tensor whose shares `ranks` hold, whole on rank 0's host. The others get an empty one."""
+def collect(
+    own: torch.Tensor, like: torch.Tensor, ranks: Sequence[int], dim: int | None, world: World, *, brief: bool = False
+) -> torch.Tensor:
+    """A tensor whose shares `ranks` hold, whole on rank 0's host. The others get an empty one.
+
+    If it is `brief`, it is in scratch memory.
+    """
     sources = ranks if dim is not None else [min(ranks)]
-    whole = torch.empty(0 if world.rank else like.shape, dtype=like.dtype, device=CPU)
+    shape = (0,) if world.rank else like.shape
+    whole = scratch(shape, like.dtype) if brief else torch.empty(shape, dtype=like.dtype, device=CPU)
     if world.rank == 0:
         for source in sources:
             share = share_of(like.shape, ranks, dim, source)

@@ -24,6 +24,7 @@ from graphmod.parallel.model import ParallelModel
 from graphmod.parallel.ranked import RankedModel
 from graphmod.passes.meshes import Meshes
 from graphmod.planner.plan import Plan
+from graphmod.pretrained.stored import Locations, Stored
 from graphmod.runtime.binding import Mode
 from graphmod.runtime.executor import Executor
 from graphmod.sharding.decision import Conditions
@@ -38,6 +39,7 @@ def parallelize(
     *,
     plan: Plan | None = None,
     compile: bool | dict[str, Any] = False,
+    weights: Locations | None = None,
     **plan_options: Any,
 ) -> ParallelModel:
     """Place a graph's own parameters, as `.to()` would, and return a model that runs it under a plan.
@@ -47,12 +49,16 @@ def parallelize(
     `torchrun` every rank calls this, and gets its share of rank 0's weights, in tensors that keep their whole shapes.
 
     With `compile`, which is True or a dict of `torch.compile`'s options, each worker's share is compiled.
+
+    `weights` is a safetensors file or a Hugging Face folder, of which each rank reads its share; or a list of a base's
+    and a peft adapter's; or a dict of them by submodule. If they do not fit, a `GraphError` says how, with nothing
+    changed.
     """
     if isinstance(graph, ParallelModel):
         graph = graph.module
     options, world = _compile_options(compile), current_world()
     given = (example, plan_options.get("example_kwargs") or {}, plan_options.get("example_target"))
-    if world and any(map(internals.is_lazy, graph.modules())):
+    if (world or weights) and any(map(internals.is_lazy, graph.modules())):
         _initialise_lazy(graph, *given[:2])
     if plan is None:
         plan = planning.plan(graph, example, **plan_options)
@@ -63,7 +69,7 @@ def parallelize(
     elif "loss" in plan_options:
         plan = dataclasses.replace(plan, loss=plan_options["loss"])
     if world:
-        return _across_ranks(graph, plan, options, given, world)
+        return _across_ranks(graph, plan, options, given, weights, world)
     if plan.ranks:
         raise PlanError(
             f"this plan is for {count(len(plan.devices), 'rank')}, and this is one process.\n"
@@ -75,8 +81,10 @@ def parallelize(
     program, values, bound = _lowered(executor, plan, *given)
     vars(model)["_foreseen"] = program.foreseen(values, Conditions()).code if bound else ""
     check_links(executor.devices)
-    materialise(graph)
-    move_weights((graph.get_submodule(path), find_devices(device, "the plan")[0]) for path, device in plan.owners)
+    owners = [(graph.get_submodule(path), find_devices(device, "the plan")[0]) for path, device in plan.owners]
+    materialise(graph, stored := Stored(graph, weights), owners)
+    stored.finish()
+    move_weights(owners)
     return model
 
 
@@ -87,7 +95,9 @@ def _lowered(executor: Executor, plan: Plan, example: Any, keywords: dict[str, A
     return *executor.program(args, kwargs, Mode(loss=None if target is None else plan.loss), target), bool(bound)
 
 
-def _across_ranks(graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, Any, Any], world: World) -> RankedModel:
+def _across_ranks(
+    graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, Any, Any], weights: Locations | None, world: World
+) -> RankedModel:
     """Whatever is wrong on one rank is raised on all, before any weight is touched."""
     with together(world):
         if len(plan.devices) != world.size:
@@ -100,11 +110,12 @@ def _across_ranks(graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, 
         program, *_ = _lowered(Executor(graph, (world.device,) * world.size, plan), plan, *given)
         holders = holders_of(graph, program.lowered, Meshes(plan.nodes, program.lowered), world.ranks)
         steps = agreement.describe_steps(program.lowered.steps)
+        stored = Stored(graph, weights)
     placed = [plan.microbatches, [(node.name, node.workers, node.span, node.sharding) for node in plan.nodes]]
     digests = all_gather_values(
-        world, "in parallelize", [digest(each) for each in (placed, [text for _, text in steps])]
+        world, "in parallelize", [digest(each) for each in (placed, [text for _, text in steps], stored.summary)]
     )
-    for rank, (plan_digest, graph_digest) in enumerate(digests):
+    for rank, (plan_digest, graph_digest, weights_digest) in enumerate(digests):
         if plan_digest != digests[0][0]:
             raise PlanError(f"rank {rank} has another plan than rank 0.\n  Give every rank the same plan, or none.")
         if graph_digest != digests[0][1]:
@@ -113,8 +124,11 @@ def _across_ranks(graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, 
             raise PlanError(
                 f"the ranks have different graphs, at {title}.\n  rank 0: {first[:300]}\n  rank {rank}: {other[:300]}"
             )
+        if weights_digest != digests[0][2]:
+            raise PlanError(f"rank {rank} has other `weights` than rank 0.\n  Give every rank the same files.")
     holders = world.broadcast_object(holders)
-    register = Register(graph, place_weights(graph, holders.places, world), world)
+    register = Register(graph, place_weights(graph, holders.places, world, stored), world)
+    stored.finish()
     return RankedModel(graph, plan, compile, register, holders)
 
 

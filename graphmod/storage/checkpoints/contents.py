@@ -23,9 +23,9 @@ from graphmod.tables import map_type
 VALUES = "values.pt"
 
 
-def find_path(path: Any, user: str) -> Path:
+def find_path(path: Any, user: str, rest: str = "the model and the optimizer") -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{user} takes a path, then the model and the optimizer, not {describe(path)} first.")
+        raise TypeError(f"{user} takes a path, then {rest}, not {describe(path)} first.")
     if not os.fspath(path):
         raise ValueError(f"{user} was given an empty path.")
     return Path(os.path.realpath(os.path.expanduser(path)))

@@ -46,7 +46,7 @@ def _opened(folder: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _sync(folder: Path) -> None:
+def sync(folder: Path) -> None:
     with contextlib.suppress(OSError), _opened(folder) as descriptor:  # Not every system can sync a folder.
         os.fsync(descriptor)
 
@@ -127,12 +127,12 @@ def abandon(path: Path, data: Path) -> None:
 def commit(path: Path, data: Path, files: Checksums) -> None:
     manifest = {"format": "graphmod checkpoint", "version": VERSION, "data": data.name, "files": files}
     write_file(data / MANIFEST, json.dumps(manifest, indent=1).encode())
-    _sync(data)
+    sync(data)
     os.replace(data / MANIFEST, data.parent / MANIFEST)
-    _sync(data.parent)
+    sync(data.parent)
     if data.parent != path:
         os.rename(data.parent, path)
-        _sync(path.parent)
+        sync(path.parent)
     _sweep(path, data.name)
 
 
