@@ -1,4 +1,4 @@
-"""graphmod's two exceptions, and the words that its messages share."""
+"""graphmod's exceptions, and the words that its messages share."""
 
 from typing import Any
 
@@ -9,6 +9,10 @@ from graphmod.tables import children
 
 class GraphError(ValueError):
     """A mistake in declaring, calling, editing or loading a graph."""
+
+
+class Outdated(GraphError):
+    """An imported graph does not cover this call, or the model as it now is. Importing it again would."""
 
 
 class PlanError(ValueError):

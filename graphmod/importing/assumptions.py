@@ -1,74 +1,25 @@
 """What an imported graph takes for granted of its model, and the error once that no longer holds."""
 
-import enum
-import functools
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Self
 
-import numpy
 from torch import nn
 
 from graphmod import internals
-from graphmod.errors import GraphError
+from graphmod.errors import Outdated
+from graphmod.importing.facts import Comparison, Fact, Unset, attribute  # noqa: F401  # Pickles name `Unset` here.
 from graphmod.importing.source import is_hooked
 from graphmod.ir.watch import Watch
-from graphmod.tables import LITERALS
-
-_VALUES = (*LITERALS, numpy.generic, range, set, frozenset, enum.Enum)
 
 
-class Unset(enum.Enum):
-    """An enum, so that it is itself in a copy of the graph."""
+class Local(tuple[Fact, ...]):
+    """Facts of this process, such as a library's globals. A copy of the graph shares them, and a pickle has none."""
 
-    UNSET = enum.auto()
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
-
-def setting(module: nn.Module, name: str) -> Any:
-    """The module's attribute as it is stored, on itself or on its class. No property is run."""
-    for table in (vars(module), *map(vars, type(module).__mro__)):
-        if name in table:
-            return table[name]
-    members = (*internals.tensor_tables(module), internals.children_of(module))
-    return next((table[name] for table in members if name in table), Unset.UNSET)
-
-
-def is_data(value: Any) -> bool:
-    """Whether it can be compared by its contents alone."""
-    if type(value) in (list, tuple, dict):
-        return all(map(is_data, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, (*_VALUES, numpy.ndarray))
-
-
-def frozen(value: Any) -> Any:
-    """A copy that later edits do not reach. Objects of other kinds stay themselves."""
-    if type(value) is dict:
-        return {key: frozen(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(frozen, value))
-    return value.copy() if isinstance(value, numpy.ndarray | set) else value
-
-
-def _same(now: Any, then: Any) -> bool:
-    if now is then:
-        return True
-    if type(then) is dict:
-        return type(now) is dict and _same(list(now.items()), list(then.items()))
-    if type(then) in (list, tuple):
-        return type(now) is type(then) and len(now) == len(then) and all(map(_same, now, then))
-    if isinstance(then, numpy.ndarray):
-        alike = isinstance(now, numpy.ndarray) and (now.shape, now.dtype) == (then.shape, then.dtype)
-        return alike and now.tobytes() == then.tobytes()
-    if isinstance(now, _VALUES) and isinstance(then, _VALUES):
-        return bool(now == then or (now != now and then != then))  # A NaN equals nothing.
-    return False
-
-
-def _keeps(module: nn.Module, name: str, value: Any) -> bool:
-    return _same(setting(module, name), value)
-
-
-def _outdated(change: str) -> NoReturn:
-    raise GraphError(f"since the model was imported, {change}.\n  Call from_module again.")
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Local, ()
 
 
 @dataclass(frozen=True)
@@ -76,22 +27,31 @@ class Assumptions:
     """What the nodes between the modules took for granted. `path`s are only for messages."""
 
     opened: tuple[tuple[str, nn.Module], ...] = ()
-    settings: tuple[tuple[str, nn.Module, str, Any], ...] = ()  # `frozen` attributes, and opened sub-modules.
+    settings: tuple[tuple[str, nn.Module, str, Any], ...] = ()  # Opened sub-modules, by their parent and name.
     containers: tuple[tuple[str, nn.Module, tuple[str, ...]], ...] = ()
+    facts: tuple[tuple[str, nn.Module | None, Fact], ...] = ()
+    local: tuple[Fact, ...] = ()
+
+    def change(self, watch: Watch | None = None) -> str | None:
+        """What no longer holds. Otherwise `watch` will see when something may have changed."""
+        for path, module in self.opened:
+            if watch:
+                watch.module(module)
+            if is_hooked(module):
+                return f"{path or 'the model'!r} has been given a hook, which its nodes would not call"
+        for path, module, name, child in self.settings:
+            if isinstance(child, nn.Module) and attribute(module, name) is not child:
+                return f"{f'{path}.{name}'.lstrip('.')!r} has changed"
+        for path, module, names in self.containers:
+            if tuple(internals.children_of(module)) != names:
+                return f"{path!r} has gained or lost a module"
+        comparison = Comparison(watch)
+        for path, value, fact in [*self.facts, *[("", fact.value, fact) for fact in self.local]]:
+            if (changed := comparison.change(fact, value, path)) is not None:
+                return f"{changed or 'something that it reads'!r} has changed"
+        return None
 
     def check(self, watch: Watch) -> None:
         """Once `watch` sees a change, the graph is lowered, and this is checked, again."""
-        for path, module in self.opened:
-            watch.module(module)
-            if is_hooked(module):
-                _outdated(f"{path or 'the model'!r} has been given a hook, which its nodes would not call")
-        for path, module, name, value in self.settings:
-            if not _keeps(module, name, value):
-                _outdated(f"{f'{path}.{name}'.lstrip('.')!r} has changed")
-            if type(vars(module).get(name, Unset.UNSET)) in LITERALS:
-                watch.settings(module, name)
-            elif not isinstance(value, nn.Module):  # The graph watches all tables of children.
-                watch.that(functools.partial(_keeps, module, name, value))
-        for path, module, names in self.containers:
-            if tuple(internals.children_of(module)) != names:
-                _outdated(f"{path!r} has gained or lost a module")
+        if change := self.change(watch):
+            raise Outdated(f"since the model was imported, {change}.\n  Call from_module again.")

@@ -16,7 +16,7 @@ from graphmod.errors import GraphError, count
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.graph import Graph
 from graphmod.importing.assembly import assemble
-from graphmod.importing.assumptions import Assumptions, frozen
+from graphmod.importing.assumptions import Assumptions, Local
 from graphmod.importing.imported import ImportedGraph
 from graphmod.importing.interception import intercepting
 from graphmod.importing.parts import Part, open_call
@@ -116,14 +116,17 @@ def _first_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
             inner.training = mode
 
 
-def _assumptions(source: Source, parts: list[Part]) -> Assumptions:
+def _assumptions(source: Source, root: Part, closed: Collection[Part]) -> Assumptions:
     def path(module: nn.Module) -> str:
         return source.keys.get(id(module), kind_of(module))
 
-    opened = dict.fromkeys(part.module for part in parts if part.body)
-    read = {key: value for part in parts for key, value in part.settings.items()}
-    settings = [(path(module), module, name, frozen(value)) for (module, name), value in read.items()]
-    containers, pending = [], list(opened)
+    parts = list(root.walk(closed))
+    readers = [(part.module, part.reader) for part in parts if part.reader and part not in closed]
+    opened = dict.fromkeys(module for module, _ in readers)
+    facts: list[Any] = [(path(module), module, reader.root) for module, reader in readers]
+    facts += [("", None, reader.outside) for _, reader in readers if reader.outside.reads]
+    local = Local(fact for _, reader in readers for fact in reader.local)
+    settings, containers, pending = [], [], list(opened)
     for module in pending:
         members = internals.children_of(module)
         for name, child in members.items():
@@ -132,7 +135,8 @@ def _assumptions(source: Source, parts: list[Part]) -> Assumptions:
                 pending += [child] * (child not in pending and not any(part.module is child for part in parts))
         if isinstance(module, _CONTAINERS):
             containers.append((path(module), module, tuple(members)))
-    return Assumptions(tuple((path(module), module) for module in opened), tuple(settings), tuple(containers))
+    named = tuple((path(module), module) for module in opened)
+    return Assumptions(named, tuple(settings), tuple(containers), tuple(facts), local)
 
 
 def _settle(source: Source, root: Part, names: list[str], example: Call, arguments: Arguments) -> ImportedGraph:
@@ -140,7 +144,7 @@ def _settle(source: Source, root: Part, names: list[str], example: Call, argumen
 
     def build(closed: Collection[Part] = ()) -> ImportedGraph:
         structure = assemble(source, root, names, example, closed)
-        return ImportedGraph(structure, kind_of(source.root), source.root, Assumptions(), {})
+        return ImportedGraph(structure, kind_of(source.root), source.root, _assumptions(source, root, closed), {})
 
     graph = build()
     if root.body is None:
@@ -221,6 +225,6 @@ def from_module(
     parts = list(root.walk())
     if opaque := {source.keys[id(part.module)]: part.reason for part in parts if part.reason}:
         _tell(source, opaque)
-    graph = ImportedGraph(settled._template, kind_of(module), module, _assumptions(source, parts), opaque)
+    graph = ImportedGraph(settled._template, kind_of(module), module, settled._assumptions, opaque)
     graph._example = specs
     return graph

@@ -2,11 +2,9 @@
 
 import contextlib
 import dis
-import functools
-import itertools
 import os
 import sys
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,20 +32,6 @@ def _user_frame() -> FrameType | None:
 def user_site() -> Site | None:
     frame = _user_frame()
     return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
-
-
-@functools.lru_cache(maxsize=256)
-def _identity_tests(code: CodeType) -> frozenset[int | None]:
-    """The lines that use `is`, other than with a constant such as None."""
-    steps = list(dis.get_instructions(code))
-    tests = [step for last, step in itertools.pairwise(steps) if step.opname == "IS_OP" and last.opname != "LOAD_CONST"]
-    return frozenset(step.positions.lineno for step in tests if step.positions)
-
-
-def line_tests_identity() -> bool:
-    """Whether the model's present line uses `is`, which no symbol can answer."""
-    frame = _user_frame()
-    return frame is not None and frame.f_lineno in _identity_tests(frame.f_code)
 
 
 def raised_at(error: Exception) -> Site | None:

@@ -7,14 +7,14 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 
-from graphmod.errors import GraphError
+from graphmod.errors import Outdated
 from graphmod.importing.blocks import Block, Branch, Operation, write_function  # noqa: F401  # Pickles name them here.
 from graphmod.ir.lowering import Lowering, Openable
 from graphmod.ir.structure import Composite
 from graphmod.tables import children
 
 
-class Unforeseen(GraphError):
+class Unforeseen(Outdated):
     """Its argument says what the `forward` does."""
 
     def __str__(self) -> str:
@@ -100,7 +100,7 @@ def sketch(value: Any, ranks: bool) -> str:
 
 def expect(value: Any, expected: str, ranks: bool, what: str) -> None:
     if (found := sketch(value, ranks)) != expected:
-        raise GraphError(
+        raise Outdated(
             f"{what} is not of the kind that the model was imported with.\n  expected: {expected}\n"
             f"  received: {found}\n  Import it again with such an example."
         )

@@ -18,10 +18,13 @@ from graphmod.importing.symbols import Symbol
 _MISSING = object()
 _ON_NUMBERS = (torch.finfo, torch.iinfo, math.sqrt, math.log, math.log2, math.exp, math.pow)
 _ON_SEQUENCES = (rnn.pack_padded_sequence, rnn.pad_packed_sequence)  # Each is to be one operation.
+_replaced: dict[int, Any] = {}  # By the id of each patch that is in place.
 _one_at_a_time = threading.RLock()
 
 
 class Listener(Protocol):
+    reader: Any
+
     def compute(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def call_module(self, module: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def call_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
@@ -82,6 +85,26 @@ def _length(plain: Callable[[Any], int]) -> Callable[[Any], int]:
 
 
 @contextlib.contextmanager
+def patched(patches: list[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Give each owner an attribute for a while."""
+    with contextlib.ExitStack() as undo:
+        for owner, name, patch in patches:
+            plain = vars(owner).get(name, _MISSING)
+            setattr(owner, name, patch)
+            if plain is _MISSING:
+                undo.callback(delattr, owner, name)
+            else:
+                undo.callback(setattr, owner, name, plain)
+                _replaced[id(patch)] = plain
+                undo.callback(_replaced.pop, id(patch), None)
+        yield
+
+
+def unpatched(value: Any) -> Any:
+    return _replaced.get(id(value), value)
+
+
+@contextlib.contextmanager
 def intercepting(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Patch Python and PyTorch for a while. In a thread with no listener, each patch does what it replaced."""
     kinds = {base for module in modules for base in type(module).__mro__}
@@ -96,11 +119,5 @@ def intercepting(modules: Iterable[nn.Module]) -> Iterator[None]:
             (nn.RNNBase, "flatten_parameters", _skipped(nn.RNNBase.flatten_parameters)),  # graphmod sees to that.
             (builtins, "len", _length(len)),
         ]
-        saved = [(owner, name, vars(owner).get(name, _MISSING)) for owner, name, _ in patches]
-        try:
-            for owner, name, patch in patches:
-                setattr(owner, name, patch)
+        with patched(patches):
             yield
-        finally:
-            for owner, name, plain in saved:
-                delattr(owner, name) if plain is _MISSING else setattr(owner, name, plain)

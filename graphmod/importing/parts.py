@@ -1,7 +1,7 @@
 """Deciding, from the outermost call inwards, which modules are opened."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from graphmod import internals
 from graphmod.importing.expressions import CannotOpen, Expression, choose
 from graphmod.importing.paths import Body, Explorer
+from graphmod.importing.reading import Reader
 from graphmod.importing.source import Source, is_hooked
 from graphmod.importing.symbols import spelled_out
 from graphmod.importing.tracing import Call
@@ -30,16 +31,16 @@ class Part:
     body: Body | None = None
     parts: list["Part"] = field(default_factory=list)
     reason: str | None = None  # Why it is closed, unless it is a layer or lies too deep.
-    settings: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)
+    reader: Reader | None = None
     reads_ranks: bool = False
 
     def close(self, reason: str) -> None:
-        self.body, self.parts, self.reason, self.settings, self.reads_ranks = None, [], reason, {}, False
+        self.body, self.parts, self.reason, self.reader, self.reads_ranks = None, [], reason, None, False
 
-    def walk(self) -> Iterator["Part"]:
+    def walk(self, closed: Collection["Part"] = ()) -> Iterator["Part"]:
         yield self
-        for part in self.parts:
-            yield from part.walk()
+        for part in () if self in closed else self.parts:
+            yield from part.walk(closed)
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -102,7 +103,7 @@ def open_call(source: Source, call: Call, depth: float, *, outermost: bool = Fal
         part.close(str(refusal))
         return part
     part.body, part.reads_ranks = body, any(path.reads_ranks for path in explorer.paths)
-    part.settings = {key: value for path in explorer.paths for key, value in path.settings.items()}
+    part.reader = explorer.reader
     for inner in body.calls:
         part.parts.append(open_call(source, inner, depth - 1))
         inner.sample = ((), {})

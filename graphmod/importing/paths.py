@@ -12,6 +12,7 @@ from torch import nn
 
 from graphmod.importing import glue
 from graphmod.importing.expressions import CannotOpen, Expression, Pool, choose, identity_of, walk
+from graphmod.importing.reading import Reader
 from graphmod.importing.resizing import Arguments, other_sizes
 from graphmod.importing.source import Source
 from graphmod.importing.tracing import Call, Decision, Path, Tracer
@@ -35,6 +36,7 @@ class Explorer:
 
     def __init__(self, source: Source, module: nn.Module, sample: Any, *, outermost: bool) -> None:
         self.paths: list[Path] = []
+        self.reader = Reader(module)
         self._source, self._module, self._sample, self._outermost = source, module, sample, outermost
         self._pool = Pool()
         self._joined: dict[tuple[Expression, ...], Expression] = {}
@@ -57,7 +59,7 @@ class Explorer:
         attempts: list[Path] = []
 
         def runs(sample: Arguments) -> bool:
-            tracer = Tracer(self._source, self._module, self._pool, script)
+            tracer = Tracer(self._source, self._module, self._pool, script, self.reader)
             attempts.append(tracer.run(*sample, outermost=self._outermost))
             return not attempts[-1].error
 

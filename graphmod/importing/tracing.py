@@ -19,10 +19,11 @@ from torch.utils.checkpoint import checkpoint
 from graphmod import internals, tables
 from graphmod.calls.randomness import MAY_DRAW
 from graphmod.importing import glue
-from graphmod.importing.assumptions import is_data, setting
 from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, choose, picks_of, walk
-from graphmod.importing.frames import line_tests_identity, raised_at, user_site
+from graphmod.importing.facts import attribute
+from graphmod.importing.frames import raised_at, user_site
 from graphmod.importing.interception import current
+from graphmod.importing.reading import Reader
 from graphmod.importing.source import Source, without_cache
 from graphmod.importing.symbols import Integer, Other, Sizes, Symbol, map_values, spelled_out
 from graphmod.ir.structure import Held, Method, Site
@@ -68,7 +69,6 @@ class Path:
     output: Any = None
     error: Exception | None = None
     raised_at: Site | None = None  # The error is the code's own `raise` or `assert`.
-    settings: dict[tuple[nn.Module, str], Any] = field(default_factory=dict)  # The plain attributes that it read.
     reads_ranks: bool = False
     writes_arguments: bool = False
 
@@ -87,9 +87,9 @@ def is_variable(leaf: Any) -> bool:
 class Tracer(TorchFunctionMode):
     """At its n-th branch the `forward` goes as `script[n]` says, whatever the condition is, and later as it would."""
 
-    def __init__(self, source: Source, module: nn.Module, pool: Pool, script: Sequence[bool]) -> None:
+    def __init__(self, source: Source, module: nn.Module, pool: Pool, script: Sequence[bool], reader: Reader) -> None:
         super().__init__()
-        self.path = Path()
+        self.path, self.reader = Path(), reader
         self._source, self._module, self._pool, self._script = source, module, pool, script
         self._tensors: dict[int, tuple[torch.Tensor, Expression, int]] = {}  # By id, with the version that is meant.
         self._packed: dict[int, tuple[PackedSequence, Expression]] = {}  # By id. They pass between nodes whole.
@@ -98,6 +98,7 @@ class Tracer(TorchFunctionMode):
         self._clock = 0
         self._outcomes: dict[Expression, bool] = {}
         self._stateful: set[nn.Module] = set()
+        self._settings: list[tuple[nn.Module, str]] = []  # The plain attributes that it read.
         self._snapshot = Snapshot([module])
         self._contexts = internals.autocast_depth(), internals.saved_tensor_hooks()
         self._unfixable: str | None = None  # It counts only if the value was not for an error's message.
@@ -117,13 +118,16 @@ class Tracer(TorchFunctionMode):
         versions = list(map(internals.version, tensors))
         self._source.watch_generators(self._snapshot)
         try:
-            with torch.enable_grad(), self, self._listening(self):
+            with self.reader.reading(leaves((args, kwargs))), torch.enable_grad(), self, self._listening(self):
                 output = self._module(*args, **kwargs)
             path.output = self._expressions(output, "returns")
         except Exception as error:
             path.error, path.raised_at = error, None if error is self._failure else raised_at(error)
         finally:
             wrote = self._snapshot.restore()
+            self.reader.settle()
+        if self.reader.objection and not path.raised_at:
+            raise CannotOpen(self.reader.objection)
         if path.error:
             return path
         if self._failure:
@@ -134,7 +138,7 @@ class Tracer(TorchFunctionMode):
             raise CannotOpen(f"changes {wrote or 'a list or dict among its arguments'}")
         for tensor in self._held:
             self._expression_of(tensor)
-        if shared := [name for module, name in path.settings if module in self._stateful]:
+        if shared := [name for module, name in self._settings if module in self._stateful]:
             raise CannotOpen(f"reads {shared[0]!r} of a sub-module that changes its own attributes")
         used = set(walk(leaves([path.output, *[call.given for call in path.calls]], Expression)))
         path.effects = [effect for effect in path.effects if effect not in used]
@@ -144,12 +148,14 @@ class Tracer(TorchFunctionMode):
     @contextlib.contextmanager
     def _listening(self, listener: "Tracer | None") -> Iterator[None]:
         """Libraries leave out their short cuts that depend on data while they believe that they are being exported."""
-        outer, current.listener = current.listener, listener
+        outer, current.listener, trace = current.listener, listener, sys.gettrace()
+        sys.settrace(listener.reader.trace if listener else None)
         try:
             with internals.claiming_export(listener is not None):
                 yield
         finally:
             current.listener = outer
+            sys.settrace(trace)
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:
@@ -192,7 +198,9 @@ class Tracer(TorchFunctionMode):
             return value
         if isinstance(value, (*LITERALS, *internals.TYPE_INFO)):
             kind = Integer if type(value) is int else Other
-            return None if value is None else kind(self, expression, value, from_sizes)
+            symbol = None if value is None else kind(self, expression, value, from_sizes)
+            self.reader.made(symbol)
+            return symbol
         self._refuse(f"is given a {type(value).__name__}, which a graph cannot look into")
 
     def _entries(self, table: Any, whole: Expression, from_sizes: bool) -> list[Any]:
@@ -233,6 +241,7 @@ class Tracer(TorchFunctionMode):
                 self._refuse(f"{verb} a {type(leaf).__name__}, which a graph cannot look into")
             return leaf
 
+        self.reader.passed(value)
         return map_values(visit, value, keep=PackedSequence)
 
     def _plain(self, value: Any) -> Any:
@@ -307,13 +316,12 @@ class Tracer(TorchFunctionMode):
             self.path.effects.append(expression)
 
     def read_attribute(self, module: nn.Module, name: str) -> Any:
-        """A default on the class counts as a setting too, and so does finding no such attribute."""
-        value, own = setting(module, name), name in vars(module)
         if name == "training" and id(module) in self._source.keys:
             with self._aside():
-                return self._branch(self._express(self._source.mode_of(module)), value, False)
-        if not isinstance(value, torch.Tensor) and (own or (is_data(value) and id(module) in self._source.keys)):
-            self.path.settings[module, name] = value
+                return self._branch(self._express(self._source.mode_of(module)), attribute(module, name), False)
+        if name in vars(module) and not isinstance(vars(module)[name], torch.Tensor):
+            self._settings.append((module, name))
+        self.reader.attribute(module, name)
         return object.__getattribute__(module, name)
 
     # What it does with tensors.
@@ -335,8 +343,6 @@ class Tracer(TorchFunctionMode):
             if name in ("__repr__", "__format__"):
                 self._unfixable = f"turns a tensor into text ({user_site()})"
                 return func(*args, **kwargs)
-            if name == "dtype" and line_tests_identity():
-                self._refuse("compares a dtype with `is`, where `==` could be followed")
             if name in calls.BULK_READS | calls.POINTER_READS:
                 self._refuse(f"reads a tensor with {name}")
             if name == "data":  # The same, but writes through it would not be counted.

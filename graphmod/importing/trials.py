@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from graphmod.importing.glue import Unforeseen
+from graphmod.importing.imported import ImportedGraph
 from graphmod.importing.resizing import Arguments, other_sizes
 from graphmod.importing.source import Source, without_cache
 from graphmod.importing.symbols import spelled_out
@@ -61,7 +62,7 @@ class Trials:
         outcome = self._outcome(self._source.root, Trial(arguments, False, False), original=True)
         return not isinstance(outcome, Exception)
 
-    def _outcome(self, model: nn.Module, trial: Trial, *, original: bool) -> Any:
+    def _outcome(self, model: nn.Module, trial: Trial, *, original: bool, after: Any = lambda: None) -> Any:
         """The output, the buffers and the gradients, or an error."""
 
         def fresh(tensor: torch.Tensor) -> torch.Tensor:
@@ -76,6 +77,7 @@ class Trials:
             try:
                 model.train(trial.training)
                 output = model(*args, **(without_cache(model, args, kwargs) if original else kwargs))
+                after()
                 roots = [each for each in leaves(output, torch.Tensor) if each.requires_grad]
                 torch.manual_seed(1)
                 seeds = [torch.randn(root.shape, dtype=root.dtype).to(root.device) for root in roots]
@@ -85,10 +87,16 @@ class Trials:
             buffers = list(self._source.root.buffers())
             return map_type(torch.Tensor, lambda each: each.detach().clone(), (output, buffers)), grads
 
-    def fault(self, graph: nn.Module, trial: Trial) -> str | None:
+    def fault(self, graph: ImportedGraph, trial: Trial) -> str | None:
         """How the graph differs from the model in one trial, if it does. Where the model fails, anything goes."""
-        if isinstance(theirs := self._outcome(self._source.root, trial, original=True), Exception):
+        changes: list[str | None] = []
+        theirs = self._outcome(
+            self._source.root, trial, original=True, after=lambda: changes.append(graph._assumptions.change())
+        )
+        if isinstance(theirs, Exception):
             return None
+        if changes[0]:
+            return f"reads what the model itself changes: after a call, {changes[0]}"
         if isinstance(ours := self._outcome(graph, trial, original=False), Unforeseen):
             return ours.args[0]
         if isinstance(ours, Exception):

@@ -208,7 +208,7 @@ class Tuned(nn.Module):
         (lambda m: setattr(m.head, "bias", nn.Parameter(torch.ones(4))), "head.bias"),
         (lambda m: m.schedule.fill(2), "schedule"),
         (lambda m: setattr(m, "squash", torch.relu), "squash"),
-        (lambda m: m.nested[0].insert(0, 2.0), "nested"),
+        (lambda m: m.nested[0].insert(0, 2.0), r"nested\[0\]\[0\]"),
         (lambda m: setattr(m, "rate", torch.ones(4)), "rate"),
         (lambda m: setattr(m, "rate", numpy.ones(4)), "rate"),
         (lambda m: setattr(m, "rate", nn.Parameter(torch.ones(()))), "rate"),

@@ -209,7 +209,7 @@ CLOSED = {
     "torch.utils.checkpoint": lambda m, x: checkpoint(m.a, x, use_reentrant=False),
     "draws random numbers in a branch": noise_used_twice,
     "catches an error": catching,
-    "compares a dtype with `is`": lambda m, x: m.a(x) * (2 if x.dtype is torch.float32 else 3),
+    "compares a dtype, device or flag with `is`": lambda m, x: m.a(x) * (2 if x.dtype is torch.float32 else 3),
     "uses autocast": mixed_precision,
     "gives other results": lambda m, x: m.a(x) * (2 if type(x.size(0)) is int else 3),
     "gives other results as a graph in": lambda m, x: m.a(x) * (2 if torch.is_grad_enabled() else 3),
