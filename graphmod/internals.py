@@ -151,9 +151,9 @@ def allow_foreach(kind: type[torch.Tensor]) -> None:
 
 def as_parameter(tensor: torch.Tensor, is_parameter: bool) -> None:
     """Set whether `isinstance` takes a tensor of a subclass for an `nn.Parameter`."""
-    vars(tensor).pop("_is_param", None)
+    vars(tensor).pop(IS_PARAMETER, None)
     if is_parameter and not isinstance(tensor, nn.Parameter):
-        vars(tensor)["_is_param"] = True
+        vars(tensor)[IS_PARAMETER] = True
 
 
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -264,6 +264,29 @@ def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def no_function_modes() -> contextlib.AbstractContextManager[None]:
     return torch._C.DisableTorchFunction()
+
+
+no_subclass_functions = torch._C.DisableTorchFunctionSubclass
+IS_PARAMETER = "_is_param"  # With this attribute, `isinstance` takes a tensor of a subclass for an `nn.Parameter`.
+
+
+def is_moving_module() -> bool:
+    """Whether `Module.to`, or one of its kind, is among the nearest callers."""
+    frame: Any = sys._getframe(3)
+    for _ in range(4):
+        if frame is None or frame.f_code is nn.Module._apply.__code__:
+            return frame is not None
+        frame = frame.f_back
+    return False
+
+
+def is_checking_devices() -> bool:
+    """Whether the caller's caller is the check with which `parameters_to_vector` and its inverse refuse several."""
+    return sys._getframe(2).f_code.co_name == "_check_param_device"
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
 def no_dispatch_modes() -> contextlib.AbstractContextManager[None]:

@@ -38,6 +38,9 @@ def colocate(
     elif name.startswith("_foreach"):  # These pair their lists up, and each pair may be on a device of its own.
         lists = [arg for arg in args if isinstance(arg, list | tuple) and leaves(arg, torch.Tensor)]
         paired = {id(each): list(map(move, each, [first.device for first in lists[0]])) for each in lists[1:]}
+        for each in [arg for arg in args if isinstance(arg, torch.Tensor) and not arg.is_cpu]:  # One factor.
+            copies = {device: move(each, device) for device in {first.device for first in lists[0]}}
+            paired[id(each)] = [copies[first.device] for first in lists[0]]
         return tuple(paired.get(id(arg), arg) for arg in args), kwargs
     elif calls.is_in_place(func):
         device = tensors[0].device

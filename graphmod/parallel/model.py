@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from graphmod import internals
+from graphmod.calls.spread import plain, with_gradients
 from graphmod.devices import find_devices
 from graphmod.distributed.loader import Loader
 from graphmod.errors import GraphError, describe
@@ -41,8 +42,8 @@ class ParallelModel(internals.Facade):
         return latest.code if latest else vars(self)["_foreseen"]
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
-        plain = not torch.compiler.is_dynamo_compiling() and is_followed()
-        return self.module(*inputs, **named) if plain else self._call_executor(inputs, named)
+        followed = not torch.compiler.is_dynamo_compiling() and is_followed()
+        return self.module(*inputs, **named) if followed else self._call_executor(inputs, named)
 
     def run(self, /, *inputs: Any, **named: Any) -> Run:
         """A forward pass that keeps every node's value, and whose `backward` returns the gradInputs."""
@@ -107,10 +108,11 @@ class ParallelModel(internals.Facade):
         """As `torch.nn.utils.clip_grad_norm_` on one device. Returns the norm, on the first device."""
         first = self._own_executor().home
         owned: dict[torch.device, list[Any]] = {}
-        for parameter in self.parameters():
-            if parameter.grad is not None:
-                owned.setdefault(parameter.device, []).append(parameter)
-        with torch.no_grad():
+        parameters = list(self.parameters())
+        with plain(with_gradients(parameters)), torch.no_grad():
+            for parameter in parameters:
+                if parameter.grad is not None:
+                    owned.setdefault(parameter.device, []).append(parameter)
             grads = [[each.grad for each in group if each.numel()] for group in owned.values()]
             norms = [move(nn.utils.get_total_norm(each, norm_type), first) for each in grads if each]
             total = nn.utils.get_total_norm(norms, norm_type or 1, error_if_nonfinite).to(first)

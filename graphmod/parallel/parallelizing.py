@@ -9,6 +9,7 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.calls.owners import move_weights
+from graphmod.calls.spread import make_plain, with_gradients
 from graphmod.devices import find_devices
 from graphmod.distributed import agreement
 from graphmod.distributed.holders import holders_of
@@ -69,6 +70,7 @@ def parallelize(
     elif "loss" in plan_options:
         plan = dataclasses.replace(plan, loss=plan_options["loss"])
     if world:
+        make_plain(with_gradients([*graph.parameters(), *graph.buffers()]))
         return _across_ranks(graph, plan, options, given, weights, world)
     if plan.ranks:
         raise PlanError(
@@ -82,9 +84,11 @@ def parallelize(
     vars(model)["_foreseen"] = program.foreseen(values, Conditions()).code if bound else ""
     check_links(executor.devices)
     owners = [(graph.get_submodule(path), find_devices(device, "the plan")[0]) for path, device in plan.owners]
-    materialise(graph, stored := Stored(graph, weights), owners)
-    stored.finish()
-    move_weights(owners)
+    make_plain(with_gradients([*graph.parameters(), *graph.buffers()]))
+    with executor.spreading:
+        materialise(graph, stored := Stored(graph, weights), owners)
+        stored.finish()
+        move_weights(owners)
     return model
 
 

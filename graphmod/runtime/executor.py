@@ -1,6 +1,7 @@
 """The one way into the runtime: it lowers a module as calls need it, and keeps what it generates."""
 
 import dataclasses
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,6 +12,7 @@ from graphmod import internals, observers
 from graphmod.caches import Variants
 from graphmod.calls.call import Call, gather
 from graphmod.calls.recompute import gated
+from graphmod.calls.spread import Spreading, plain
 from graphmod.devices import device_kinds
 from graphmod.ir.codegen import Trail
 from graphmod.ir.inputs import bind_inputs, check_inputs
@@ -22,7 +24,7 @@ from graphmod.runtime.direct import Direct
 from graphmod.runtime.runner import Course, Execution, Runner
 from graphmod.runtime.threaded import ThreadState
 from graphmod.sharding.decision import Conditions
-from graphmod.tables import Leaf, map_type, outline
+from graphmod.tables import Leaf, leaves, map_type, outline
 from graphmod.tracing.declarations import following
 
 
@@ -67,6 +69,12 @@ class Executor(Leaf):
     def home(self) -> torch.device:
         """Where a plan's results land."""
         return self.devices[0]
+
+    @functools.cached_property
+    def spreading(self) -> Spreading:
+        """The engine works within this, on plain weights."""
+        owners = {device for _, device in self.plan.owners} if self.plan and not self.plan.ranks else ()
+        return Spreading(self.module, spread=len(owners) > 1)
 
     def fresh(self) -> "Executor":
         """One that does the same with nothing compiled, and shares nothing with this."""
@@ -130,9 +138,10 @@ class Executor(Leaf):
         """Run bound arguments. With a `factor`, backward is about to follow, from that many times the loss."""
         if internals.in_transform():  # Transforms follow one thread only.
             mode = dataclasses.replace(mode, spread=False)
-        program, values = self.program(args, kwargs, mode, target)
         guarded = mode.tapped or bool(observers.debuggers)
-        execution = program.execute(Call(current_conditions(), trail, factor, guarded), values)
+        with self.spreading, plain(leaves((args, kwargs, target), torch.Tensor)):
+            program, values = self.program(args, kwargs, mode, target)
+            execution = program.execute(Call(current_conditions(), trail, factor, guarded), values)
         self.latest = execution.course
         return execution
 

@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch import nn
 
+from graphmod.calls.spread import Spreading
 from graphmod.devices import Device, device_name, find_device
 from graphmod.distributed.sharded_tensor import ShardedTensor
 from graphmod.errors import GraphError
@@ -44,7 +45,8 @@ def save(graph: nn.Module, path: str | os.PathLike[str], *, custom: Custom = ())
             "  Use save_checkpoint, or load gather_state_dict(model) into a graph that is not parallelized."
         )
     try:
-        container.write(os.fsdecode(path), *Writer(custom).write(graph))
+        with Spreading(graph, spread=False):
+            container.write(os.fsdecode(path), *Writer(custom).write(graph))
     except Refusal as refusal:
         raise GraphError(f"the graph cannot be saved: {refusal}") from None
     except RecursionError:

@@ -102,7 +102,13 @@ class Count(Leaf):
         return dict(self.values)[rows]
 
 
-class Distributed:
+class Ordinary:
+    """The base of a tensor subclass that computes as a plain tensor does."""
+
+    __slots__ = ()
+
+
+class Distributed(Ordinary):
     """The base of a tensor that computes as a plain one does, though no rank can read it alone."""
 
 
@@ -112,7 +118,7 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether a meta tensor of the same shape can stand in for it."""
-    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(tensor, Distributed)
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) or isinstance(tensor, Ordinary)
     return ordinary and tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
