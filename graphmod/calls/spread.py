@@ -268,11 +268,13 @@ class Spreading:
         self._children: list[Any] = []
 
     def _survey(self) -> None:
-        modules: list[Any] = list(self._module.modules())
+        modules = list(self._module.modules())
         self._children = [internals.children_of(module).values() for module in modules]
         self._members = list(itertools.chain.from_iterable(self._children))
         self._tables = [table.values() for module in modules for table in internals.tensor_tables(module)]
-        self._attributes = [(vars(module), name) for module in modules for name in _assigned_names(type(module))]
+        kinds: list[Any] = list(map(type, modules))
+        pairs = zip(modules, map(_assigned_names, kinds), strict=True)
+        self._attributes = [(vars(module), name) for module, names in pairs for name in names]
 
     def _tensors(self) -> list[Any]:
         return [*itertools.chain.from_iterable(self._tables), *[state.get(name) for state, name in self._attributes]]

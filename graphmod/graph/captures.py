@@ -1,6 +1,7 @@
 """What a node's function or module refers to, other than through its arguments."""
 
 import contextlib
+import dataclasses
 import functools
 import types
 from collections.abc import Callable
@@ -10,9 +11,12 @@ import torch
 from torch import nn
 
 from graphmod import internals
+from graphmod.errors import GraphError
 from graphmod.graph.sites import is_library
 from graphmod.graph.taken import Taken, assume
-from graphmod.tables import LITERALS, children, leaves, map_type
+from graphmod.ir.labels import Origin
+from graphmod.ir.structure import Entry
+from graphmod.tables import LITERALS, children, leaves, map_leaves, map_type
 from graphmod.tracing.bytecode import names_in
 
 _DEPTH = 6
@@ -76,6 +80,8 @@ class Captures:
 
     def _module(self, module: nn.Module, path: str, owner: nn.Module, names: Any, depth: int) -> None:
         """Of a module that a function refers to, the members that it names count, or all if it names none."""
+        if internals.CHILDREN not in vars(module):  # It is still being made.
+            return
         members = internals.children_of(module) | internals.parameters_of(module)
         named = members.keys() & names if path else ()
         reads_settings = path and not named and not vars(module).keys().isdisjoint(names)
@@ -101,3 +107,45 @@ class Captures:
         if self._lose(value) and isinstance(value, Taken | tuple):
             plain = map_type(Taken, lambda number: number.plain, value)
             assign(tuple(plain) if type(value).__module__.startswith("graphmod") and children(value) else plain)
+
+
+def weights_of(entry: Entry) -> dict[nn.Parameter, tuple[str, nn.Module | None]]:
+    """The parameters that a stored node's functions close over."""
+    functions = [leaf for leaf in leaves((entry.target, entry.args, entry.kwargs)) if not isinstance(leaf, nn.Module)]
+    return Captures(None, list(filter(callable, functions))).weights
+
+
+def rebound(entry: Entry, copies: dict[int, Any]) -> Entry:
+    """The entry for a deep copy of its graph. `copies` has what was copied, by the id of the original."""
+
+    def is_stale(entry: Entry) -> str | None:
+        found = weights_of(entry).items()
+        return next((path for weight, (path, owner) in found if id(weight) in copies or id(owner) in copies), None)
+
+    def swap(leaf: Any) -> Any:
+        if isinstance(leaf, nn.Module | torch.Tensor):
+            return copies.get(id(leaf), leaf)
+        if not isinstance(leaf, types.FunctionType) or id(leaf) in swapping:
+            return leaf
+        swapping.add(id(leaf))
+        cells = tuple(map(swap_cell, leaf.__closure__ or ()))
+        twin = types.FunctionType(leaf.__code__, leaf.__globals__, None, map_leaves(swap, leaf.__defaults__), cells)
+        twin.__kwdefaults__ = map_leaves(swap, leaf.__kwdefaults__)
+        return twin
+
+    def swap_cell(cell: types.CellType) -> types.CellType:
+        with contextlib.suppress(ValueError):  # An empty cell.
+            if (value := map_leaves(swap, cell.cell_contents)) is not cell.cell_contents:
+                return types.CellType(value)
+        return cell
+
+    if not is_stale(entry):
+        return entry
+    swapping: set[int] = set()
+    target, args, kwargs = map_leaves(swap, (entry.target, entry.args, entry.kwargs))
+    if path := is_stale(entry := dataclasses.replace(entry, target=target, args=args, kwargs=kwargs)):
+        raise GraphError(
+            f"{Origin(entry.name, entry.site).title(target)} cannot be copied: its function would go on using the"
+            f" original's `{path}`.\n  Pass that as an argument: gm.apply(function, node, weight)."
+        )
+    return entry

@@ -1,17 +1,23 @@
 """Running a graph node by node, for whatever follows Python calls: `torch.compile`, `torch.export` or an analysis."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from graphmod import internals
 from graphmod.ir import formulas, standard
 from graphmod.ir.inputs import bind_inputs, check_inputs
 from graphmod.ir.labels import Origin
-from graphmod.ir.structure import Declared, Formula, Held, Ref, Structure
+from graphmod.ir.lowering import opens
+from graphmod.ir.steps import Kind, Step
+from graphmod.ir.structure import Declared, Entry, Formula, Held, Ref, Structure
 from graphmod.runtime.executor import Executed
 from graphmod.tables import map_leaves, map_type
+from graphmod.tracing.audit import audit
+from graphmod.tracing.entry_check import EntryCheck
 
 
 def harmless_types(graph: nn.Module, structure: Structure) -> tuple[type | bool, ...]:
@@ -34,17 +40,55 @@ def harmless_types(graph: nn.Module, structure: Structure) -> tuple[type | bool,
     return tuple(types)
 
 
+def _step(graph: nn.Module, entry: Entry) -> Step:
+    target, args, kwargs = map_type(
+        Held, lambda held: getattr(graph, held.key), (entry.target, entry.args, entry.kwargs)
+    )
+    return Step(Ref(0), Kind.CALL, target, args, kwargs, Origin(entry.name))
+
+
+def _leaves_no_trace(step: Step) -> bool:
+    graph: Any = step.target
+    if isinstance(graph, Declared):
+        return True
+    if any(True for module in step.modules for _ in module.buffers()):
+        return False
+    if isinstance(graph, Executed) and graph._inputs() and opens(graph) and not standard.is_intercepted(graph):
+        structure: Any = graph._structure
+        return all(_leaves_no_trace(_step(graph, entry)) for entry in structure.entries)
+    return audit(step, EntryCheck()) is None
+
+
+def repeatable_types(graph: nn.Module, structure: Structure) -> dict[int, type]:
+    """The entries that are to be recomputed, and that a second call leaves no trace of, with their targets' types."""
+    steps = {index: _step(graph, entry) for index, entry in enumerate(structure.entries) if entry.marks.recompute}
+    return {index: type(step.target) for index, step in steps.items() if _leaves_no_trace(step)}
+
+
+def _on_copies(target: Any, operands: Any, keywords: dict[str, Any]) -> Any:
+    """A node that works in place must find its operands unchanged when it is recomputed."""
+    operands, keywords = map_type(torch.Tensor, torch.clone, (operands, keywords))
+    return target(*operands, **keywords)
+
+
 def _still_harmless(module: Any) -> bool:
     return not getattr(module, "inplace", False) and not internals.has_pre_hook(module)
 
 
 def interpret(
-    graph: nn.Module, structure: Structure, harmless: tuple[type | bool, ...], args: Any, kwargs: dict[str, Any]
+    graph: nn.Module,
+    structure: Structure,
+    harmless: tuple[type | bool, ...],
+    repeatable: dict[int, type],
+    args: Any,
+    kwargs: dict[str, Any],
 ) -> Any:
     declared = [structure.entries[index] for index in structure.inputs]
     args = bind_inputs(declared, args, kwargs)
     check_inputs(declared, args)
     values = dict(zip(structure.inputs, args, strict=True))
+
+    recomputes = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting() and torch.is_grad_enabled()
 
     def resolve(leaf: Any) -> Any:
         if isinstance(leaf, Formula):
@@ -66,7 +110,11 @@ def interpret(
             safe = harmless[index] is True or (type(target) is harmless[index] and _still_harmless(target))
             operands, keywords = map_leaves(resolve if safe else resolve_to_copy, (entry.args, entry.kwargs))
             try:
-                values[index] = target(*operands, **keywords)
+                if recomputes and type(target) is repeatable.get(index):
+                    call = functools.partial(_on_copies, target)
+                    values[index] = checkpoint(call, operands, keywords, use_reentrant=False)
+                else:
+                    values[index] = target(*operands, **keywords)
             except Exception as error:
                 if not torch.compiler.is_compiling():
                     error.add_note(f"in {Origin(entry.name, entry.site).title(target)}")

@@ -39,6 +39,7 @@ class Reader:
         self._decoder = Decoder(finder, relocation.literal)
         self._tensors: list[torch.Tensor] = []
         self._modules: list[nn.Module] = []
+        self._shared: dict[int, Any] = {}
         self._extents = limits.Extents()
 
     def read(self, document: dict[str, Any], stored: Callable[[str], torch.Tensor]) -> Graph:
@@ -101,9 +102,13 @@ class Reader:
         def names(field: str) -> list[str]:
             return [expect(name, str, field) for name in expect(record.get(field, []), list, field)]
 
+        def shared(content: Any) -> Any:
+            number, data = content
+            return self._shared.setdefault(expect(number, int, "a shared value"), self._decoder.decode(data, special))
+
         special: dict[str, Any] = {"tensor": self._tensor}
         if not rules.is_standard_class(kind):
-            special |= {"module": module, "class": self._class}
+            special |= {"module": module, "class": self._class, "shared": shared}
         return modules.State(
             training=expect(record["training"], bool, "training"),
             attributes=members("attributes", lambda data: self._decoder.decode(data, special)),

@@ -9,7 +9,7 @@ import enum
 import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -51,12 +51,30 @@ def _checked_integer(value: int) -> int:
     return value
 
 
+class Shared:
+    """As a key of `Writers`, it says that a table which occurs twice is to be one again when it is loaded."""
+
+
 class Encoder:
-    def __init__(self, namer: Namer) -> None:
-        self.namer = namer
+    """`repeated` collects the ids of such tables. Those that are known to be `shared` get a number."""
+
+    def __init__(self, namer: Namer, shared: Collection[int] = ()) -> None:
+        self.namer, self.shared = namer, {key: number for number, key in enumerate(shared)}
+        self.repeated: dict[int, None] = {}
+        self._tables: dict[int, Any] = {}
         self._count = 0
 
     def encode(self, value: Any, special: Writers, depth: int = 0) -> Any:
+        data = self._encode(value, special, depth)
+        mutable = isinstance(value, list | dict | set) or (_fields(type(value)) and not isinstance(value, tuple))
+        if not mutable or Shared not in special:
+            return data
+        if id(value) in self._tables:
+            self.repeated[id(value)] = None
+        self._tables[id(value)] = value
+        return {"shared": [self.shared[id(value)], data]} if id(value) in self.shared else data
+
+    def _encode(self, value: Any, special: Writers, depth: int) -> Any:
         self._count += 1
         limits.check_values(self._count)
         limits.check_value_depth(depth)

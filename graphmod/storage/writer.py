@@ -1,7 +1,7 @@
 """From a graph to the document that describes it, and the tensors that go with it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.errors import GraphError
+from graphmod.graph import captures
 from graphmod.graph.graph import Graph
 from graphmod.importing.imported import ImportedGraph
 from graphmod.ir.labels import Origin
@@ -18,7 +19,7 @@ from graphmod.storage import catalogue, limits, modules, nodes, rules, torch_pri
 from graphmod.storage.limits import Refusal
 from graphmod.storage.names import Custom, Namer
 from graphmod.storage.tensors import TensorWriter
-from graphmod.storage.values import Encoder
+from graphmod.storage.values import Encoder, Shared
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,9 @@ def check_module(module: nn.Module) -> None:
 class Writer:
     """Lists each module once, after those that it holds."""
 
-    def __init__(self, custom: Custom) -> None:
-        self._encoder = Encoder(Namer(custom))
+    def __init__(self, custom: Custom, shared: Collection[int] = ()) -> None:
+        self._custom, self._encoder = custom, Encoder(Namer(custom), shared)
+        self._weights: set[nn.Parameter] = set()
         self._tensors = TensorWriter(self._tensor_attributes)
         self._records: list[dict[str, Any]] = []
         self._numbers: dict[int, int] = {}
@@ -77,7 +79,10 @@ class Writer:
         self._extents = limits.Extents()
 
     def write(self, graph: Graph) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        self._weights = set(graph.parameters())
         self._module(graph, _Place())
+        if self._encoder.repeated and not self._encoder.shared:  # Only now is it known which tables need a number.
+            return Writer(self._custom, self._encoder.repeated).write(graph)
         with _Place().blamed():
             blocks, data = self._tensors.finish()
         custom = sorted(self._encoder.namer.used)
@@ -138,6 +143,12 @@ class Writer:
         for entry in graph._structure.entries:
             with (here := place.at_node(entry, graph)).blamed():
                 records.append(nodes.write_entry(entry, children, self._encoder))
+                for weight, (path, _) in captures.weights_of(entry).items():
+                    if weight in self._weights:
+                        raise Refusal(
+                            f"its function closes over the graph's weight `{path}`, and would not use the loaded one.\n"
+                            "  Pass that as an argument: gm.apply(function, node, weight)."
+                        )
                 for key in nodes.held_keys(entry):
                     if key not in keys:
                         raise Refusal(f"it needs {key!r}, which was deleted from its graph.")
@@ -163,6 +174,7 @@ class Writer:
 
         special: dict[type, Any] = {torch.Tensor: lambda tensor: {"tensor": self._tensor(tensor, place)}}
         if not rules.is_standard_class(owner):
+            special[Shared] = None
             special[nn.Module] = module
             special[type] = lambda kind: {"class": self._encoder.namer.name(kind, catalogue.classes())}
         with place.blamed():

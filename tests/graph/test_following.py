@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import graphmod as gm
+from tests.ranks.support import on_ranks
 from tests.support import assert_close
 
 
@@ -198,6 +199,25 @@ def test_formulas_hold_under_plans_and_export(workers):
             assert all(len(node.workers) == 2 for node in model.plan.nodes)
 
 
+def test_formulas_hold_across_ranks():
+    def check():
+        graph = declared(lambda h: functional.dropout(h.tanh() >> nn.Linear(8, 8)).to(h.dtype) / h.shape[1])
+        twin, x = copy.deepcopy(graph).double().eval(), torch.randn(6, 4, dtype=torch.float64)
+        model = gm.parallelize(graph, (x.float(),), strategy="pipeline", costs="estimate").double()
+        assert len({node.workers for node in model.plan.nodes}) == 2
+        assert not model(x).all()
+        assert_close(model.eval()(x), twin(x))
+
+    on_ranks(2, check)
+
+
+def test_a_plan_need_not_list_the_step_that_takes_a_dtype(workers):
+    graph, x = declared(lambda h: (h.tanh() >> nn.Linear(8, 8)).to(h.dtype)), torch.randn(6, 4)
+    earlier = declared(lambda h: (h.tanh() >> nn.Linear(8, 8)).to(torch.float32))
+    expected, plan = graph(x), gm.plan(earlier, (x,), devices=workers(2), strategy="pipeline", costs="estimate")
+    assert_close(gm.parallelize(graph, plan=plan)(x), expected, 1e-6)
+
+
 def attention(h, **options):
     return functional.scaled_dot_product_attention(h, h, h, **options)
 
@@ -273,3 +293,26 @@ def test_a_module_may_close_over_its_own_weights():
 
     (outer := Outer()).graph(torch.ones(1, 4)).sum().backward()
     assert outer.scale.grad == 4
+    twin = copy.deepcopy(outer)
+    twin.graph(torch.ones(2, 4)).sum().backward()
+    assert outer.scale.grad == 4 and twin.scale.grad == 8
+
+
+TIED = nn.Linear(4, 4)
+
+
+def test_a_copy_never_uses_the_originals_weights_through_a_closure(tmp_path):
+    x, layer, batch = gm.Input(4), nn.Linear(4, 4), torch.randn(3, 4)
+
+    def decode(h):
+        return h @ layer.weight
+
+    graph = gm.Graph(x, x >> layer >> (lambda h: decode(h)))
+    twin, expected = copy.deepcopy(graph), graph(batch)
+    nn.init.zeros_(layer.weight)
+    assert_close(twin(batch), expected)
+    assert not graph(batch).any()
+    with pytest.raises(gm.GraphError, match=r"closes over the graph's weight `layer\.weight`"):
+        gm.save(gm.Graph(x, x >> layer >> decode), tmp_path / "graph", custom=[decode])
+    with pytest.raises(gm.GraphError, match=r"would go on using the original's `TIED\.weight`"):
+        copy.deepcopy(gm.Graph(x, x >> TIED >> (lambda h: h @ TIED.weight)))

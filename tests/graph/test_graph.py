@@ -273,6 +273,34 @@ def test_torch_compile_takes_the_whole_graph():
         )
 
 
+class Widening(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.mul_(2)).tanh().mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_torch_compile_recomputes_what_leaves_no_trace(nested):
+    x, block = gm.Input(4), Widening(4, 64)
+    normed = (x >> nn.BatchNorm1d(4)).recompute()
+    graph = gm.Graph(x, (normed >> (gm.Graph(x, x >> block) if nested else block)).recompute())
+    reference, compiled, saved = copy.deepcopy(graph), torch.compile(graph, fullgraph=True, backend="aot_eager"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape) or each, lambda each: each):
+        assert_same_call(
+            Function(lambda self, x: compiled(x), graph=graph),
+            Function(lambda self, x: self.graph(x), graph=reference),
+            torch.randn(6, 4),
+        )
+    assert saved and (6, 64) not in saved
+
+
+def test_torch_compile_runs_a_graph_whose_pins_have_moved_its_weights(workers):
+    x, layers, pins = gm.Input(4), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), workers(2)
+    expected = layers(rows := torch.randn(3, 4))
+    graph = gm.Graph(x, ((x >> layers[0]).on(pins[0]) >> layers[1]).on(pins[1]))
+    compiled = torch.compile(graph, backend="eager")
+    assert_close([compiled(rows), graph(rows), compiled(rows)], [expected] * 3)
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_torch_export_leaves_the_batch_free(strict):
     graph, rows = rich_graph(), torch.export.Dim("rows")

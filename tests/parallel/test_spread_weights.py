@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import graphmod as gm
+from graphmod.sharding.transfers import check_links
 from tests.ranks.test_habits import HABITS, declare, loss_of, sgd, train
 from tests.support import assert_close, assert_same_state
 
@@ -140,6 +141,12 @@ def test_what_leaves_the_model_is_plain(workers):
     assert {(type(each), each.device.type) for each in net.cpu().parameters()} == {(nn.Parameter, "cpu")}
     twin.load_state_dict(state)
     assert_close(model.eval()(x := torch.randn(3, 5)), twin.eval()(x))
+
+
+def test_stock_clipping_avoids_a_faulty_link(sim):
+    with sim.broken_link(sim.DEVICES[1], sim.DEVICES[0]), pytest.warns(RuntimeWarning, match="does not arrive intact"):
+        assert_same_habit(HABITS["clipping"], *spread(sim.DEVICES[:2]))
+    check_links(map(torch.device, sim.DEVICES))
 
 
 def test_weights_on_one_device_stay_plain(workers):

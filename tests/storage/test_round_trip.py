@@ -95,6 +95,22 @@ def test_ties_hold_across_containers_and_nested_graphs(path):
     assert loaded.a.it[1].running_mean is loaded.batch_norm1d.running_mean
 
 
+class Stacked(nn.Module):
+    def __init__(self, stack, pushes):
+        super().__init__()
+        self.pushes, self.state = pushes, {"stack": stack}
+
+    def forward(self, x):
+        return self.state["stack"].append(x) or x.tanh() if self.pushes else x + sum(self.state["stack"])
+
+
+def test_a_list_that_modules_share_is_shared_again(path):
+    x, stack = gm.Input(), []
+    gm.save(gm.Graph(x, x >> Stacked(stack, True) >> Stacked(stack, False)), path)
+    rows = torch.randn(2, 3)
+    assert torch.equal(gm.load(path, custom=[Stacked])(rows), rows.tanh() + rows)
+
+
 def test_parameters_over_the_same_memory_still_share_it(path):
     first, second = nn.Linear(4, 3), nn.Linear(3, 4)
     second.weight, second.bias = nn.Parameter(first.weight.t()), nn.Parameter(first.weight[1])
