@@ -9,6 +9,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
@@ -30,6 +31,12 @@ MODULE_CALL = "_call_impl"
 RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 # The names in a module's `__dict__` that are PyTorch's machinery, and not the module's settings.
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | RNN_CACHES | {"_compiled_call_impl"}
+# Of those, the tables that hold neither tensors nor children.
+MACHINERY = tuple(
+    name
+    for name, value in vars(nn.Module()).items()
+    if isinstance(value, dict | set) and name not in (PARAMETERS, BUFFERS, CHILDREN)
+)
 
 # Operators that run in place of a public function, by name.
 PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"
@@ -126,8 +133,7 @@ def parametrization_cache() -> dict[Any, Any]:
     return parametrize._cache
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
+version: Callable[[torch.Tensor], int] = attrgetter("_version")
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -296,6 +302,15 @@ def no_dispatch_modes() -> contextlib.AbstractContextManager[None]:
 def is_custom_backward(node: Any) -> bool:
     """Whether an autograd node is that of a `torch.autograd.Function`."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def autograd_clock() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def is_older(node: Any, clock: int) -> bool:
+    return node._sequence_nr() < clock
 
 
 def saved_tensor_names(node: Any) -> list[str]:

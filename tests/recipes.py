@@ -129,6 +129,49 @@ LOSSES = {
 }
 
 
+def stepping(kind, **options):
+    return lambda weights, kept: kept.setdefault((kind, *options), kind(weights, **options)).step()
+
+
+def clip(weights, kept):
+    nn.utils.clip_grad_norm_(weights[::2], 0.1)
+
+
+def penalize(weights, kept):
+    sum(each.norm() + each.abs().square().sum() for each in weights).backward()
+
+
+def trust(weights, kept):
+    for each in weights:
+        if each.grad is not None:
+            each.data -= 0.1 * each.data.norm() / (each.grad.norm() + 1) * each.grad
+
+
+def average(weights, kept):
+    for each, earlier in zip(weights, kept.setdefault("average", copy.deepcopy(weights)), strict=True):
+        each.data = earlier.data.lerp_(each.data * 0.9, 0.5).clone()
+
+
+def flatten(weights, kept):
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(weights).roll(1) / 2, weights)
+
+
+def forget(weights, kept):
+    torch.optim.SGD(weights).zero_grad(set_to_none=False)
+
+
+def hook(weights, kept):
+    weights[-1].register_hook(lambda grad: None if grad is None else grad / (1 + grad.norm()))
+
+
+# What a training loop does between calls, to the weights and with what it has `kept`.
+HABITS = {
+    "SGD": stepping(torch.optim.SGD, lr=1e-3, momentum=0.9, weight_decay=0.1),
+    "AdamW": stepping(torch.optim.AdamW, eps=0.1),
+    "foreach AdamW": stepping(torch.optim.AdamW, eps=0.1, foreach=True),
+} | {each.__name__: each for each in (clip, penalize, trust, average, flatten, forget, hook)}
+
+
 # A call is its rows, and whether it is in training, is a run, and has the switches on.
 
 
@@ -180,6 +223,7 @@ def recipes(draw, counts, strategies, shardings=(None,)):
         "devices": count,
         "strategy": draw(st.sampled_from(strategies)),
         "loss": draw(st.sampled_from(list(LOSSES))),
+        "habits": draw(st.lists(st.sampled_from(list(HABITS)), max_size=3)),
         "calls": draw(st.one_of(any_calls(), any_calls(), repeated_calls(), repeated_calls(), growing_calls())),
     }
 
@@ -228,7 +272,7 @@ def declare(recipe, modules, devices):
 
 def state(modules):
     unique = [module for module in dict.fromkeys(modules) if module is not None]
-    return [([weight.grad for weight in module.parameters()], list(module.buffers())) for module in unique]
+    return [([(each.detach(), each.grad) for each in module.parameters()], list(module.buffers())) for module in unique]
 
 
 def same_state(model, modules, twins, tolerance):
@@ -260,6 +304,8 @@ def check(recipe, devices, compare=same_state):
         model = gm.parallelize(model, devices=devices, strategy=recipe["strategy"], loss=loss, costs="estimate")
     tolerance = 2e-3 if dtype is torch.float32 else 1e-9
 
+    weights, kept = [list(nn.ModuleList(filter(None, each)).parameters()) for each in (modules, twins)], [{}, {}]
+
     def reference(*inputs):
         return evaluate(recipe, twins, inputs, lambda module, value, _: module(value.clone()))
 
@@ -287,4 +333,8 @@ def check(recipe, devices, compare=same_state):
             compare(model, modules, twins, tolerance)
             if latest_regions(model):
                 assert_cannot_deadlock(model)
+            for habit in recipe["habits"] if weights[0] else ():
+                for pair in zip(weights, kept, strict=True):
+                    HABITS[habit](*pair)
+        compare(model, modules, twins, tolerance)
     return "split" if any(isinstance(each, int) for each in latest_placements(model).values()) else "not split"

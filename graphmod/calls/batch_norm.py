@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from graphmod.calls.losses import wide
-from graphmod.sharding.collectives import Group
+from graphmod.sharding.collectives import Group, all_reduce
 
 Tensor = torch.Tensor
 Running = tuple[Tensor | None, Tensor | None]  # The running mean and variance.
@@ -116,13 +116,29 @@ def backward_on_ranks(
     return grad_x.mul_(_by_channel(invstd * weight, x)).to(x.dtype), by_centred * invstd, grad_bias
 
 
+def _differentiable_backward(
+    grad: Tensor, x: Tensor, weight: Tensor | None, count: Tensor, eps: float, group: Group
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """As `backward_on_ranks`, with the statistics computed anew so that they depend on the input."""
+
+    def mean(values: Tensor) -> Tensor:
+        return _by_channel(all_reduce(values.sum(_other_dims(x)), group) / count, x)
+
+    grad, centred = grad.to(count.dtype), x - mean(x.to(count.dtype))
+    invstd = (mean(centred.square()) + eps).rsqrt()
+    by_weight = grad * (normalized := centred * invstd)
+    scale = invstd if weight is None else invstd * _by_channel(weight, x)
+    grad_x = (grad - mean(grad) - normalized * mean(by_weight)) * scale
+    return grad_x.to(x.dtype), by_weight.sum(_other_dims(x)), grad.sum(_other_dims(x))
+
+
 class _OnRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Tensor:
         result, *statistics = forward_on_ranks(x, weight, bias, *settings)
         ctx.save_for_backward(x, weight, *statistics)
         ctx.set_materialize_grads(False)
-        ctx.group = settings[-1]
+        ctx.eps, ctx.group = settings[-2:]
         return result
 
     @staticmethod
@@ -130,7 +146,11 @@ class _OnRanks(torch.autograd.Function):
         if grad is None:
             return (None,) * 7
         wanted = ctx.needs_input_grad
-        grads = backward_on_ranks(grad, *ctx.saved_tensors, ctx.group if wanted[0] else None)  # type: ignore[call-arg]
+        x, weight, mean, invstd, counts = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            grads = _differentiable_backward(grad, x, weight, counts.sum(), ctx.eps, ctx.group)
+        else:
+            grads = backward_on_ranks(grad, x, weight, mean, invstd, counts, ctx.group if wanted[0] else None)
         return grads[0], grads[1] if wanted[1] else None, grads[2] if wanted[2] else None, None, None, None, None
 
 

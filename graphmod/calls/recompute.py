@@ -67,14 +67,14 @@ def recomputed(steps: Sequence[Step], function: Function, devices: Sequence[torc
             return function(*operands)
         modules = [module for step in steps for module in step.modules]
         roots = [*[step.target for step in steps], *modules]
-        before = Snapshot(roots)
+        before = Snapshot(roots).with_generators()
         held = [*leaves(operands, torch.Tensor), *held_tensors(modules)]
         rewound = rewinder([*devices, *[tensor.device for tensor in held if not tensor.is_meta]])
         tables = [internals.buffers_of(inner) for module in modules for inner in module.modules()]
         buffers = [(table, name, old.clone()) for table in tables for name, old in table.items() if old is not None]
 
         def again(*values: Any) -> Any:
-            now = Snapshot(roots)
+            now = Snapshot(roots).with_generators()
             try:
                 before.restore()
                 for table, name, old in buffers:

@@ -1,29 +1,25 @@
-"""Split steps whose weights are sliced across their ranks.
+"""Layers that compute with their slices of a weight, and exchange activations.
 
 columns   every rank computes its output features for all rows, then gets all features of its own rows
 rows      every rank computes its input features' part of the result for all rows, and parts are summed by row
-gathered  the weights are put together for the step, dropped after it, and put together again for its backward
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from graphmod import internals
 from graphmod.calls.shard import Shard
 from graphmod.calls.split import ShardCall
+from graphmod.calls.unshard import FindHolding
 from graphmod.ir.standard import is_standard_layer
 from graphmod.ir.steps import Step
-from graphmod.sharding.collectives import Group, all_to_all
+from graphmod.sharding.collectives import all_to_all
 from graphmod.sharding.holdings import Holding
-from graphmod.tables import leaves, map_type
 
-FindHolding = Callable[[torch.Tensor], Holding | None]
 # The dimension along which each weight is sliced.
 _DIMS: dict[tuple[type, str | None], dict[str, int | None]] = {
     (nn.Linear, "columns"): {"weight": 0, "bias": 0},
@@ -49,15 +45,17 @@ def sliced_dims(step: Step, sharding: str | None) -> dict[str, int | None] | Non
     return {name: dim for name, dim in dims.items() if getattr(layer, name) is not None} if dims else None
 
 
-def sharded_call(call: ShardCall, sharding: str | None, find: FindHolding) -> Callable[..., Any] | None:
-    """What takes the place of a shard's call, if any of its weights is sliced."""
-    if not any(holding and holding.sliced for holding in map(find, call.state.tensors)):
-        return None
+def sliced_layer(call: ShardCall, sharding: str | None, find: FindHolding) -> Callable[..., Any] | None:
+    """What takes the place of a shard's call, if its weights are sliced by columns or rows."""
     dims = sliced_dims(call.step, sharding) or {}
     holdings = {name: find(getattr(call.step.target, name)) for name in dims}
-    if (weight := holdings.get("weight")) and all(each and each.dim == dims[name] for name, each in holdings.items()):
+    if (
+        (weight := holdings.get("weight"))
+        and weight.sliced
+        and all(each and each.dim == dims[name] for name, each in holdings.items())
+    ):
         return _SlicedLayer(call, weight, sharding == "columns")
-    return _Gathered(call, find)
+    return None
 
 
 class _SlicedLayer:
@@ -102,69 +100,3 @@ class _SlicedLayer:
         padding = padding - start if padding is not None and start <= padding < start + len(weight) else None
         found = functional.embedding((indices - start) * (here | nowhere), weight, padding)
         return found.masked_fill(~here[:, None], 0)
-
-
-class _InBackward(torch.autograd.Function):
-    """Calls `action` in backward once `tensors` have their gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, action: Callable[[], None], *tensors: torch.Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.action = action
-        return tuple(tensor.detach() for tensor in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        ctx.action()
-        return None, *grads
-
-
-def _in_backward(action: Callable[[], None], value: Any) -> Any:
-    tensors = {id(each): each for each in leaves(value, torch.Tensor) if each.requires_grad}
-    linked = dict(zip(tensors, _InBackward.apply(action, *tensors.values()), strict=True)) if tensors else {}
-    return map_type(torch.Tensor, lambda tensor: linked.get(id(tensor), tensor), value)
-
-
-def _unshard(own: torch.Tensor, holding: Holding, group: Group) -> torch.Tensor:
-    """An all-gather of slices that may differ in size. Backward is a reduce-scatter."""
-    assert holding.dim is not None
-    shapes = [(*own.shape[: holding.dim], size, *own.shape[holding.dim + 1 :]) for size in holding.sizes]
-    return torch.cat(all_to_all([own] * group.size, shapes, group), holding.dim)
-
-
-def _refill(group: Group, weights: Sequence[tuple[torch.Tensor, torch.Tensor, Holding]]) -> None:
-    for whole, own, holding in weights:
-        whole.untyped_storage().resize_(whole.nbytes)
-        whole.copy_(_unshard(own, holding, group))
-
-
-def _drop(weights: Sequence[tuple[torch.Tensor, torch.Tensor, Holding]]) -> None:
-    for whole, _, _ in weights:
-        whole.untyped_storage().resize_(0)
-
-
-class _Gathered:
-    def __init__(self, call: ShardCall, find: FindHolding) -> None:
-        self._call, self._find = call, find
-
-    def __call__(self, shard: Shard, *operands: Any) -> Any:
-        state, group = self._call.state, shard.group
-        holdings = {id(each): self._find(each) for each in state.tensors}
-        sliced = {key: each for key, each in holdings.items() if each and each.sliced}
-        wholes = {key: _unshard(shard.weights[key], holding, group) for key, holding in sliced.items()}
-        # `.data` shares the memory that backward will save, but neither its history nor its count of writes.
-        weights = [(wholes[key].data, shard.weights[key].detach(), holding) for key, holding in sliced.items()]
-        drop, grad = functools.partial(_drop, weights), torch.is_grad_enabled()
-        if grad:
-            wholes, operands = _in_backward(drop, (wholes, operands))
-        inner = shard.with_changes(weights={**shard.weights, **wholes})
-        result = inner.call(state, state.copies(inner.weights), self._call, *operands)
-        shard.counted = inner.counted
-        if not grad:
-            return result
-        storages = set(map(internals.storage_id, wholes.values()))
-        result = map_type(
-            torch.Tensor, lambda each: each.clone() if internals.storage_id(each) in storages else each, result
-        )
-        drop()
-        return _in_backward(functools.partial(_refill, group, weights), result)

@@ -1,5 +1,6 @@
 """Checking, at the start of a call, that every rank is about to make the same one."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ class Intent(NamedTuple):
     training: int
     trained: int
     layout: int
+    numbers: list[tuple[str, list[tuple[str, float]]]]  # For each split step, those that it gives to each function.
 
 
 def _settings(module: nn.Module) -> str:
@@ -73,3 +75,17 @@ def check(intents: Sequence[Intent]) -> None:
             raise PlanError(f"ranks 0 and {rank} differ in train() and eval(). Call those on every rank.")
         if other.trained != first.trained:
             raise PlanError(f"rank {rank} has frozen other weights than rank 0. Freeze them on every rank.")
+
+
+def check_settings(intents: Sequence[Intent]) -> None:
+    """For ranks that have laid a region out alike. Each runs its own copy of the code on its rows."""
+    for rank, other in enumerate(intents):
+        for (title, ours), (_, theirs) in zip(intents[0].numbers, other.numbers, strict=True):
+            if odd := next(
+                (pair for pair in itertools.zip_longest(ours, theirs) if repr(pair[0]) != repr(pair[1])), None
+            ):
+                first, second = (f"gives {each[1]} to {each[0]}" if each else "does not" for each in odd)
+                raise PlanError(
+                    f"{title} is not the same on all ranks: on rank 0 it {first}, and on rank {rank} it {second}.\n"
+                    "  Give every rank the same settings, and draw random ones from the same seed."
+                )

@@ -19,7 +19,7 @@ from graphmod.tracing import calls
 
 
 class Redirect(TorchFunctionMode):
-    """Code that reaches a weight through a closure, as a penalty in a loss does, gets the stand-in too."""
+    """Code that reaches a tensor through a closure, as a penalty in a loss does, gets the stand-in too."""
 
     def __init__(self, known: dict[int, torch.Tensor], find: Callable[[torch.Tensor], torch.Tensor] | None) -> None:
         super().__init__()
@@ -27,15 +27,25 @@ class Redirect(TorchFunctionMode):
         self._lent = set(map(id, known.values()))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = internals.all_keywords(func, kwargs)
-        if not calls.is_metadata(calls.name_of(func)):
-            args, kwargs = map_type(nn.Parameter, self._stand_in, (tuple(args), kwargs))
-        return func(*args, **kwargs)
+        kwargs, name = internals.all_keywords(func, kwargs), calls.name_of(func)
+        if calls.is_metadata(name):
+            return func(*args, **kwargs)
+        given, kwargs = map_type(torch.Tensor, self._stand_in, (tuple(args), kwargs))
+        if name == "__set__" and given[0].grad_fn and given[0] is not args[0]:  # As `temperature.data = ...`.
+            func(args[0], *given[1:])
+        result = func(*given, **kwargs)
+        if calls.is_in_place(func) and result is given[0] and args[0].is_leaf:
+            return args[0]  # `weight += 1` must not put the stand-in into the user's variable.
+        return result
 
-    def _stand_in(self, weight: torch.Tensor) -> torch.Tensor:
-        if id(weight) not in self._known and id(weight) not in self._lent and self._find:
-            self._known[id(weight)] = self._find(weight)
-        return self._known.get(id(weight), weight)
+    def _stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        key = id(tensor)
+        if key not in self._known and key not in self._lent and self._find:
+            found = self._find(tensor)
+            if found is not tensor:
+                self._known[key] = found
+                self._lent.add(id(found))
+        return self._known.get(key, tensor)
 
 
 @contextlib.contextmanager
@@ -64,15 +74,18 @@ def standing_in(step: Step, stand_ins: dict[int, torch.Tensor]) -> Iterator[None
 
 
 @contextlib.contextmanager
-def own_numbers(seed: Seed, device: torch.device, step: Step, drew: list[bool]) -> Iterator[None]:
-    """Keep the generators as they are on other ranks, since the user's code may draw the next batch from them."""
+def own_numbers(seed: Seed, device: torch.device, step: Step, drew: list[bool], leads: bool) -> Iterator[None]:
+    """Keep the generators as they are on other ranks, since the user's code may draw the next batch from them.
+
+    Only the rank that `leads` a region draws from Python's and NumPy's own, whose state the others then take over.
+    """
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, seed, "used", seed.used)  # Only `drew` tells whether the step has used it.
         stack.enter_context(RandomStream(seed, device, step.ref.index))
         states: list[Callable[[], Any]] = [lambda: torch.get_rng_state().numpy().tobytes()]
         if device.type != "cpu":
             states.append(lambda: torch.get_device_module(device).get_rng_state(device).numpy().tobytes())
-        if not step.is_standard():
+        if not step.is_standard() and not leads:
             stack.callback(random.setstate, random.getstate())
             stack.callback(numpy.random.set_state, numpy.random.get_state())
             random.seed(number := torch.initial_seed())

@@ -1,4 +1,7 @@
-"""Noticing that ranks were given different values for the same call, without making the host wait for a device."""
+"""Noticing that ranks were given different values for the same call, or hold different weights.
+
+The host never waits for a device to do so.
+"""
 
 import collections
 import functools
@@ -10,12 +13,18 @@ import torch
 
 from graphmod import internals
 from graphmod.devices import CPU
+from graphmod.distributed.drift import MODULUS, Drift
 from graphmod.errors import PlanError
 from graphmod.sharding.transfers import ready_event
 
 SLOTS = 6  # Further inputs share them.
 _SAMPLE = 1024  # Elements of each input that are compared.
 _REMEMBERED = 16  # Calls.
+_CURES = (
+    "What is computed around the model must be the same on every rank: use the whole batch, and one seed.",
+    "A plain tensor means the whole batch, the same on every rank: seed the ranks alike, leave out DistributedSampler,"
+    " or use model.loader.",
+)
 Named = Sequence[tuple[str, torch.Tensor | float]]
 
 
@@ -53,21 +62,24 @@ class _Pending(NamedTuple):
 class Checksums:
     """Of the calls of one model, which all ranks number alike."""
 
-    def __init__(self) -> None:
-        self._number = 0
+    def __init__(self, drift: Drift) -> None:
+        self._drift, self._number, self._turn = drift, 0, 0
+        self._totals: dict[int, list[int]] = {}  # For each call, the checksums of the weights so far.
         self._pending: collections.deque[_Pending] = collections.deque(maxlen=_REMEMBERED)
         self._names: dict[int, list[str]] = {}
         self._seen: dict[int, tuple[int, list[float]]] = {}  # For each call, the first rank heard from and its numbers.
 
-    def take(self, values: Named, *, now: bool) -> list[float]:
+    def take(self, values: Named, *, now: bool, weights: bool) -> list[float]:
         """The numbers for a vote. Unless they are wanted `now`, those of an accelerator go with a later call's vote."""
         self._number += 1
         self._names[self._number] = [name for name, _ in values]
         self._names.pop(self._number - 2 * _REMEMBERED, None)
         self._seen.pop(self._number - 2 * _REMEMBERED, None)
+        self._totals.pop(self._number - 2 * _REMEMBERED, None)
+        self._turn += weights
         own = _Pending(self._number, [], [])
         with internals.no_function_modes():
-            for _, value in values:
+            for value in [self._drift.checksum(self._turn) if weights else 0, *[value for _, value in values]]:
                 if not isinstance(value, torch.Tensor):
                     own.sums.append([value, abs(value)])
                 elif not _is_comparable(value):
@@ -86,29 +98,35 @@ class Checksums:
 
     def compare(self, votes: Sequence[Sequence[float]]) -> None:
         """Raise if two ranks have had different values for a call. All ranks see the same votes, and so all raise."""
-        for rank, (number, *numbers) in enumerate(votes):
+        drifted = False
+        for rank, vote in enumerate(votes):
+            number, weights, *numbers = vote[: 2 + 2 * SLOTS]
+            if number:
+                (total := self._totals.setdefault(int(number), [])).append(int(weights))
+                drifted |= len(total) == len(votes) and sum(total) % MODULUS != 0
             first, expected = self._seen.setdefault(int(number), (rank, numbers)) if number else (rank, numbers)
             for slot in range(SLOTS) if numbers != expected else ():
                 one, size, other = expected[2 * slot], expected[2 * slot + 1], numbers[2 * slot]
                 if not math.isclose(one, other, rel_tol=1e-12, abs_tol=1e-4 * size):
                     names = " or ".join(self._names.get(int(number), [])[slot::SLOTS]) or "an input"
                     when = "have" if number == self._number else "had, in an earlier call,"
-                    raise PlanError(
-                        f"ranks {first} and {rank} {when} different values for {names}.\n"
-                        "  A plain tensor means the whole batch, the same on every rank: seed the ranks alike,"
-                        " leave out DistributedSampler, or use model.loader."
-                    )
+                    cure = _CURES[names.startswith("input")]
+                    raise PlanError(f"ranks {first} and {rank} {when} different values for {names}.\n  {cure}")
+        if drifted:
+            self._drift.compare()
 
     def restart(self) -> None:
         """After an error, at which ranks may have counted different numbers of calls."""
-        self._number = 0
+        self._number = self._turn = 0
+        self._totals.clear()
         self._pending.clear()
         self._seen.clear()
 
     @staticmethod
     def _numbers(pending: _Pending) -> list[float]:
         numbers = [0.0] * (2 * SLOTS)
-        for place, each in enumerate(pending.sums):
-            for offset, number in enumerate(_listed(each) if isinstance(each, torch.Tensor) else each):
+        weights, *sums = [_listed(each) if isinstance(each, torch.Tensor) else each for each in pending.sums]
+        for place, each in enumerate(sums):
+            for offset, number in enumerate(each):
                 numbers[2 * (place % SLOTS) + offset] += number * (1 + place // SLOTS)
-        return [pending.number, *numbers]
+        return [pending.number, weights[0], *numbers]

@@ -19,10 +19,12 @@ from graphmod.calls.replicas import Weights
 from graphmod.distributed import agreement, packing, votes
 from graphmod.distributed.buffers import BufferRun
 from graphmod.distributed.channel import Channel, RankGroup
-from graphmod.distributed.checksums import SLOTS, Named
+from graphmod.distributed.checksums import Named
 from graphmod.distributed.findings import Findings, RankReport
+from graphmod.distributed.history import History
 from graphmod.distributed.messages import Messages
 from graphmod.distributed.outputs import Remote
+from graphmod.distributed.outside import Outside
 from graphmod.distributed.reducer import Reducer, Reduction
 from graphmod.distributed.state import RankState
 from graphmod.distributed.whole import WholeRun
@@ -46,6 +48,7 @@ from graphmod.sharding.transfers import move
 from graphmod.tables import leaves, map_type, refill
 from graphmod.tracing.specs import TensorSpec
 
+Grads = Sequence[torch.Tensor | None]
 Gradients = list[tuple[torch.Tensor, torch.Tensor | None]]
 
 
@@ -53,11 +56,17 @@ class RankCommunicator(Communicator):
     """`inputs` are the call's tensors that need a gradient, each with the box that collects this rank's part of it."""
 
     def __init__(
-        self, call: Call, share: RankState, given: dict[Ref, Any], inputs: list[tuple[torch.Tensor, tape.GradientBox]]
+        self,
+        call: Call,
+        share: RankState,
+        given: dict[Ref, Any],
+        inputs: list[tuple[torch.Tensor, tape.GradientBox]],
+        clock: int,
     ) -> None:
         super().__init__(call)
         self.share, self.inputs, self._given = share, inputs, given
         self.world, self.channel, self.leaves = share.world, Channel(share.world), share.leaves()
+        self.outside = Outside(clock, share.world.rank)
         self.homes: dict[Ref, int] = {}
         self.known: dict[Ref, Any] = {}  # The specs of values that have a home, alike on all ranks.
         self.originals: dict[Ref, Any] = {}  # In a guarded call, each output with its history.
@@ -74,6 +83,7 @@ class RankCommunicator(Communicator):
         self._reduction: Reduction | None = None
         self._buffers: BufferRun | None = None
         self._whole: WholeRun | None = None
+        self._history: History | None = None
 
     def home(self, ref: Ref) -> int:
         return self.homes.get(ref, ANYWHERE)
@@ -97,7 +107,7 @@ class RankCommunicator(Communicator):
         instructions = region.wiring.instructions(rank, streamed=streamed)
         if isinstance(body, WholeStages):
             self.share.register.refresh()
-            self._whole = WholeRun(body, self.call, self.share.context, self.share.register, self.leaves)
+            self._whole = WholeRun(body, self.call, self.share, self.leaves, self.outside)
             values = values | self._whole.supplies()
         else:
             self._buffers = BufferRun(self.share.buffer_updates(body), streamed=streamed)
@@ -129,22 +139,23 @@ class RankCommunicator(Communicator):
     def release(self) -> None:
         """Keep only what backward needs."""
         self._given, self.originals = {}, {}
+        self.outside.release()
 
-    def backward(self, last: tape.Record, reducer: Reducer, pattern: Sequence[bool], *, retain: bool) -> Gradients:
-        """Run backward through all regions. `last` leads from the results, and `pattern` says which have a gradient.
+    def backward(
+        self, last: tape.Record, reducer: Reducer, grads: Grads | None, *, retain: bool, history: History | None = None
+    ) -> Gradients:
+        """Run backward through all regions. `last` leads from the results, whose gradients are `grads`.
 
-        Returns the gradient of each input, and then of each weight.
+        Returns the gradient of each input, and then of each weight. With a `history`, they can be differentiated.
         """
-        steady, own = None not in self._keys, votes.digest(pattern)
-        vote = votes.Vote(self.world, "starting backward", [own])
-        if any(numbers[0] != own for numbers in vote.result()):
-            raise votes.shared(PlanError("the ranks are differentiating different outputs of the model."))
-        self._key = (*self._keys, own) if steady else None
+        own = None if grads is None else self._begin_backward(grads, "an output")
+        steady = None not in self._keys and grads is not None and history is None
+        self._key, self._history = (*self._keys, own) if steady else None, history
         self._findings = self.share.findings(self._key)
         self.channel.checked = self._findings is None or self._findings.sparse
         self._reduction, codes = Reduction(reducer, self.channel, {}), dict[Hashable, int]()
         try:
-            self.attempt(functools.partial(last.backward, self, retain=True))
+            self.attempt(functools.partial(self.differentiate, last, retain=True))
             for loop in reversed(self.loops):
                 self._region, loop.retain = loop.region, retain
                 self._messages = Messages(self.channel, loop.region.layout.start)
@@ -162,7 +173,43 @@ class RankCommunicator(Communicator):
             self._abandon(error)
             raise
         finally:
-            self._reduction = None
+            self._reduction, self._history = None, None
+
+    def double_backward(self, history: History, reducer: Reducer, grads: Grads) -> Gradients:
+        """Run a backward program in reverse. That leaves gradients in the forward graph, for one more backward."""
+        self._begin_backward(grads, "a gradient")
+        self.channel.checked = True
+        history.seed(grads)
+        try:
+            for loop in self.loops:
+                self._region, self._messages = loop.region, Messages(self.channel, loop.region.layout.start)
+                with self.world.working_apart():
+                    history.run(self, loop, self.world.rank)
+                self._messages.finish()
+            self.attempt(functools.partial(history.finish, self))
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        return self.backward(tape.Record([]), reducer, None, retain=True)
+
+    def differentiate(self, record: tape.Record, *, retain: bool) -> None:
+        if self._history:
+            self._history.differentiate(self, record)
+        else:
+            record.backward(self, retain=retain)
+
+    def _begin_backward(self, grads: Grads, of: str) -> int:
+        own = votes.digest([grad is not None for grad in grads])
+        named = [(f"the gradient of {of}", grad) for grad in grads if grad is not None]
+        numbers = self.share.checksums.take(named, now=None in self._keys, weights=False)
+        answers = votes.Vote(self.world, f"starting backward from {of}", [own, *numbers]).result()
+        try:
+            if any(numbers[0] != own for numbers in answers):
+                raise PlanError("the ranks are differentiating different outputs of the model.")
+            self.share.checksums.compare([numbers[1:] for numbers in answers])
+        except PlanError as error:
+            raise votes.shared(error) from None
+        return own
 
     def send(self, message: Message, payload: Payload, *, gradient: bool = False) -> None:
         self._messages.put(message, payload, gradient)
@@ -182,7 +229,8 @@ class RankCommunicator(Communicator):
         stage = self._region.body.stages[during.stage] if during else None
         if during and stage and len(stage.outline.mesh.workers) > 1:
             self._messages.flush()
-            if during.backward and self._reduction and self._reduction.listen((self._region.layout.start, during)):
+            early = during.backward and self._history is None
+            if early and self._reduction and self._reduction.listen((self._region.layout.start, during)):
                 self.leaves.arrivals.listener = self._reduction.arrived
         try:
             if self._failure is None:
@@ -223,9 +271,13 @@ class RankCommunicator(Communicator):
         ready = body.steady and not self.call.guarded
         inputs = agreement.describe_inputs(list(self._given.values())) if first else ""
         kind = self.share.kind_of(self.call)
-        numbers: list[float] = [votes.digest((self.share.digest, kind, inputs, region.digest)), serial, ready]
+        numbers: list[float] = [
+            votes.digest((self.share.digest, kind, inputs, self.share.layout_of(region))),
+            serial,
+            ready,
+        ]
         if first:
-            numbers += self.share.checksums.take(self._named(), now=not ready)
+            numbers += self.share.checksums.take(self._named(), now=not ready, weights=True)
         vote = votes.Vote(self.world, "starting a call" if first else "starting a region", numbers)
         self.between_runs, self.channel.checked = False, True
         self.channel.agree = functools.partial(self._agree, vote, region, streamed, kind, inputs)
@@ -241,11 +293,15 @@ class RankCommunicator(Communicator):
             intents = [] if self._findings else self.world.all_gather_object(self.share.intent(kind, inputs, region))
             if intents:
                 agreement.check(intents)
-            self.share.checksums.compare([numbers[3 : 4 + 2 * SLOTS] for numbers in answers])
+            self.share.checksums.compare([numbers[3:] for numbers in answers])
         except PlanError as error:
             raise votes.shared(error) from None
         if len({intent.layout for intent in intents}) > 1:  # State that only one rank has can lead to another proof.
             raise votes.shared(Replan())
+        try:
+            agreement.check_settings(intents)
+        except PlanError as error:
+            raise votes.shared(error) from None
         if self._findings:
             self._messages.known = self._findings.codes
             self.channel.checked = not all(ready) or self._findings.sparse
@@ -262,6 +318,8 @@ class RankCommunicator(Communicator):
             for ref, value in self._given.items()
             for tensor in leaves(value, torch.Tensor)
         ]
+        if isinstance(body := self._region.body, SplitStages):
+            named += body.constants
         return named if self.call.factor is None else [*named, ("step's weight or scale", self.call.factor)]
 
     def _report(self, codes: dict[Hashable, int], results: dict[tuple[Ref, int], Any], loss: Any) -> RankReport:
@@ -313,7 +371,10 @@ class RankCommunicator(Communicator):
         report: list[Any] = []
         self.attempt(lambda: report.append(whole.report(loop.results)))
         self.drew |= any(numbers[0] for numbers in self._close("ending a region", [any(whole.drew)]))
-        specs = whole.conclude(self.world.all_gather_object(report[0]))
+        try:
+            specs = whole.conclude(self.world.all_gather_object(report[0]), self.channel)
+        except GraphError as error:
+            raise votes.shared(error) from None
         self.homes.update({ref: body.makers[ref] for ref in body.outputs})
         self.known.update(specs)
         self.originals.update({ref: value for (ref, _), value in loop.originals.items()})

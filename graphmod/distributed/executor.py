@@ -8,6 +8,7 @@ from graphmod import internals
 from graphmod.distributed import votes
 from graphmod.distributed.batches import Batch
 from graphmod.distributed.checksums import Checksums
+from graphmod.distributed.drift import Drift
 from graphmod.distributed.register import Register
 from graphmod.distributed.runner import RankRunner
 from graphmod.distributed.sharded_tensor import ShardedTensor, whole_of
@@ -17,6 +18,7 @@ from graphmod.runtime.binding import Mode, Request
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.runner import Execution, Runner
 from graphmod.tables import leaves, map_type
+from graphmod.tracing.loss_weights import loss_weights
 
 
 class RankExecutor(Executor):
@@ -29,7 +31,9 @@ class RankExecutor(Executor):
     ) -> None:
         world = register.world
         super().__init__(module, (world.device,) * world.size, plan, compile)
-        self.register, self._checksums = register, Checksums()
+        weights = loss_weights(plan.loss, module)
+        others = {} if weights is None else dict(weights.named_parameters("loss"))
+        self.register, self._checksums = register, Checksums(Drift(register, others))
 
     def fresh(self) -> Executor:
         return RankExecutor(self.module, self.plan, self.register)

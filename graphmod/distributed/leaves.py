@@ -34,6 +34,7 @@ class Leaves:
         self._leaves: list[torch.Tensor] = []
         self._owns: list[torch.Tensor] = []
         self._lasting = True
+        self._lent: set[int] = set()
         self._hooked: set[int] = set()
         self._weights: weakref.WeakKeyDictionary[SplitStages, tuple[int, Weights]] = weakref.WeakKeyDictionary()
         self.arrivals = Arrivals()
@@ -54,8 +55,12 @@ class Leaves:
             self._by_key[id(tensor)] = tensor, leaf
             self._lasting &= is_dense(own) and own.device == self._device
             self._leaves.append(leaf)
+            self._lent.add(id(leaf))
             self._owns.append(own)
         return self._by_key[id(tensor)][1]
+
+    def has_lent(self, leaf: torch.Tensor) -> bool:
+        return id(leaf) in self._lent
 
     def of(self, body: SplitStages) -> Weights:
         """For the stages of this rank."""

@@ -72,7 +72,8 @@ class Messages:
 
     def put(self, message: Message, payload: Payload, gradient: bool) -> None:
         leaves_rank = isinstance(message, Rows) and not gradient and message.sender != message.receiver
-        if leaves_rank and (found := payload.tensors[0].shape) != (proved := message.shape):  # type: ignore[attr-defined]
+        present = bool(payload.tensors) and payload.tensors[0] is not None
+        if leaves_rank and present and (found := payload.tensors[0].shape) != (proved := message.shape):  # type: ignore[attr-defined]
             raise RuntimeError(f"{message.name!r} has the shape {list(found)}, where {list(proved)} was proved.")
         self._held[message, gradient] = payload, None
 

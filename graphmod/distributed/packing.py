@@ -3,7 +3,7 @@
 import contextlib
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -23,6 +23,20 @@ class _Unpickler(pickle.Unpickler):
     pass
 
 
+def dumps_with(value: Any, reference: Callable[[Any], Any], kind: Any = _Pickler) -> bytes:
+    """Pickle, with `reference(item)` in the place of each item for which that is not None."""
+    pickler = kind(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.persistent_id = reference
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def loads_with(data: bytes, resolve: Callable[[Any], Any]) -> Any:
+    reader = _Unpickler(io.BytesIO(data))
+    reader.persistent_load = resolve  # type: ignore[method-assign]
+    return reader.load()
+
+
 def dumps(value: Any, tensors: dict[int, torch.Tensor] | None = None) -> bytes:
     """Pickle, by reference where possible. With `tensors`, each tensor is put there and only its place is written."""
 
@@ -32,15 +46,9 @@ def dumps(value: Any, tensors: dict[int, torch.Tensor] | None = None) -> bytes:
         tensors.setdefault(id(item), item)
         return list(tensors).index(id(item))
 
-    def dump(kind: Any) -> bytes:
-        pickler = kind(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.persistent_id = reference
-        pickler.dump(value)
-        return stream.getvalue()
-
     with contextlib.suppress(pickle.PicklingError, AttributeError):
-        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if tensors is None else dump(_Pickler)
-    return dump(cloudpickle.Pickler)
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL) if tensors is None else dumps_with(value, reference)
+    return dumps_with(value, reference, cloudpickle.Pickler)
 
 
 def pack(value: Any) -> Payload:
@@ -60,9 +68,7 @@ def pack(value: Any) -> Payload:
 def unpack(payload: Payload) -> Any:
     if payload.wrapping is None:
         return payload.tensors[0]
-    reader = _Unpickler(io.BytesIO(payload.wrapping))
-    reader.persistent_load = payload.tensors.__getitem__  # type: ignore[method-assign]
-    return reader.load()
+    return loads_with(payload.wrapping, payload.tensors.__getitem__)
 
 
 class Dense(NamedTuple):

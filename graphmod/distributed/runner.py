@@ -1,4 +1,4 @@
-"""One rank's share of a call: its regions, the delivery of the results, and the autograd node that stands for it."""
+"""One rank's share of a call: its regions, and the delivery of the results."""
 
 import contextlib
 import dataclasses
@@ -7,21 +7,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.graph import get_gradient_edge
 
 from graphmod import internals
 from graphmod.calls.call import Call, gather
 from graphmod.calls.randomness import Seed, draw, next_draw
-from graphmod.calls.sharded import sharded_call
+from graphmod.calls.sharded import sliced_layer
 from graphmod.distributed import outputs, packing, votes
+from graphmod.distributed.backward import link
 from graphmod.distributed.checksums import Checksums
 from graphmod.distributed.communicator import RankCommunicator
-from graphmod.distributed.reducer import Reducer
+from graphmod.distributed.reach import Reached
 from graphmod.distributed.register import Register
-from graphmod.distributed.sharded_tensor import whole_of
 from graphmod.distributed.state import RankState
 from graphmod.distributed.whole import lacking
-from graphmod.errors import GraphError, PlanError
+from graphmod.errors import PlanError
 from graphmod.ir.structure import Ref
 from graphmod.passes.context import Context
 from graphmod.passes.layout import Layout
@@ -40,38 +39,6 @@ from graphmod.tables import LITERALS, leaves, map_type
 from graphmod.tracing.specs import Partition
 
 
-class _Call(torch.autograd.Function):
-    """From a call's inputs and weights to its results. Its backward is a program, in which all ranks take part."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, communicator: RankCommunicator, reducer: Reducer, results: list[Any], edges: list[Any], *_: Any
-    ) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.communicator, ctx.reducer = communicator, reducer
-        ctx.edges = edges
-        return tuple(each.detach() for each in results)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise GraphError(
-                "across ranks, backward cannot itself be differentiated. Use one process for create_graph."
-            )
-        if (communicator := ctx.communicator) is None:
-            raise RuntimeError(
-                "Trying to backward through a call of the model a second time. Specify retain_graph=True at first."
-            )
-        last, retain = tape.Record([]), internals.backward_keeps_graph()
-        for edge, grad in zip(ctx.edges, grads, strict=True):
-            last.kept.append((edge, box := tape.GradientBox()))
-            box.grad = whole_of(grad)
-        if not retain:
-            ctx.communicator, ctx.edges = None, []
-        gradients = communicator.backward(last, ctx.reducer, [grad is not None for grad in grads], retain=retain)
-        return None, None, None, None, None, *[grad for _, grad in gradients]
-
-
 def _own_saving() -> contextlib.AbstractContextManager[Any]:
     """A checkpoint around the call would repeat it in each pass of backward, which ranks do not reach together."""
     hooks = internals.saved_tensor_hooks()
@@ -82,9 +49,9 @@ def _own_saving() -> contextlib.AbstractContextManager[Any]:
 
 class RankRunner(Runner):
     def __init__(self, request: Request, team: ThreadState, plan: Plan, register: Register, sums: Checksums) -> None:
-        self._register, world = register, register.world
+        self._register, self._reached, world = register, Reached(register), register.world
         super().__init__(request, (world.device,) * world.size, team, plan)
-        self._share = RankState(self.context, request.mode, register, sums)
+        self._share = RankState(self.context, request.mode, register, sums, self._reached)
         for first, *others in self.context.entangled:
             rank = self.placer.mesh(first).workers[0]
             if other := next((step for step in others if self.placer.mesh(step).workers[0] != rank), None):
@@ -100,10 +67,10 @@ class RankRunner(Runner):
             call.conditions = dataclasses.replace(call.conditions, serial=False)
         try:
             with _own_saving():
-                values = self.inputs(arguments)
+                values, clock = self.inputs(arguments), internals.autograd_clock()
                 given = {ref: values[ref] for ref in self.lowered.inputs}
                 linked, inputs = tape.cut(given) if call.conditions.grad else (given, [])
-                communicator = RankCommunicator(call, self._share, given, inputs)
+                communicator = RankCommunicator(call, self._share, given, inputs, clock)
                 execution = self.run(communicator, values | linked)
                 if not execution.course.regions:
                     votes.barrier(world, "starting a call")
@@ -144,7 +111,9 @@ class RankRunner(Runner):
 
     def _lay_out(self, start: int, specs: dict[Ref, Any], conditions: Conditions, split: bool) -> Layout:
         self._register.survey()
-        return super()._lay_out(start, specs, conditions, split)
+        layout = super()._lay_out(start, specs, conditions, split)
+        self._reached.note(layout, conditions)
+        return layout
 
     def _objection(self) -> Objection:
         return self._objection_to
@@ -158,8 +127,9 @@ class RankRunner(Runner):
             {step.ref for step in self.lowered.steps},
             self._team.compile,
             register.world.rank,
-            lambda call: sharded_call(call, shardings.get(call.step.ref), register.find),
-            functools.partial(lacking, register, self.lowered),
+            lambda call: sliced_layer(call, shardings.get(call.step.ref), register.find),
+            functools.partial(lacking, register, self.lowered, self._reached),
+            register.find,
         )
 
     def _objection_to(self, decision: ShardingDecision, partition: Partition) -> str | None:
@@ -167,6 +137,9 @@ class RankRunner(Runner):
         held = held_tensors(step.modules)
         if decision.strays or any(each.requires_grad and not each.is_leaf for each in held):
             return "reads a tensor from outside the graph that needs a gradient"
+        for holding in filter(None, map(self._register.find, decision.outside)):
+            if not all(map(holding.is_whole_at, workers)):
+                return f"reaches {holding.names[0]!r}, which other ranks hold"
         stored = [each.read() for each in self.lowered.stored if each.ref in step.operands]
         for holding in filter(None, map(self._register.find, [*held, *stored])):
             if holding.ranks != workers if holding.sliced else not set(workers).issubset(holding.ranks):
@@ -183,6 +156,7 @@ class RankRunner(Runner):
             raise
         results = map_type(Ref, wholes.__getitem__, self.lowered.outputs)
         if communicator.streamed or not torch.is_grad_enabled():
+            communicator.outside.relink({id(each): each.detach() for each in communicator.outside.kept})
             return results
         if self.mode.loss is not None:
             return [tape.detached(results[0]), self._linked(communicator, execution, results[1])]
@@ -206,14 +180,13 @@ class RankRunner(Runner):
         plain = all(isinstance(leaf, (torch.Tensor, *LITERALS)) for leaf in leaves(results))
         payload = None if plain else packing.pack(results)  # Tensors inside an object that is no table are results too.
         every = leaves(results, torch.Tensor) if payload is None else payload.tensors
-        wanted = {id(tensor): tensor for tensor in every if tensor.requires_grad}
+        wanted = {id(tensor): tensor for tensor in [*every, *communicator.outside.kept] if tensor.requires_grad}
         if not wanted:
             return results
         reducer = self._share.reducer(execution.course.regions, communicator.leaves, streamed=False)
-        sources = [*[tensor for tensor, _ in communicator.inputs], *[weight.tensor for weight in reducer.trained]]
-        inner = list(wanted.values())
-        outer = _Call.apply(communicator, reducer, inner, list(map(get_gradient_edge, inner)), tape.anchor(), *sources)
-        linked = dict(zip(wanted, outer, strict=True))
+        communicator.inputs += communicator.outside.inputs.values()
+        linked = dict(zip(wanted, link(communicator, reducer, list(wanted.values())), strict=True))
+        communicator.outside.relink(linked)
         if payload is None:
             return map_type(torch.Tensor, lambda tensor: linked.get(id(tensor), tensor), results)
         return packing.unpack(payload._replace(tensors=[linked.get(id(each), each) for each in payload.tensors]))

@@ -23,7 +23,6 @@ from graphmod.tracing.specs import Distributed
 
 _DATA: Any = torch.Tensor.data
 _CURE = "  On all ranks, call gm.gather_state_dict(model), gm.save_checkpoint, or full_tensor() of the tensor."
-_FIELDS = ("piece", "placement", "_memory", "_view", "title")
 
 
 class _View(NamedTuple):
@@ -39,6 +38,7 @@ class ShardedTensor(torch.Tensor, Distributed):
     _memory: object  # The same on aliases.
     _view: _View | None = None
     title = "a weight"
+    FIELDS = ("piece", "placement", "_memory", "_view", "title")
 
     __torch_function__ = internals.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
@@ -69,6 +69,7 @@ class ShardedTensor(torch.Tensor, Distributed):
         if not isinstance(value, ShardedTensor) or not value.is_in(self.placement):
             value = shard(whole_of(value.detach()), self.placement)
         _DATA.__set__(self, value)
+        self.placement.world.writes += not self.placement.world.apart
         self.piece.data, self._memory = value.piece, value._memory
 
     def resize_(self, *size: Any, **options: Any) -> Any:
@@ -135,7 +136,7 @@ def shard(whole: torch.Tensor, placement: Placement) -> ShardedTensor:
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
     """Those that users and libraries have set."""
-    own = _FIELDS if isinstance(tensor, ShardedTensor) else ()
+    own = tensor.FIELDS if isinstance(tensor, ShardedTensor) else ()
     return {key: each for key, each in vars(tensor).items() if key not in own}
 
 
@@ -274,7 +275,20 @@ def _elements(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not written:
         return _result(piece, lead, kwargs)
     torch.autograd.graph.increment_version(piece)
+    lead.placement.world.writes += 1
     return lead
+
+
+def _alike_leads(columns: list[list[torch.Tensor]]) -> list[ShardedTensor | None]:
+    """Each row's lead, if all rows are as an optimizer's: plain throughout, or of one shape and placement."""
+
+    def kind(tensor: torch.Tensor) -> Any:
+        return (tensor.placement, tensor.shape, tensor._view is None) if type(tensor) is ShardedTensor else None
+
+    first, *others = [list(map(kind, column)) for column in columns]
+    if any(each != first for each in others) or any(not each[2] or each[0].world.apart for each in first if each):
+        return []
+    return [tensor if isinstance(tensor, ShardedTensor) else None for tensor in columns[0]]
 
 
 def _lists(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -283,20 +297,28 @@ def _lists(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     written = [each for each in internals.written_arguments(operator, args, kwargs) if isinstance(each, list) and each]
     if leaves([[each for at, each in enumerate(args) if at not in lists], kwargs], ShardedTensor):
         return NotImplemented
-    leads: list[ShardedTensor | None] = []
-    for place, row in enumerate(zip(*lists.values(), strict=True)):
-        lead = None
-        if any(isinstance(each, ShardedTensor) for each in row):
-            lead = _lead(row, [each[place] for each in written])
-            if lead is None:
-                return NotImplemented
-        leads.append(lead)
-    pieces = list(args)
-    for at, column in lists.items():
-        pieces[at] = [each if lead is None else _beside(each, lead) for each, lead in zip(column, leads, strict=True)]
+    columns = {at: each for at, each in lists.items() if isinstance(each[0], torch.Tensor)}
+    pieces, leads = list(args), _alike_leads(list(columns.values()))
+    if leads:
+        for at, column in columns.items():
+            pieces[at] = list(map(piece_of, column))
+    else:
+        for place, row in enumerate(zip(*lists.values(), strict=True)):
+            lead = None
+            if any(isinstance(each, ShardedTensor) for each in row):
+                lead = _lead(row, [each[place] for each in written])
+                if lead is None:
+                    return NotImplemented
+            leads.append(lead)
+        for at, column in columns.items():
+            pieces[at] = [
+                _beside(each, lead) if lead is not None else each for each, lead in zip(column, leads, strict=True)
+            ]
     results = operator(*pieces, **kwargs)
     if written:
-        torch.autograd.graph.increment_version([lead.piece for lead in leads if lead is not None])
+        sharded = [lead for lead in leads if lead is not None]
+        torch.autograd.graph.increment_version([lead.piece for lead in sharded])
+        sharded[0].placement.world.writes += len(sharded)
         return results
     return [each if lead is None else _result(each, lead, {}) for each, lead in zip(results, leads, strict=True)]
 

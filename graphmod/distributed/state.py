@@ -12,6 +12,7 @@ from graphmod.distributed.buffers import BufferUpdates
 from graphmod.distributed.checksums import Checksums
 from graphmod.distributed.findings import Findings
 from graphmod.distributed.leaves import Leaves
+from graphmod.distributed.reach import Reached
 from graphmod.distributed.reducer import Reducer
 from graphmod.distributed.register import Register
 from graphmod.distributed.votes import digest
@@ -24,9 +25,11 @@ from graphmod.tables import leaves
 
 
 class RankState:
-    def __init__(self, context: Context, mode: Mode, register: Register, checksums: Checksums) -> None:
+    def __init__(
+        self, context: Context, mode: Mode, register: Register, checksums: Checksums, reached: Reached
+    ) -> None:
         self.context, self.register, self.world = context, register, register.world
-        self.checksums = checksums
+        self.checksums, self.reached = checksums, reached
         steps = context.lowered.steps
         self._modules = list(dict.fromkeys(module for step in steps for module in step.modules))
         self.digest = digest([(step.origin.name, context.placer.mesh(step)) for step in steps])
@@ -43,11 +46,18 @@ class RankState:
         kind = self._kind if call.conditions.grad else f"{self._kind} under no_grad"
         return f"{kind} under autocast to {call.conditions.autocast}" if call.conditions.autocast else kind
 
+    def layout_of(self, region: Region) -> int:
+        """Equal on ranks that will send and expect the same."""
+        if isinstance(region.body, SplitStages):
+            return region.digest
+        return digest((region.digest, [len(self.reached.of(step)) for step in region.body.steps]))
+
     def intent(self, kind: str, inputs: str, region: Region) -> Intent:
         stored = leaves([each.read() for each in self.context.lowered.stored], torch.Tensor)
         trained = digest([tensor.requires_grad for tensor in [*stored, *held_tensors(self._modules)]])
         training = digest([inner.training for module in self._modules for inner in module.modules()])
-        return Intent(self.digest, kind, inputs, training, trained, region.digest)
+        numbers = [(step.title, each.decision.numbers) for step, each in region.layout.split if each and each.splits]
+        return Intent(self.digest, kind, inputs, training, trained, self.layout_of(region), numbers)
 
     def leaves(self) -> Leaves:
         if not self._leaves.hold():

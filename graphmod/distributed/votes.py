@@ -22,7 +22,7 @@ from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.tracing.trace import Lessons
 
-NUMBERS = 16  # That a vote can carry. Each is exact up to 2 ** 53.
+NUMBERS = 17  # That a vote can carry. Each is exact up to 2 ** 53.
 _SHARED = "_graphmod_shared"
 _PATIENCE = datetime.timedelta(seconds=60)  # For ranks that may still be in a step which this one has left.
 
@@ -62,7 +62,8 @@ class Vote:
     ) -> None:
         self._world, self._occasion, self._error = world, occasion, error
         head = [zlib.crc32(occasion.encode()), error is not None, world.interrupted[0] if world.interrupted else 0]
-        own = torch.tensor([*head, *numbers, *[0] * (NUMBERS - len(numbers))], dtype=torch.float64, device=CPU)
+        writes, world.writes = world.writes, 0
+        own = torch.tensor([*head, writes, *numbers, *[0] * (NUMBERS - len(numbers))], dtype=torch.float64, device=CPU)
         self._frames, self._work = start_all_gather(own, world.control, world.size)
 
     def result(
@@ -100,7 +101,14 @@ class Vote:
                 raise shared(error)
             finally:
                 del error  # Its traceback holds this frame.
-        return [frame[3:] for frame in frames]
+        if len(writes := {frame[3]: rank for rank, frame in enumerate(frames)}) > 1:
+            raise shared(
+                PlanError(
+                    f"rank {writes[max(writes)]} has changed its part of a sharded weight, gradient or optimizer state,"
+                    f" and rank {writes[min(writes)]} has not.\n  Load, edit and optimize weights on every rank."
+                )
+            )
+        return [frame[4:] for frame in frames]
 
     def _left_behind(self) -> BaseException:
         cause = f": {self._world.interrupted[1]}" if self._world.interrupted else " on another rank."

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,24 +12,26 @@ from graphmod.calls.call import Call
 from graphmod.calls.whole import Aid, Compiled, Turn
 from graphmod.devices import CPU
 from graphmod.distributed.borrowing import Redirect, own_numbers, standing_in
+from graphmod.distributed.channel import Channel
+from graphmod.distributed.effects import Address, EffectReport, Effects, state_of
 from graphmod.distributed.leaves import Leaves
+from graphmod.distributed.outputs import broadcast_value
+from graphmod.distributed.outside import Outside
+from graphmod.distributed.reach import Reached
 from graphmod.distributed.register import Register
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of
+from graphmod.distributed.state import RankState
 from graphmod.errors import GraphError
 from graphmod.ir.codegen import Trail
 from graphmod.ir.steps import Lowered, Step
 from graphmod.ir.structure import Ref
-from graphmod.passes.context import Context
 from graphmod.passes.layout import Unknown
 from graphmod.passes.whole_stages import WholeStage, WholeStages
 from graphmod.sharding.decision import held_tensors
-from graphmod.sharding.holdings import Holding
 from graphmod.sharding.shards import specs_of
 from graphmod.tables import LITERALS, leaves
 from graphmod.tracing.snapshot import Snapshot
 from graphmod.tracing.specs import TensorSpec
-
-_COMPARED = 1 << 16  # Elements, up to which every byte of a tensor is compared.
 
 
 def _public_specs(value: Any) -> Any:
@@ -39,32 +40,9 @@ def _public_specs(value: Any) -> Any:
     return specs if all(isinstance(leaf, (TensorSpec, *LITERALS)) for leaf in leaves(specs)) else Unknown()
 
 
-def _state(tensor: torch.Tensor) -> Any:
-    """Differs once the tensor is changed. A weight may be too large to copy, and no version counts `.data` writes."""
-    tensor = tensor.detach()
-    if tensor.layout is not torch.strided:
-        return None
-    if tensor.numel() <= _COMPARED:
-        return (
-            tensor.shape,
-            tensor.dtype,
-            tensor.to(CPU).resolve_conj().flatten().contiguous().view(torch.uint8).numpy().tobytes(),
-        )
-    return (
-        tensor.shape,
-        tensor.dtype,
-        tensor.data_ptr(),
-        repr([tensor.sum().item(), tensor.count_nonzero().item(), tensor.flatten()[1::2].sum().item()]),
-    )
-
-
-def _tensors(step: Step, lowered: Lowered) -> list[torch.Tensor]:
+def _tensors(step: Step, lowered: Lowered, reached: Reached) -> list[torch.Tensor]:
     stored = [each.read() for each in lowered.stored if each.ref in step.operands]
-    return held_tensors(step.modules) + leaves(stored, torch.Tensor)
-
-
-def _suppliers(holding: Holding) -> tuple[int, ...]:
-    return holding.ranks if holding.sliced else holding.ranks[:1]
+    return held_tensors(step.modules) + leaves(stored, torch.Tensor) + reached.of(step)
 
 
 def _share_ref(register: Register, tensor: torch.Tensor, rank: int) -> Ref:
@@ -74,26 +52,43 @@ def _share_ref(register: Register, tensor: torch.Tensor, rank: int) -> Ref:
     return Ref(-2 - number * register.world.size - rank)
 
 
-def lacking(register: Register, lowered: Lowered, step: Step, rank: int) -> list[tuple[Ref, str, int]]:
+def lacking(
+    register: Register, lowered: Lowered, reached: Reached, step: Step, rank: int
+) -> list[tuple[Ref, str, int]]:
     """The shares of weights and buffers that a rank must be sent, to run a step whole."""
     found = []
-    for tensor in _tensors(step, lowered):
+    for tensor in _tensors(step, lowered, reached):
         if (holding := register.find(tensor)) and not holding.is_whole_at(rank):
-            others = [other for other in _suppliers(holding) if other != rank]
+            others = [other for other in holding.suppliers if other != rank]
             found += [(_share_ref(register, tensor, other), holding.names[0], other) for other in others]
     return found
 
 
+class WholeReport(NamedTuple):
+    """One rank's account of a run."""
+
+    specs: dict[Ref, Any]  # Of its results.
+    written: dict[int, torch.Tensor]  # By number, the shared buffers and weights that it has changed.
+    effects: EffectReport | None
+    strays: list[Address]  # The tensors from outside the model that it has used, and that need a gradient.
+
+
 class WholeRun:
-    def __init__(self, body: WholeStages, call: Call, context: Context, register: Register, leaves: Leaves) -> None:
-        self._body, self._call, self._context, self._register, self._leaves = body, call, context, register, leaves
-        self._rank = register.world.rank
-        self._known = {id(each): each for step in body.steps for each in _tensors(step, context.lowered)}
+    def __init__(self, body: WholeStages, call: Call, share: RankState, leaves: Leaves, outside: Outside) -> None:
+        self._body, self._call, self._leaves, self._outside = body, call, leaves, outside
+        self._context, self._register, self._rank = share.context, share.register, share.world.rank
+        lowered, opaque = self._context.lowered, [step for step in body.steps if not step.is_standard()]
+        self._known = {id(each): each for step in body.steps for each in _tensors(step, lowered, share.reached)}
+        self._effects = None
+        if opaque and share.world.size > 1:
+            self._effects = Effects(opaque, lambda each: share.register.find(each) is not None, outside.clock)
+        self._leads = bool(opaque) and body.makers[opaque[0].ref] == self._rank
+        self._strays: dict[int, torch.Tensor] = {}
         self.drew: list[bool] = []
         self._shares: dict[Any, Any] = {}  # What other ranks have sent of their weights.
         self._latest: dict[int, torch.Tensor] = {}  # The stand-in for a tensor, or what a step has put in its place.
         self._watched: dict[int, Any] = {}  # By number, the state of each tensor whose change others must hear of.
-        self._borrowed: dict[int, tuple[Holding, torch.Tensor]] = {}  # Weights that this rank alone holds, with leaves.
+        self._borrowed: dict[int, tuple[int, torch.Tensor]] = {}  # What this rank alone holds: its number and leaf.
 
     def supplies(self) -> dict[Ref, torch.Tensor]:
         """This rank's shares of the tensors that others may lack."""
@@ -101,39 +96,54 @@ class WholeRun:
         return {
             _share_ref(self._register, tensor, self._rank): self._leaves.lend(tensor)
             for tensor, holding in held
-            if holding and self._rank in _suppliers(holding)
+            if holding and self._rank in holding.suppliers
         }
 
     def run(self, stage: WholeStage, operands: list[Any], others: dict[Any, Any], trail: Trail | None) -> Any:
         self._shares.update(others)
-        pairs = zip(stage.operands, operands, strict=True)
+        effects, pairs = self._effects if stage.is_opaque else None, zip(stage.operands, operands, strict=True)
+        if effects:
+            effects.begin_stage()
         with self._unchanged({ref: value for ref, value in pairs if ref in self._context.protection.lent}, stage.steps):
-            return stage.run(Turn(self._call, trail, self._surroundings), operands)
+            results = stage.run(Turn(self._call, trail, self._surroundings), operands)
+        if effects:
+            effects.end_stage(stage.steps[0].ref.index)
+            self._outside.check_reach(stage.steps, [results, effects.kept()], effects.tensors.values())
+        return results
 
-    def report(self, results: dict[tuple[Ref, int], Any]) -> dict[Any, Any]:
-        """The specs of this rank's results, and by number, the shared buffers and weights that it has changed."""
-        register = self._register
-        report: dict[Any, Any] = {ref: _public_specs(value) for (ref, _), value in results.items()}
+    def report(self, results: dict[tuple[Ref, int], Any]) -> WholeReport:
+        register, written = self._register, {}
         for number, before in self._watched.items():
             now = self._latest.get(id(register.holdings[number].tensor), register.current(number))
-            if now is not None and _state(now) != before:
-                report[number] = now.detach().to(CPU, copy=True)
-        for key, (holding, leaf) in self._borrowed.items():
-            now, tensor = self._latest.get(key, leaf), holding.tensor
+            if now is not None and state_of(now) != before:
+                written[number] = now.detach().to(CPU, copy=True)
+        for key, (number, leaf) in self._borrowed.items():
+            now, tensor = self._latest.get(key, leaf), register.holdings[number].tensor
             if now is not None and not now.is_set_to(piece_of(tensor)):
                 piece_of(tensor).data = now.detach()
             if now is not None and (now.shape, now.dtype) != (tensor.shape, tensor.dtype):
-                report[register.number(tensor)] = torch.empty_like(now, device="meta", requires_grad=False)
-        return report
+                written[number] = torch.empty_like(now, device="meta", requires_grad=False)
+        specs, effects = {ref: _public_specs(value) for (ref, _), value in results.items()}, self._effects
+        if effects is None:
+            return WholeReport(specs, written, None, [])
+        return WholeReport(specs, written, effects.report(), list(map(effects.address, self._strays.values())))
 
-    def conclude(self, reports: Sequence[dict[Any, Any]]) -> dict[Ref, Any]:
-        """Returns the specs of all results."""
-        merged = {key: value for report in reports for key, value in report.items()}
+    def conclude(self, reports: Sequence[WholeReport], channel: Channel) -> dict[Ref, Any]:
+        """Take over what the other ranks have changed. Returns the specs of all results."""
+        if effects := self._effects:
+            accounts, kept = [report.effects for report in reports if report.effects], {}
+            for address in [address for report in reports for address in report.strays]:
+                self._outside.box(effects.find(address, accounts))
+            for rank, account in enumerate(accounts):
+                if account.tensors:
+                    kept[rank] = broadcast_value(effects.outgoing, Unknown(), rank, channel)
+            effects.apply(accounts, kept, self._rank)
+            self._outside.keep(effects, kept)
         self._register.refresh()
-        for number, value in merged.items():
-            if isinstance(number, int):
-                self._register.write(self._register.holdings[number], value)
-        return {ref: merged[ref] for ref in self._body.outputs}
+        for number, value in [pair for report in reports for pair in report.written.items()]:
+            self._register.write(self._register.holdings[number], value)
+        specs = {ref: value for report in reports for ref, value in report.specs.items()}
+        return {ref: specs[ref] for ref in self._body.outputs}
 
     def _surroundings(self, step: Step, device: torch.device, stored: list[Any], modes: bool) -> tuple[Aid, list[Any]]:
         own = {}
@@ -149,7 +159,7 @@ class WholeRun:
         for tensor in step.writable():
             self._watch(tensor, own.get(id(tensor), tensor))
         redirects = not step.is_standard() and (modes or (isinstance(step.target, Compiled) and self._shares_any()))
-        aid = functools.partial(_within, step, own, self._call.seed, device, redirects, [self])
+        aid = functools.partial(_within, step, own, self._call.seed, device, redirects, self._leads, [self])
         return aid, [own.get(id(each), each) for each in stored]
 
     def _watch(self, tensor: torch.Tensor, stand_in: torch.Tensor) -> None:
@@ -157,9 +167,9 @@ class WholeRun:
         if holding is None or number is None or number in self._watched:
             return
         if holding.ranks != (self._rank,):
-            self._watched[number] = _state(stand_in)
+            self._watched[number] = state_of(stand_in)
         elif stand_in is not tensor and tensor.layout is torch.strided:
-            self._borrowed.setdefault(id(tensor), (holding, stand_in))
+            self._borrowed.setdefault(id(tensor), (number, stand_in))
 
     def _shares_any(self) -> bool:
         return (
@@ -171,27 +181,36 @@ class WholeRun:
         assert holding
         parts = [
             self._leaves.lend(tensor) if rank == self._rank else self._shares[_share_ref(self._register, tensor, rank)]
-            for rank in _suppliers(holding)
+            for rank in holding.suppliers
         ]
         return torch.cat(parts, holding.dim or 0) if holding.sliced else parts[0]
 
-    def stand_in(self, step: Step, weight: torch.Tensor) -> torch.Tensor:
-        holding = self._register.find(weight)
-        if holding and not self._register.is_whole_at(weight, self._rank):
-            raise GraphError(
-                f"{step.title} reaches {holding.names[0]!r} from outside the graph, and rank {self._rank} does not hold"
-                " it.\n  Make it an argument of the node, or a weight of its module."
-            )
-        if holding or id(weight) in self._known:
-            return self._leaves.lend(weight)
-        if weight.requires_grad and torch.is_grad_enabled() and self._register.world.size > 1:
-            warnings.warn(
-                f"{step.title} reads a parameter from outside the model, which gets its gradient on rank {self._rank}"
-                " alone. To train and save it, make it a weight of a module in the graph, or of the loss module."
-                " Otherwise set its requires_grad to False.",
-                stacklevel=1,
-            )
-        return weight
+    def stand_in(self, step: Step, tensor: torch.Tensor) -> torch.Tensor:
+        """For a tensor that a step meets, and that its modules do not hold."""
+        register = self._register
+        if holding := register.find(tensor):
+            if id(tensor) not in self._latest and not holding.is_whole_at(self._rank):
+                others = [_share_ref(register, tensor, rank) for rank in holding.suppliers if rank != self._rank]
+                if not all(ref in self._shares for ref in others):
+                    raise GraphError(
+                        f"{step.title} reaches {holding.names[0]!r} by a way that cannot be followed, and rank"
+                        f" {self._rank} does not hold it.\n"
+                        "  Make it an argument of the node, or a weight of its module."
+                    )
+                self._latest[id(tensor)] = self._put_together(tensor)
+            stand_in = self._latest.setdefault(id(tensor), self._leaves.lend(tensor))
+            self._watch(tensor, stand_in)
+            return stand_in
+        if self._effects is None or not tensor.requires_grad or self._leaves.has_lent(tensor):
+            return tensor
+        if id(tensor) in self._known and tensor.is_leaf:
+            return self._leaves.lend(tensor)
+        if not torch.is_grad_enabled():
+            return tensor
+        stand_in = self._outside.stand_in(step, tensor, found=id(tensor) in self._effects.tensors)
+        if stand_in is not tensor:
+            self._strays[id(tensor)] = tensor
+        return stand_in
 
     def note(self, stand_ins: dict[int, torch.Tensor]) -> None:
         self._latest.update(stand_ins)
@@ -215,14 +234,20 @@ class WholeRun:
 
 @contextlib.contextmanager
 def _within(
-    step: Step, own: dict[int, torch.Tensor], seed: Any, device: torch.device, redirects: bool, first: list[WholeRun]
+    step: Step,
+    own: dict[int, torch.Tensor],
+    seed: Any,
+    device: torch.device,
+    redirects: bool,
+    leads: bool,
+    first: list[WholeRun],
 ) -> Iterator[None]:
     """The first run empties `first`: what backward holds, to run the step again, must not lead back to the call."""
     run = first.pop() if first else None
     stand_ins = dict(own)
     redirect = Redirect(own, functools.partial(run.stand_in, step) if run else None)
     mode = redirect if redirects else contextlib.nullcontext()
-    with own_numbers(seed, device, step, run.drew if run else []), standing_in(step, stand_ins), mode:
+    with own_numbers(seed, device, step, run.drew if run else [], leads), standing_in(step, stand_ins), mode:
         yield
     if run:
         run.note(stand_ins)

@@ -34,6 +34,7 @@ class World:
         self._groups: dict[tuple[tuple[int, ...], Purpose], Any] = {}
         # Where an error has left a steady step: a mark that is equal on ranks which left it at the same point, and why.
         self.interrupted: tuple[int, str] | None = None
+        self.writes = 0  # To sharded tensors since the last vote, which all ranks must make alike.
         self.apart = False  # In a step, where each rank runs code of its own, and so none can gather a tensor.
         self.control = self.group(self.ranks, "control")
         self.devices: tuple[str, ...] = tuple(self.all_gather_object(str(self.device)))

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +43,7 @@ def _compiled(function: Any, options: dict[str, Any]) -> Callable[..., Any]:
 
 @dataclass
 class Subgraph:
-    """Steps that are compiled as one function from `operands` to `results`."""
+    """Steps that are called as one function from `operands` to `results`."""
 
     steps: list[Step]
     operands: list[Ref]
@@ -86,9 +86,9 @@ class Subgraph:
 
 
 def subgraphs(
-    steps: Sequence[Step], fits: Callable[[Step], bool], exported: Collection[Ref]
+    steps: Sequence[Step], fits: Callable[[Step], Hashable], exported: Collection[Ref]
 ) -> Iterator[Step | Subgraph]:
-    """`steps`, with each run of those that fit as one."""
+    """`steps`, with each run of those for which `fits` gives the same true value as one."""
     last_reads = {ref: place for place, step in enumerate(steps) for ref in step.operands}
     for fit, group in itertools.groupby(enumerate(steps), lambda pair: fits(pair[1])):
         places, run = zip(*group, strict=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphmod.calls.protection import Protection
 from graphmod.calls.split import ShardCall
+from graphmod.calls.unshard import FindHolding
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.layout import Placer
@@ -30,9 +31,10 @@ class Context:
         rank: int | None = None,
         specialise: Specialise = lambda call: None,
         lacking: Lacking = lambda step, worker: [],
+        holding: FindHolding = lambda tensor: None,
     ) -> None:
         self.placer, self.borrowed, self.compile = placer, borrowed, compile
-        self.rank, self.specialise, self.lacking = rank, specialise, lacking
+        self.rank, self.specialise, self.lacking, self.holding = rank, specialise, lacking, holding
         self.lowered, self.names = placer.lowered, placer.lowered.names
         self.steps = {step.ref: step for step in self.lowered.steps}
         self.protection = Protection(self.lowered)

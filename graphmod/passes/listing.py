@@ -79,6 +79,8 @@ def listing(regions: Sequence[Region], parts: Sequence[tuple[Region | None, Sequ
         for stage, port in zip(stages, region.wiring.ports, strict=True):
             source = stage.latest().source.replace("def forward", f"def stage_{number}", 1)
             blocks.append("\n".join([*_heading(stage, port), source]))
+            for each in stage.gatherings.values() if isinstance(stage, SplitStage) else ():
+                blocks.append(each.code.source.replace("def forward", f"def {identifier(each.name)}", 1))
             number += 1
     lines: list[str] = []
     entered: set[Region] = set()

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,22 +15,25 @@ from graphmod.calls.inline import inline, stays_with_operands
 from graphmod.calls.replicas import Replica, State
 from graphmod.calls.shard import Shard
 from graphmod.calls.split import ShardCall, Trust, own_rows, recomputed_shard, with_reduce
+from graphmod.calls.unshard import Unsharded, with_unshard
 from graphmod.ir.codegen import Builder, Code
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.compiling import CompiledShards, Subgraph, subgraphs
 from graphmod.passes.context import Context
 from graphmod.passes.layout import Layout
+from graphmod.planner.buckets import gather_limit
 from graphmod.planner.schedule import Mesh, Stage, form_stages
 from graphmod.sharding.decision import held_tensors
 from graphmod.sharding.propagation import NodePlacement
 from graphmod.sharding.shards import tap
-from graphmod.tables import leaves
+from graphmod.tables import Leaf, leaves
 from graphmod.tracing.audit import audit
 from graphmod.tracing.entry_check import EntryCheck
-from graphmod.tracing.specs import Axis, TensorSpec
+from graphmod.tracing.specs import Axis, Distributed, TensorSpec
 
 Axes = tuple[Axis | None, ...]
+Given = dict[tuple[Ref, Axes], fx.Node]
 _serials = itertools.count(1)
 
 
@@ -38,6 +43,15 @@ class Wanted(NamedTuple):
     ref: Ref
     axes: Axes
     reader: Step  # The first.
+
+
+@dataclass(eq=False)
+class Gathering(Leaf):
+    """The code of steps whose sliced weights are put together as one bucket."""
+
+    name: str
+    state: State
+    code: Code
 
 
 def axes_of(specs: Any) -> Axes:
@@ -61,12 +75,16 @@ class SplitStage:
         self.results = [step.ref for step in self.steps if step.ref in exported]
         self.calls = {step: self._shard_call(placement) for step, placement in self._placements.items() if placement}
         self._special = {step: made for step, call in self.calls.items() if (made := context.specialise(call))}
+        self._gathers = self._gather_buckets()
+        self.gatherings: dict[int, Gathering] = {}
         self.stored = [each.ref for each in self.operands if each.ref in context.stored]
         self.state = State([call.decision for call in self.calls.values()])
         self.draws = any(call.draws for call in self.calls.values())
         meeting = [step for step, call in self.calls.items() if call.decision.meets or call.decision.asks]
-        self.has_collectives = bool({*meeting, *self._special} - {layout.loss}) and len(outline.mesh.workers) > 1
-        self.has_collectives |= layout.loss in self._special
+        self.has_collectives = (
+            bool({*meeting, *self._special, *self._gathers} - {layout.loss}) and len(outline.mesh.workers) > 1
+        )
+        self.has_collectives |= layout.loss in self._special or layout.loss in self._gathers
         self.is_here = any(map(context.is_here, outline.mesh.workers))
         self._compiled: dict[tuple[Step, ...], CompiledShards] = {}
         self._variants: dict[tuple[Hashable, int], Code] = {}
@@ -109,7 +127,39 @@ class SplitStage:
 
     def _swap(self, worker: int) -> Callable[[Any], Any]:
         replica = self._replicas[worker]
-        return lambda value: replica.of(value) if isinstance(value, nn.Module) else value
+
+        def swap(value: Any) -> Any:
+            if isinstance(value, Gathering):
+                return Unsharded(value.state, value.code.swapping(swap), self._context.holding)
+            return replica.of(value) if isinstance(value, nn.Module) else value
+
+        return swap
+
+    def read(self) -> None:
+        """Look again at which tensors its modules hold."""
+        for state in (self.state, *[each.state for each in self.gatherings.values()]):
+            state.read()
+
+    def _gather_buckets(self) -> dict[Step, int]:
+        """For the steps whose sliced weights are put together, and those between them, a number from 1."""
+        sizes = {}
+        for step, call in self.calls.items():
+            holdings = filter(None, map(self._context.holding, () if step in self._special else call.state.tensors))
+            if sliced := [each.tensor for each in holdings if each.sliced]:
+                sizes[step] = sum(each.numel() * each.element_size() for each in sliced)
+        buckets: dict[Step, int] = {}
+        limit, number, filled, between = gather_limit(sum(sizes.values())), 0, math.inf, list[Step]()
+        for step in self.steps:
+            if step in sizes:
+                if filled + sizes[step] > limit:
+                    number, filled, between = number + 1, 0, []
+                buckets |= dict.fromkeys([*between, step], number)
+                filled, between = filled + sizes[step], []
+            elif step in self.calls and step not in self._special:
+                between.append(step)
+            else:
+                filled = math.inf
+        return buckets
 
     def _axes(self, step: Step, ref: Ref) -> Axes:
         placement = self._placements[step]
@@ -130,7 +180,7 @@ class SplitStage:
 
     def _can_compile(self, step: Step) -> bool:
         call = self.calls[step]
-        if call.trust is Trust.WATCHED or step in self._special or step.recompute:
+        if call.trust is Trust.WATCHED or step in self._special or step in self._gathers or step.recompute:
             return False
         if call.trust is Trust.KNOWN and not stays_with_operands(step):
             return False
@@ -148,18 +198,12 @@ class SplitStage:
         builder = Builder(self._context.names)
         shard = builder.placeholder("shard")
         given = {each[:2]: builder.placeholder(self._context.names[each.ref]) for each in self.operands}
-
-        def operand(step: Step, ref: Ref) -> fx.Node:
-            axes, held = self._axes(step, ref), self._held[ref]
-            if ref not in self._inside:
-                return given[ref, axes]
-            if axes == held:
-                return builder.values[ref]
-            missing = tuple(None if old else new for old, new in zip(held, axes, strict=True))
-            return builder.function(own_rows, shard, builder.values[ref], builder.attribute(missing, "axes"))
-
-        for item in subgraphs(self.steps, set(compiled).__contains__, self.results):
-            if isinstance(item, Subgraph):
+        operand = functools.partial(self._operand, builder, shard, given, self._inside)
+        fits = dict.fromkeys(compiled, -1) | self._gathers
+        for item in subgraphs(self.steps, fits.get, self.results):
+            if isinstance(item, Subgraph) and item.steps[0] in self._gathers:
+                self._write_gathering(builder, shard, item, operand)
+            elif isinstance(item, Subgraph):
                 readers = {ref: step for step in item.steps for ref in step.operands}
                 nodes = [operand(readers[ref], ref) for ref in item.operands]
                 builder.unpack(builder.call(self._compile(item), f"compiled {item.name}", shard, *nodes), item.results)
@@ -167,6 +211,36 @@ class SplitStage:
                 nodes = [operand(item, ref) for ref in item.operands]
                 builder.values[item.ref] = self._write_step(builder, shard, item, nodes)
         return builder.finish(self.results)
+
+    def _write_gathering(
+        self, builder: Builder, shard: fx.Node, subgraph: Subgraph, operand: Callable[[Step, Ref], fx.Node]
+    ) -> None:
+        """A call of the subgraph's own function, which takes each operand in every cut that its steps read."""
+        inner, inside = Builder(self._context.names), {step.ref for step in subgraph.steps}
+        own, given, nodes = inner.placeholder("shard"), {}, []
+        reads = [(reader, ref) for reader in subgraph.steps for ref in reader.operands if ref not in inside]
+        for step, ref in reads:
+            if (key := (ref, self._axes(step, ref))) not in given:
+                given[key] = inner.placeholder(self._context.names[ref])
+                nodes.append(operand(step, ref))
+        for step in subgraph.steps:
+            operands = [self._operand(inner, own, given, inside, step, ref) for ref in step.operands]
+            inner.values[step.ref] = self._write_step(inner, own, step, operands)
+        state = State([self.calls[step].decision for step in subgraph.steps])
+        made = Gathering(subgraph.name, state, inner.finish(subgraph.results))
+        callee = builder.attribute(self.gatherings.setdefault(self._gathers[subgraph.steps[0]], made), made.name)
+        builder.unpack(builder.function(with_unshard, callee, shard, *nodes, name=made.name), subgraph.results)
+
+    def _operand(
+        self, builder: Builder, shard: fx.Node, given: Given, inside: Collection[Ref], step: Step, ref: Ref
+    ) -> fx.Node:
+        axes, held = self._axes(step, ref), self._held[ref]
+        if ref not in inside:
+            return given[ref, axes]
+        if axes == held:
+            return builder.values[ref]
+        missing = tuple(None if old else new for old, new in zip(held, axes, strict=True))
+        return builder.function(own_rows, shard, builder.values[ref], builder.attribute(missing, "axes"))
 
     def _write_step(self, builder: Builder, shard: fx.Node, step: Step, operands: list[fx.Node]) -> fx.Node:
         name, call = step.origin.name, self.calls.get(step)
@@ -224,7 +298,7 @@ class SplitStages:
         if not self._layout.holds():
             return False
         for stage in self.stages:
-            stage.state.read()
+            stage.read()
         for call in self.calls:
             call.review()
         self._seal()
@@ -248,6 +322,12 @@ class SplitStages:
                     self._check.module(inner)
         self._check.seal()
         self.stored = {each.ref: each.read() for each in self._stored}
+        self.constants = [  # What the user's code and the loss compute with, and the model does not hold.
+            (f"a tensor that {call.step.title} refers to", tensor)
+            for call in self.calls
+            for tensor in (*call.decision.outside, *(call.state.tensors if call.step is self._layout.loss else ()))
+            if not isinstance(tensor, Distributed)
+        ]
         self.watched = [call for call in self.calls if call.trust is Trust.WATCHED]
         self._audited = [call for call in self._own_calls if call.trust is Trust.AUDITED]
         trusted = _modules_of(self.calls) - _modules_of(self.watched) if self._context.compile is None else ()

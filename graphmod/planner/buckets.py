@@ -5,6 +5,12 @@ from collections.abc import Hashable, Sequence
 SMALL = 1 << 17  # Bytes. A larger tensor gains nothing from sharing a copy, and would be copied once more to be packed.
 _LARGEST_COPY = 1 << 20
 _FIRST_REDUCE, _LARGEST_REDUCE = 1 << 20, 25 << 20  # A small first bucket starts the traffic early.
+_LARGEST_GATHER = 4 << 20
+
+
+def gather_limit(total: float) -> float:
+    """The bytes up to which the sliced weights of neighbouring nodes share an all-gather, of so many in all."""
+    return min(total / 8, _LARGEST_GATHER)
 
 
 def coalesce(kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]:

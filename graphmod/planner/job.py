@@ -106,6 +106,10 @@ class Job:
     scratch: tuple[float, float] = (0.0, 0.0)  # The optimizer's temporaries: times its largest weight, and times all.
 
     @cached_property
+    def weight_bytes(self) -> float:
+        return sum(each.size for each in self.weights)
+
+    @cached_property
     def nodes(self) -> range:
         return range(sum(task.given for task in self.tasks), len(self.tasks))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphmod.planner import schedule as schedules
+from graphmod.planner.buckets import gather_limit
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Cost, Job, Task, Workers
 from graphmod.planner.owners import choose_owners
@@ -89,12 +90,13 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
         return own
     before, after = exchanged_bytes(job, index, count, sharding, batches)
     if sharding == "gathered":
-        gather = _swap(cluster, workers, before) + 3 * before / cluster.hardware.memory_bandwidth
+        bucket = max(before, gather_limit(job.weight_bytes), 1)
+        gather = _swap(cluster, workers, bucket) * before / bucket + 3 * before / cluster.hardware.memory_bandwidth
         return own._replace(
             forward=own.forward + gather,
             backward=own.backward + 2 * gather * bool(own.backward),
-            forward_peak=own.forward_peak + 2 * before,
-            backward_peak=own.backward_peak + 2 * before,
+            forward_peak=own.forward_peak + 2 * bucket,
+            backward_peak=own.backward_peak + 2 * bucket,
         )
     together = task.curve.at(shard_rows(task, 1, batches))
     first, second = (_swap(cluster, workers, size) for size in (before, after))

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from graphmod.tables import leaves
 _OVERWRITTEN = "modified by an inplace operation"
 
 
-def _upstream(roots: Sequence[Any], seen: set[Any]) -> Iterator[Any]:
+def upstream(roots: Sequence[Any], seen: set[Any]) -> Iterator[Any]:
     pending = list(roots)
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
@@ -34,9 +35,9 @@ def _saved(node: Any) -> list[torch.Tensor] | None:
 
 
 def _culprit(error: Exception, roots: Sequence[Any], trail: Trail, freed: bool) -> str | None:
-    reached = set(_upstream([root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots], set()))
+    reached = set(upstream([root.node if isinstance(root, GradientEdge) else root.grad_fn for root in roots], set()))
     seen: set[Any] = set()
-    owned = [(step, [node for node in _upstream(nodes, seen) if node in reached]) for step, nodes in trail]
+    owned = [(step, [node for node in upstream(nodes, seen) if node in reached]) for step, nodes in trail]
     named = re.search(r"(?:GPU |\w:)(\d+)", str(error)) if isinstance(error, torch.OutOfMemoryError) else None
     missing = re.search(r"derivative for '?(?:aten::)?(\w+).* not implemented", str(error))
     waiting, unseen = None, dict[str, None]()  # A recomputed step shows nothing of how far backward has come.
@@ -56,14 +57,18 @@ def _culprit(error: Exception, roots: Sequence[Any], trail: Trail, freed: bool) 
     return waiting or " or ".join(unseen)
 
 
-def backward(roots: Sequence[Any], grads: Sequence[Any], trail: Trail, *, retain_graph: bool = False) -> None:
+def backward(
+    roots: Sequence[Any], grads: Sequence[Any], trail: Trail, *, retain_graph: bool = False, create_graph: bool = False
+) -> None:
     """`torch.autograd.backward`, with a note on any error."""
     try:
         with contextlib.ExitStack() as stack:  # Backward follows the dtypes that forward used.
             for kind in device_kinds():
                 if torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, enabled=False))
-            torch.autograd.backward(roots, grads, retain_graph=retain_graph)
+            if create_graph:  # It warns of a cycle through `grad`, which the caller takes away.
+                stack.enter_context(warnings.catch_warnings(action="ignore"))
+            torch.autograd.backward(roots, grads, retain_graph, create_graph)
     except Exception as error:
         noted = any("in the backward pass" in note for note in getattr(error, "__notes__", ()))
         if not noted and (culprit := _culprit(error, roots, trail, not retain_graph)):

@@ -81,6 +81,10 @@ class Communicator(abc.ABC):
     def collective(self, collective: Collective) -> None:
         raise NotImplementedError
 
+    def differentiate(self, record: Any, *, retain: bool) -> None:
+        """Run the backward of the pass that a `Record` is of."""
+        record.backward(self, retain=retain)
+
     def attempt(self, action: Callable[[], None], during: Pass | None = None) -> None:
         """Run a pass, or other work that may fail on one worker alone."""
         action()

@@ -111,7 +111,7 @@ class Loop:
 
     def _backward(self, communicator: Communicator, key: tuple[int, int, int] | None) -> None:
         record = self.records[key] if self.retain else self.records.pop(key)
-        record.backward(communicator, retain=self.retain)
+        communicator.differentiate(record, retain=self.retain)
 
     def _trail(self, record: Record | None) -> Trail | None:
         return self._call.trail if record is None or self._call.trail is None else record.trail

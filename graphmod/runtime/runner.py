@@ -16,6 +16,7 @@ from graphmod.calls.call import Call
 from graphmod.calls.guard import GuardFailure
 from graphmod.calls.owners import move_weights
 from graphmod.calls.whole import Turn, leave_table
+from graphmod.errors import PlanError
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.context import Context
@@ -141,6 +142,11 @@ class Runner(Binding):
             try:
                 values.update(communicator.run(region, values))
             except Replan:
+                if not split:
+                    raise PlanError(
+                        f"the ranks do not agree on what {steps[start].title}, or a node after it, reads.\n"
+                        "  Set the model's attributes and hooks alike on every rank."
+                    ) from None
                 split = False
                 continue
             except GuardFailure as failure:

@@ -4,6 +4,7 @@ Where backward follows a schedule, the autograd graph is cut at every value that
 value's edge, and whatever reads the value collects its gradient in a box.
 """
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -82,15 +83,17 @@ class Record:
 
     trail: Trail
     retain: bool = False
+    of_forward: bool = True  # Otherwise it is of a backward pass, and so its messages carried gradients.
     sent: list[tuple[Message, list[tuple[GradientEdge, torch.device]]]] = field(default_factory=list)
     received: list[tuple[Message, list[GradientBox]]] = field(default_factory=list)
     kept: list[tuple[GradientEdge, GradientBox]] = field(default_factory=list)
 
     def send(self, message: Message, payload: Payload) -> Payload:
-        flags = [tensor.requires_grad for tensor in payload.tensors]
-        wanted = [tensor for tensor in payload.tensors if tensor.requires_grad]
+        flags = [tensor is not None and tensor.requires_grad for tensor in payload.tensors]
+        wanted = list(itertools.compress(payload.tensors, flags))
         self.sent.append((message, [(get_gradient_edge(tensor), tensor.device) for tensor in wanted]))
-        return Payload(payload.wrapping, [tensor.detach() for tensor in payload.tensors], flags, payload.ready)
+        tensors = [tensor.detach() if flag else tensor for tensor, flag in zip(payload.tensors, flags, strict=True)]
+        return Payload(payload.wrapping, tensors, flags, payload.ready)
 
     def receive(self, message: Message, payload: Payload) -> Payload:
         tensors, boxes = list(payload.tensors), []
@@ -111,12 +114,17 @@ class Record:
         self.kept.append((get_gradient_edge(tensor), box := GradientBox()))
         box.grad = grad
 
-    def backward(self, communicator: Communicator, *, retain: bool) -> None:
-        """Receive the gradients of what was sent, run autograd, and send the gradients of what was received."""
+    def backward(self, communicator: Communicator, *, retain: bool, second: "Record | None" = None) -> None:
+        """Receive the gradients of what was sent, run autograd, and send the gradients of what was received.
+
+        With a `second` record, which this fills, it can itself be differentiated.
+        """
         roots: list[GradientEdge] = []
         grads: list[torch.Tensor] = []
         for message, edges in self.sent:
-            payload = communicator.receive(message, gradient=True)
+            payload = communicator.receive(message, gradient=self.of_forward)
+            if second:
+                payload = second.receive(message, payload)
             for (edge, device), grad in zip(edges, payload.tensors, strict=False):
                 if grad is not None:
                     roots.append(edge)
@@ -128,11 +136,12 @@ class Record:
         if roots:
             # It may wait for other workers, which it must not do on a thread that autograd shares between them.
             with torch.autograd.set_multithreading_enabled(False):
-                blame.backward(roots, grads, self.trail, retain_graph=retain or self.retain)
+                blame.backward(roots, grads, self.trail, retain_graph=retain or self.retain, create_graph=bool(second))
         for message, boxes in self.received:
             found = [box.take() for box in boxes]
             ready = ready_event(found[0]) if len(found) == 1 and found[0] is not None else None
-            communicator.send(message, Payload(None, found, (), ready), gradient=True)
+            payload = Payload(None, found, (), ready)
+            communicator.send(message, second.send(message, payload) if second else payload, gradient=self.of_forward)
 
 
 def accumulate(

@@ -104,7 +104,24 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
-        return None if grad is None else ctx.group.all_reduce(grad)[ctx.group.place], None
+        return None if grad is None else all_reduce(grad, ctx.group)[ctx.group.place], None
+
+
+class _AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, group: Group) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.group = group
+        return group.all_reduce(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None]:
+        return None if grad is None else all_reduce(grad, ctx.group), None
+
+
+def all_reduce(tensor: torch.Tensor, group: Group) -> torch.Tensor:
+    """The sum of every rank's small tensor, in backward. Its own backward is an all-reduce."""
+    return _AllReduce.apply(tensor, group) if torch.is_grad_enabled() else group.all_reduce(tensor)
 
 
 def all_gather(tensor: torch.Tensor, group: Group) -> torch.Tensor:
@@ -121,7 +138,14 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, None, None, None]:
-        return None if grad is None else ctx.group.all_to_all(grad, *ctx.sizes), None, None, None
+        return None if grad is None else exchange(grad, ctx.sizes[0], ctx.sizes[1], ctx.group), None, None, None
+
+
+def exchange(flat: torch.Tensor, sent: list[int], received: list[int], group: Group) -> torch.Tensor:
+    """An all-to-all of the parts of a flat tensor, which have these sizes."""
+    if flat.requires_grad and torch.is_grad_enabled():
+        return _AllToAll.apply(flat, group, sent, received)
+    return group.all_to_all(flat, sent, received)
 
 
 def all_to_all(parts: Sequence[torch.Tensor], shapes: Shapes, group: Group) -> list[torch.Tensor]:
@@ -131,5 +155,5 @@ def all_to_all(parts: Sequence[torch.Tensor], shapes: Shapes, group: Group) -> l
     """
     received = [math.prod(shape) for shape in shapes]
     flat = torch.cat([part.reshape(-1) for part in parts])
-    result = _AllToAll.apply(flat, group, [part.numel() for part in parts], received)
+    result = exchange(flat, [part.numel() for part in parts], received, group)
     return [part.view(shape) for part, shape in zip(result.split(received), shapes, strict=True)]

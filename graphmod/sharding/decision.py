@@ -25,6 +25,8 @@ from graphmod.tracing.specs import Count, Partition, TensorSpec, spec_of
 from graphmod.tracing.standins import StandIns
 from graphmod.tracing.trace import UNIT, Lessons, Op, Recorder, Slot, Trace
 
+Reads = dict[Ref, list[torch.Tensor]]
+
 
 @dataclass(frozen=True, slots=True)
 class Conditions(Leaf):
@@ -64,6 +66,8 @@ class ShardingDecision(Leaf):
     counts_targets: bool = False  # It is a loss that may be a mean over the targets which are not ignored.
     declared: bool = False  # It calls what was declared row-wise, whose backward need not be linear.
     strays: bool = False  # It reads a tensor that needs a gradient, and that neither its modules nor its operands hold.
+    outside: list[torch.Tensor] = field(default_factory=list)  # All such tensors, with a gradient or not.
+    numbers: list[tuple[str, float]] = field(default_factory=list)  # Those that it gives to each function.
     buffers: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # Those that it updates.
     overwrites: frozenset[Ref] = frozenset()
     misses: int = 0  # Calls in which it was gone by, though it no longer held.
@@ -130,8 +134,13 @@ def _is_standard(step: Step, operands: dict[Ref, Any]) -> bool:
     return step.is_standard() and all(isinstance(leaf, (Leaf, *LITERALS)) for leaf in leaves(operands))
 
 
-def predict(step: Step, operands: dict[Ref, Any], device: torch.device, conditions: Conditions) -> Any:
-    """The likely specs of a whole step's result, or `NotImplemented`. Branches on data go one way at a guess."""
+def predict(
+    step: Step, operands: dict[Ref, Any], device: torch.device, conditions: Conditions, reads: Reads | None = None
+) -> Any:
+    """The likely specs of a whole step's result, or `NotImplemented`. Branches on data go one way at a guess.
+
+    Unless it has had to guess, `reads` gains the real tensors that the step uses.
+    """
 
     def make(leaf: Any) -> Any:
         if isinstance(leaf, TensorSpec):
@@ -144,19 +153,20 @@ def predict(step: Step, operands: dict[Ref, Any], device: torch.device, conditio
         return map_type(torch.Tensor, lambda tensor: dataclasses.replace(spec_of(tensor), device=device), result)
 
     arguments, standard = functools.partial(_arguments, step, operands, make), _is_standard(step, operands)
-    outcome = try_call(
-        step.target, arguments, StandIns(device, guess=True), digest, grad=conditions.grad, standard=standard
-    )
+    mode = StandIns(device, guess=True)
+    outcome = try_call(step.target, arguments, mode, digest, grad=conditions.grad, standard=standard)
+    if reads is not None and not outcome.error and not mode.guesses:
+        reads[step.ref] = list(mode.originals.values())
     return NotImplemented if outcome.error else outcome.result
 
 
-def foresee(steps: Sequence[Step], specs: dict[Ref, Any], conditions: Conditions) -> bool:
+def foresee(steps: Sequence[Step], specs: dict[Ref, Any], conditions: Conditions, reads: Reads | None = None) -> bool:
     """Add the likely specs of whole steps' results to `specs`. Returns False at one that cannot be foreseen."""
     for step in steps:
         operands = {ref: specs[ref] for ref in step.operands}
         device = next((spec.device for spec in leaves(operands, TensorSpec)), CPU)
         if step.kind is Kind.CALL:
-            specs[step.ref] = predict(step, operands, device, conditions)
+            specs[step.ref] = predict(step, operands, device, conditions, reads)
         else:
             specs[step.ref] = None if step.kind is Kind.CHECK else operands[step.args[0]]
         if specs[step.ref] is NotImplemented:
@@ -213,9 +223,9 @@ class _Trial:
             decision.counts_targets = last.name in losses.PER_CLASS
             decision.additive = ends and whole.outputs is last.results[0]
         held = set(map(id, held_tensors(self.step.modules)))
-        decision.strays = any(
-            s.real is not None and s.real.requires_grad and id(s.real) not in held for s in whole.slots
-        )
+        decision.outside = [slot.real for slot in whole.slots if slot.real is not None and id(slot.real) not in held]
+        decision.strays = any(tensor.requires_grad for tensor in decision.outside)
+        decision.numbers = [(op.name, each) for op in whole.ops for each in _floats(op)]
         if decision.meets and self.conditions.serial:
             raise _Unsplittable("needs all shards at once, and saved-tensor hooks or a dispatch mode keep them in turn")
         decision.declared = any(op.name == UNIT and op.function is False for op in whole.ops)
@@ -283,6 +293,8 @@ class _Trial:
                     found = [(held, table, name) for held, table, name in places if held[name] is real[storage]]
                     if not found or found[0][1] == internals.PARAMETERS:
                         raise _Unsplittable("changes a parameter, or a tensor that is not its own")
+                    if _may_resize(op, storage, real[storage]):
+                        raise _Unsplittable(f"may change the size of {found[0][2]!r}")
                     from_rows = any(slot.axis or slot.from_rows for slot in op.operands)
                     if from_rows and op.name != "batch_norm" and op in trace.inner_ops:
                         raise _Unsplittable(f"updates {found[0][2]!r} from the batch")
@@ -317,6 +329,20 @@ class _Trial:
             else:
                 merged.append(first)
         return refill(results[0], merged)
+
+
+def _floats(op: Op) -> list[float]:
+    """An integer may be a size, and BatchNorm's momentum may be a running count's inverse."""
+    return leaves((op.args, {key: each for key, each in op.kwargs.items() if key != "momentum"}), float)
+
+
+def _may_resize(op: Op, storage: int, tensor: torch.Tensor) -> bool:
+    """A kernel that writes an operand besides its first, as a quantization observer's does, may size it first."""
+    if storage in _running_statistics(op):
+        return False
+    first = op.kwargs.get("out", op.args[0] if op.args else None)
+    resizes = op.name in ("resize", "resize_as", "set") or ("out" in op.kwargs and op.results[0].shape != tensor.shape)
+    return resizes or not any(slot.storage == storage for slot in leaves(first, Slot))
 
 
 def _running_statistics(op: Op) -> set[int]:

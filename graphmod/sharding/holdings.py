@@ -24,6 +24,11 @@ class Holding:
     def sliced(self) -> bool:
         return self.dim is not None and len(self.ranks) > 1
 
+    @property
+    def suppliers(self) -> tuple[int, ...]:
+        """The ranks whose pieces make up the tensor once."""
+        return self.ranks if self.sliced else self.ranks[:1]
+
     def is_whole_at(self, rank: int) -> bool:
         return rank in self.ranks and not self.sliced
 

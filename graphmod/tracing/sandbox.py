@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import random
 import threading
 import traceback
 import warnings
@@ -12,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 from torch import nn
 
@@ -120,8 +118,7 @@ def try_call(
                 snapshot, passed = Snapshot([function, target, *leaves(given, nn.Module)]), Snapshot(given)
                 if iterator := snapshot.iterator or passed.iterator:
                     raise NotImplementedError(f"a trial would use up the iterator in {iterator}")
-                for source in (random, numpy.random, torch.default_generator):
-                    snapshot.generator(source, "a generator of random numbers")
+                snapshot.with_generators().generator(torch.default_generator, "a generator of random numbers")
                 outcome.seeds = snapshot.seeds
                 undo.callback(outcome.close, snapshot, passed)
             following.mode = mode

@@ -1,17 +1,14 @@
 """The Python state that a call can reach: saved, compared and put back."""
 
-import collections
 import contextlib
 import functools
 import io
 import logging
-import operator
 import random
 import sys
 import sysconfig
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy
@@ -19,14 +16,18 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.tables import LITERALS, Leaf, leaves
+from graphmod.tables import LITERALS, Leaf
+from graphmod.tracing import saved
 from graphmod.tracing.bytecode import names_in, names_read, names_written
 from graphmod.tracing.mirror import EXECUTOR, settings_of
+from graphmod.tracing.saved import Layout, Saved
+from graphmod.tracing.specs import Distributed
 
 _DEPTH = 6  # References followed from a module or function.
 _WIDTH = 256  # The entries of a longer container are saved, but not followed.
 _ATTRIBUTES, _UNNAMED = "its attributes", "what it refers to"
-_MISSING = object()
+_HOOKS, _OF_A_TENSOR = "its hooks", "an attribute of a tensor"
+_CONTAINERS = (*saved.MAPPINGS, *saved.COLLECTIONS)
 _CACHES = internals.RNN_CACHES | {EXECUTOR}
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _INERT = (*LITERALS, torch.Tensor, Leaf, io.IOBase, logging.Logger)
@@ -42,34 +43,6 @@ def _is_users(module_name: str | None) -> bool:
     return not (getattr(sys.modules.get(module_name), "__file__", None) or "").startswith(_LIBRARIES)
 
 
-def _same_items(old: list[Any], new: list[Any]) -> bool:
-    return len(old) == len(new) and all(
-        a is b or (type(a) is type(b) and isinstance(a, LITERALS) and a == b) for a, b in zip(old, new, strict=True)
-    )
-
-
-@dataclass
-class _Saved:
-    """One mutable thing, as a flat list of what it holds."""
-
-    name: str
-    read: Callable[[], list[Any]]
-    write: Callable[[list[Any]], Any]
-    may_log: bool = False
-    settled: bool = False  # A later change in it does not call for a new analysis, or `fingerprint` sees that.
-
-    def __post_init__(self) -> None:
-        self.items = self.read()
-
-    def changed(self) -> bool:
-        return not _same_items(self.items, self.read())
-
-    def only_logged(self) -> bool:
-        """Whether it may be a log, and has gained no tensor."""
-        before = set(map(id, self.items))
-        return self.may_log and not leaves([item for item in self.read() if id(item) not in before], torch.Tensor)
-
-
 class Snapshot:
     """The attributes of modules, and the containers, closures and globals that their code and hooks refer to."""
 
@@ -80,7 +53,11 @@ class Snapshot:
         self._places: set[tuple[int, str]] = set()  # Containers and variables, by id, with what the code calls them.
         self._class_attributes: list[tuple[type, str]] = []
         self._holders: set[int] = set()  # Modules and objects, any of whose attributes may be state.
-        self._saved: list[_Saved] = []
+        self.entries: list[Saved] = []
+        self.modules: list[nn.Module] = []
+        self.tensors: list[tuple[str, torch.Tensor]] = []  # Each with what the code calls it.
+        self._empties: list[Any] = []
+        self._caches: list[tuple[Any, int]] = []  # Each `lru_cache`, with its misses so far.
         self._seen: dict[int, Any] = {}
         self._outside: list[tuple[Any, str, int]] = []
         for root in roots:
@@ -88,6 +65,10 @@ class Snapshot:
         while self._outside:  # Last, so that what a module holds too counts as that module's own.
             self._visit(*self._outside.pop(), own=False)
         self._visit(internals.parametrization_cache(), "the cache of parametrizations", 1, own=True)
+        for table in internals.GLOBAL_HOOKS:
+            self._machinery(table)
+        self._add(saved.of_empties(self._empties, f"{_HOOKS}, or {_OF_A_TENSOR}")).settled = True
+        self._add(saved.of_columns(self.modules, "__class__", "the class of a module")).settled = True
 
     @property
     def seeds(self) -> bool:
@@ -116,48 +97,50 @@ class Snapshot:
     def restore(self) -> str | None:
         """Undo every change. Returns the name of something that was written, logs aside."""
         written = None
-        for saved in self._saved:
-            if saved.changed():
-                if saved.only_logged() and saved.name not in self._read:
-                    saved.settled = True  # It will grow with each call, which must not count as a change.
+        with internals.no_function_modes():
+            for entry in filter(Saved.changed, self.entries):
+                if entry.only_logged() and entry.name not in self._read:
+                    entry.settled = True  # It will grow with each call, which must not count as a change.
                 elif written is None:
-                    written = self._blame(saved)
-                saved.write(saved.items)
+                    written = self._blame(entry)
+                entry.write(entry.items)
+        for cache, misses in self._caches if written else ():  # It may remember that it has done what is now undone.
+            if cache.cache_info().misses != misses:
+                cache.cache_clear()
         return written
 
     def surroundings(self) -> Callable[[], bool]:
         """A test that nothing has changed since, leaving aside what `fingerprint` covers, and logs."""
-        watched = [saved for saved in self._saved if not saved.settled]
-        return lambda: not any(saved.changed() for saved in watched)
+        watched = [entry for entry in self.entries if not entry.settled]
+        return lambda: not any(map(Saved.changed, watched))
 
     @staticmethod
-    def _blame(saved: _Saved) -> str:
-        if saved.name != _ATTRIBUTES:
-            return saved.name
-        old, new = (dict(zip(items[::2], items[1::2], strict=True)) for items in (saved.items, saved.read()))
-        return next(
-            (f"{key!r}" for key in old | new if old.get(key, _MISSING) is not new.get(key, _MISSING)), saved.name
-        )
+    def _blame(entry: Saved) -> str:
+        if entry.name != _ATTRIBUTES:
+            return entry.name
+        old, new, missing = saved.as_dict(entry.items), saved.as_dict(entry.read()), saved.Missing.MISSING
+        return next((f"{key!r}" for key in old | new if old.get(key, missing) is not new.get(key, missing)), entry.name)
 
     def _visit(self, value: Any, name: str, depth: int, *, own: bool, direct: bool = False) -> None:
         """`own` state belongs to a module. A `direct` object is looked into even if its class is a library's."""
-        if isinstance(value, dict | list | set | collections.deque):
+        if isinstance(value, _CONTAINERS):
             self._places.add((id(value), name))
+        if isinstance(value, torch.Tensor):
+            self._tensor(value, name)
         if isinstance(value, _INERT) or id(value) in self._seen or depth < 0:
             return
         self._seen[id(value)] = value
         inner: Iterable[Any] = ()
         if isinstance(value, nn.Module):
             self._module(value, depth)
-        elif isinstance(value, dict):
-            self._mapping(value, name).may_log = not own
+        elif isinstance(value, saved.MAPPINGS):
+            self._add(saved.of_mapping(value, name)).may_log = not own
             inner = value.values()
-        elif isinstance(value, list | set | collections.deque):
-            refill = value.update if isinstance(value, set) else value.extend
-            self._saved.append(_Saved(name, lambda: list(value), lambda old: (value.clear(), refill(old)), not own))
+        elif isinstance(value, saved.COLLECTIONS):
+            self._add(saved.of_collection(value, name)).may_log = not own
             inner = value
         elif isinstance(value, types.BuiltinFunctionType):
-            inner = [value.__self__] if isinstance(value.__self__, list | set | dict | collections.deque) else []
+            inner = [value.__self__] if isinstance(value.__self__, _CONTAINERS) else []
             name = f"the object of {name}"
         elif isinstance(value, Iterator):
             self.iterator = name
@@ -165,95 +148,99 @@ class Snapshot:
             inner = value
         elif isinstance(value, numpy.ndarray):
             if value.flags.writeable and not value.dtype.hasobject and value.nbytes < 1 << 20:
-                self._state(name, value.copy, functools.partial(numpy.copyto, value), numpy.ndarray.tobytes)
+                self._add(saved.of_array(value, name))
         elif isinstance(value, random.Random | numpy.random.RandomState | numpy.random.Generator):
             self.generator(value, name)
         elif isinstance(value, types.FunctionType | types.MethodType | functools.partial | type | types.ModuleType):
             self._code(value, depth)
         elif hasattr(type(value), "cache_clear"):
+            self._caches.append((value, value.cache_info().misses))
             self._outside.append((getattr(value, "__wrapped__", None), name, depth - 1))
         elif direct or _is_users(type(value).__module__) or isinstance(value, types.SimpleNamespace):
             self._object(value, name, depth, own)
-        if len(inner := list(inner)) <= _WIDTH:
-            for item in inner:
-                self._visit(item, name, depth - 1, own=own, direct=direct)
+        inner = list(inner)
+        for item in inner if len(inner) <= _WIDTH else [each for each in inner if isinstance(each, nn.Parameter)]:
+            self._visit(item, name, depth - 1, own=own, direct=direct)
 
     def generator(self, source: Any, name: str) -> None:
         """Also cover a generator of random numbers, or a Python module that acts as one."""
-        if isinstance(source, numpy.random.Generator):
-            bits = source.bit_generator
-            self._state(name, lambda: bits.state, functools.partial(setattr, bits, "state"), repr)
-        elif hasattr(source, "getstate"):
-            with contextlib.suppress(NotImplementedError):  # The system's source has no state.
-                self._state(name, source.getstate, source.setstate, hash)
-        elif isinstance(source, torch.Generator):
-            self._state(name, source.get_state, source.set_state, lambda state: state.numpy().tobytes())
-        else:
-            self._state(name, source.get_state, source.set_state, lambda state: (state[1].tobytes(), *state[2:]))
-        self._saved[-1].settled = True  # Others draw from it between calls.
+        with contextlib.suppress(NotImplementedError):  # The system's source has no state.
+            self._add(saved.of_generator(source, name)).settled = True  # Others draw from it between calls.
 
-    def _state(self, name: str, get: Callable[[], Any], put: Callable[[Any], Any], key: Callable[[Any], Any]) -> None:
-        state = get()
-        self._saved.append(_Saved(name, lambda: [name, repr(key(get()))], lambda _: put(state)))
+    def with_generators(self) -> "Snapshot":
+        """Also cover Python's and NumPy's own."""
+        for source in (random, numpy.random):
+            self.generator(source, "a generator of random numbers that is not PyTorch's")
+        return self
 
-    def _mapping(self, mapping: dict[Any, Any], name: str, *, in_module: bool = False) -> _Saved:
-        skipped = _CACHES if in_module else ()
+    def _add(self, entry: Saved) -> Saved:
+        self.entries.append(entry)
+        return entry
 
-        def read() -> list[Any]:
-            return [part for pair in list(mapping.items()) if pair[0] not in skipped for part in pair]
-
-        def write(items: list[Any]) -> None:
-            for key in [key for key in mapping if key not in skipped]:
-                del mapping[key]
-            for key, value in zip(items[::2], items[1::2], strict=True):
-                mapping[key] = value
-
-        self._saved.append(saved := _Saved(name, read, write, settled=in_module))
-        return saved
-
-    def _attribute(self, owner: Any, attribute: str, name: str, depth: int) -> Any:
-        def write(items: list[Any]) -> None:
-            delattr(owner, attribute) if items[0] is _MISSING else setattr(owner, attribute, items[0])
-
-        def read() -> list[Any]:
-            try:
-                return [vars(owner).get(attribute, _MISSING) if isinstance(owner, type) else getattr(owner, attribute)]
-            except (AttributeError, ValueError):  # An empty cell raises the latter.
-                return [_MISSING]
-
+    def _attribute(self, owner: Any, attribute: str, name: str, depth: int) -> None:
         if isinstance(owner, type):
             self._class_attributes.append((owner, attribute))
         else:
             self._places.add((id(owner), repr(name)))
-        self._saved.append(saved := _Saved(repr(name), read, write))
-        self._outside.append((saved.items[0], repr(name), depth - 1))
+        entry = self._add(saved.of_attribute(owner, attribute, repr(name)))
+        self._outside.append((entry.items[0], repr(name), depth - 1))
+
+    def _machinery(self, table: Any) -> None:
+        """One of PyTorch's tables of hooks and the like, of which most are empty."""
+        if not table:
+            self._empties.append(table)
+        else:
+            entry = saved.of_mapping(table, _HOOKS) if isinstance(table, dict) else saved.of_collection(table, _HOOKS)
+            self._add(entry).layout, entry.settled = Layout.PRIVATE, True
+
+    def _tensor(self, tensor: torch.Tensor, name: str) -> None:
+        if id(tensor) in self._seen:
+            return
+        self._seen[id(tensor)] = tensor
+        self.tensors.append((name, tensor))
+        if vars(tensor):
+            skipped = tensor.FIELDS if isinstance(tensor, Distributed) else ()
+            self._add(saved.of_mapping(vars(tensor), _OF_A_TENSOR, skipped)).settled = True
+        else:
+            self._empties.append(vars(tensor))
 
     def _module(self, module: nn.Module, depth: int) -> None:
         self._holders.add(id(module))
-        tables = (*internals.tensor_tables(module), internals.children_of(module))
-        for mapping in (vars(module), *tables, *filter(None, internals.hooks_of(module))):
+        self.modules.append(module)
+        state, tables = vars(module), internals.tensor_tables(module)
+        for mapping in (state, *tables, internals.children_of(module)):
             if isinstance(mapping, dict):
-                self._mapping(mapping, _ATTRIBUTES, in_module=True)
+                self._add(saved.of_mapping(mapping, _ATTRIBUTES, _CACHES)).settled = True
+        for name in internals.MACHINERY:
+            if name in state:
+                self._machinery(state[name])
+        for name, tensor in [pair for table in tables for pair in table.items() if pair[1] is not None]:
+            self._tensor(tensor, repr(name))
         for child in module.children():
             self._visit(child, "", depth, own=True)
         for name, value in settings_of(module).items():
             self._visit(value, repr(name), depth - 1, own=True, direct=True)
         for hooks in (*internals.hooks_of(module), *internals.GLOBAL_HOOKS):
             for hook in hooks.values():
-                self._outside.append((hook, "a hook's state", depth - 1))
-                if not isinstance(hook, types.FunctionType | types.MethodType) and id(hook) not in self._seen:
-                    self._seen[id(hook)] = hook
-                    self._code(hook, depth) if isinstance(hook, functools.partial) else self._object(
-                        hook, "", depth, False
-                    )
+                self._hook(hook, depth)
         self._outside.append((type(module), "", depth))
+
+    def _hook(self, hook: Any, depth: int) -> None:
+        self._outside.append((hook, "a hook's state", depth - 1))
+        if isinstance(hook, types.FunctionType | types.MethodType) or id(hook) in self._seen:
+            return
+        self._seen[id(hook)] = hook
+        if isinstance(hook, functools.partial):
+            self._code(hook, depth)
+        else:
+            self._object(hook, "", depth, False)
 
     def _object(self, value: Any, name: str, depth: int, own: bool) -> None:
         if type(value).__module__.startswith("graphmod."):
             return
         if isinstance(state := getattr(value, "__dict__", None), dict):
             self._holders.add(id(value))
-            self._mapping(state, name or "a hook's state")
+            self._add(saved.of_mapping(state, name or "a hook's state"))
             for key, item in list(state.items())[:_WIDTH]:
                 self._visit(item, repr(key), depth - 1, own=own)
         if _is_users(type(value).__module__):
@@ -282,6 +269,7 @@ class Snapshot:
                         reached.append(getattr(item, "fget", None) or getattr(item, "__func__", item))
                 elif not name.startswith("__"):
                     self._attribute(value, name, name, depth)
+            self._add(saved.of_members(value)).settled = True
             reached += value.__bases__
         elif isinstance(value, types.FunctionType) and not (value.__module__ or "").startswith("graphmod."):
             for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
@@ -294,6 +282,7 @@ class Snapshot:
             self._read.update(map(repr, names_read(code)))
             if _is_users(value.__module__):
                 self._written.update(map(repr, names_written(code)))
+                self._visit(vars(value), f"an attribute of {value.__name__}", 1, own=True)
                 self._globals(value.__globals__, names_in(code), depth)
         self._outside += [(item, _UNNAMED, depth - 1) for item in reached]
 
@@ -302,8 +291,7 @@ class Snapshot:
             value = scope[name]
             if not isinstance(value, types.ModuleType):
                 self._places.add((hash((id(scope), name)), repr(name)))
-                put = functools.partial(operator.setitem, scope, name)
-                self._saved.append(_Saved(repr(name), lambda n=name: [scope.get(n)], lambda old, put=put: put(old[0])))  # type: ignore[misc]
+                self._add(saved.of_variable(scope, name))
                 self._outside.append((value, repr(name), depth - 1))
             elif depth > 0 and _is_users(value.__name__):
                 self._globals(vars(value), names, depth - 2)

@@ -111,6 +111,8 @@ class Ordinary:
 class Distributed(Ordinary):
     """The base of a tensor that computes as a plain one does, though no rank can read it alone."""
 
+    FIELDS: tuple[str, ...] = ()  # The attributes that are its own machinery.
+
 
 def has_values(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and not isinstance(tensor, Distributed)

@@ -74,7 +74,7 @@ class StandIns(TorchFunctionMode):
         self.originals: dict[int, torch.Tensor] = {}  # By the id of the twin.
         self.buffers: set[int] = set()  # The ids of those that the call's modules hold.
         self._twins: dict[int, torch.Tensor] = {}
-        self._guesses = 0
+        self.guesses = 0
         self._budget = budget
         self.made: list[weakref.ref[torch.Tensor]] = []  # Every stand-in that the user's code has seen.
 
@@ -164,8 +164,8 @@ class StandIns(TorchFunctionMode):
         return self.make_up(name, args[0])
 
     def make_up(self, name: str, tensor: torch.Tensor) -> Any:
-        self._guesses += 1
-        if self._guesses > _MAX_GUESSES:
+        self.guesses += 1
+        if self.guesses > _MAX_GUESSES:
             raise ReadsData
         return guess_read(name, tensor)
 

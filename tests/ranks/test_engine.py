@@ -58,21 +58,38 @@ def test_sliced_layers(sharding, microbatches):
 def test_gathered_weights_are_held_for_one_step_at_a_time():
     seen, held = [], []
 
-    def linear(*args):
-        held.append(sum(each.nbytes() > 0 for each in seen))
-        seen.extend([] if args[1].is_meta else [args[1].untyped_storage()])
-        return original(*args)
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is F.linear:
+                held.append(sum(each.nbytes() > 0 for each in seen))
+                seen.append(args[1].untyped_storage())
+            return func(*args, **kwargs or {})
 
     model, twin = place(mlp(6, 4), [{"workers": ALL, "sharding": "gathered"}])
-    x, original = torch.randn(6, 6), F.linear
-    model(x)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(F, "linear", linear)
+    x = torch.randn(6, 6)
+    with Noting():
         output = model(x)
     assert held == [0] * 4
     output.sum().backward(retain_graph=True), twin(x).sum().backward()
     assert not any(each.nbytes() for each in seen)
     assert_same_state(model, twin)
+
+
+@on_three_ranks
+def test_small_gathered_weights_share_their_collectives():
+    net = mlp(6, 32)
+    net[6].requires_grad_(False), net[10].bias.requires_grad_(False)
+    model, twin = place(net, [{"workers": ALL, "sharding": "gathered"}], loss=nn.MSELoss())
+    x, sizes, all_to_all = torch.randn(7, 6), [], dist.all_to_all_single
+
+    def noting(result, flat, *sizes_and_group, **options):
+        sizes.extend(sizes_and_group[:1])
+        return all_to_all(result, flat, *sizes_and_group, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_to_all_single", noting)
+        assert_same_step(model, twin, x, target=x)
+    assert len(sizes) == 3 * 8 and model.code.count("with_unshard(") == 8
 
 
 @on_three_ranks
@@ -154,8 +171,10 @@ def test_what_cannot_work_across_ranks_is_refused():
     with pytest.raises(gm.GraphError, match="changes an input"):
         place(nn.Sequential(Function(lambda x: x.mul_(2))), [(1,)])[0](torch.randn(3, 4))
     model, _ = place(mlp(), [ALL])
-    with pytest.raises(gm.GraphError, match="create_graph"):
-        torch.autograd.grad(model(x := torch.randn(3, 4, requires_grad=True)).sum(), x, create_graph=True)
+    output = model(x := torch.randn(3, 4, requires_grad=True))
+    (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+    with pytest.raises(gm.GraphError, match="differentiated only once"):
+        torch.autograd.grad(slope.sum(), x, create_graph=True)
     with pytest.raises(gm.GraphError, match="gather_state_dict"):
         pickle.dumps(model)
 

@@ -193,6 +193,23 @@ def gradients_by_hand(model, net):
     return torch.autograd.grad(loss_of(model), [net[5].weight, net[0].bias])
 
 
+def gradient_penalty(model, net):
+    def penalized():
+        x = torch.randn(9, 5, requires_grad=True)
+        (slope,) = torch.autograd.grad((output := model(x)).tanh().sum(), x, create_graph=True)
+        (output.mean() + (slope.norm(dim=1) - 1).square().mean() + loss_of(model)).backward()
+        return x.grad
+
+    return train(model, sgd(net), penalized)
+
+
+def hessian_products(model, net):
+    weights = list(net.parameters())
+    grads = torch.autograd.grad(loss_of(model), weights, create_graph=True)
+    along = sum((each * torch.randn(each.shape)).sum() + each.square().sum() for each in grads)
+    return [torch.autograd.grad(along, weights, retain_graph=True) for _ in range(2)]
+
+
 def weight_as_input(model, net):
     model(net[0].weight.tanh()).square().sum().backward()
 
@@ -213,6 +230,7 @@ HABITS = {
     for each in (
         *(groups_by_name, muon, trust_ratios, lbfgs, clipping, penalties, edits, swapped_data, hooks, freezing),
         *(replacing, parametrizing, scaling, averaging, gradients_by_hand, weight_as_input, inference),
+        *(gradient_penalty, hessian_products),
     )
 }
 

@@ -1,7 +1,5 @@
 """Whole training runs across ranks: their data, their checkpoints and their errors."""
 
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -124,19 +122,3 @@ def test_what_only_one_rank_does_is_an_error_and_not_a_hang(action, tmp_path):
                 other() if dist.get_rank() else action(*arguments)
 
     on_ranks(2, check)
-
-
-@pytest.mark.parametrize("strategy", ["data", "pipeline"])
-@pytest.mark.parametrize("trained", [True, False])
-def test_a_parameter_that_the_loss_closes_over_gets_a_warning(strategy, trained):
-    def job():
-        graph, x = nn.Sequential(*[nn.Linear(3, 3) for _ in range(4)]), torch.randn(6, 3)
-        heat = nn.Parameter(torch.ones(()), trained)
-        options = {"loss": lambda output, target: functional.mse_loss(output * heat, target), "costs": "estimate"}
-        model = gm.parallelize(graph, (x,), strategy=strategy, **options)
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            model.step(x, target=x)
-        return any("from outside the model" in str(each.message) for each in caught), heat.grad is not None
-
-    results = on_ranks(2, job)
-    assert sorted(results) == [(False, False), (trained, trained)]

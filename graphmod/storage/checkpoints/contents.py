@@ -13,14 +13,17 @@ import torch
 from torch import nn
 
 from graphmod.errors import GraphError, describe
+from graphmod.parallel.model import ParallelModel
 from graphmod.storage.checkpoints import generators
 from graphmod.storage.checkpoints.optimizers import OptimizerState
 from graphmod.storage.checkpoints.team import Team
 from graphmod.storage.checkpoints.weights import Weights
 from graphmod.storage.limits import Refusal
 from graphmod.tables import map_type
+from graphmod.tracing.loss_weights import loss_weights
 
 VALUES = "values.pt"
+LOSS = "plan's loss"  # The name of its weights, which no keyword has.
 
 
 def find_path(path: Any, user: str, rest: str = "the model and the optimizer") -> Path:
@@ -66,6 +69,8 @@ class Contents:
         given = ({} if optimizer is None else {"optimizer": optimizer}) | extras
         self.modules = {"model": Weights(model, user)}
         self.modules |= {name: Weights(each, user) for name, each in given.items() if isinstance(each, nn.Module)}
+        if isinstance(model, ParallelModel) and (weights := loss_weights(model.plan.loss, model)) is not None:
+            self.modules[LOSS] = Weights(weights, user)
         self.team = Team(next((each.world for each in self.modules.values() if each.world), None), f"in {user}")
         self.devices = generators.accelerators_of(model, self.modules["model"].world)
         self._optimizers = {name: each for name, each in given.items() if isinstance(each, torch.optim.Optimizer)}

@@ -13,7 +13,16 @@ from torch import nn
 
 from graphmod.errors import describe
 from graphmod.storage.checkpoints import folder, generators
-from graphmod.storage.checkpoints.contents import VALUES, Contents, decode, find_path, refusals, set_state, state_of
+from graphmod.storage.checkpoints.contents import (
+    LOSS,
+    VALUES,
+    Contents,
+    decode,
+    find_path,
+    refusals,
+    set_state,
+    state_of,
+)
 from graphmod.storage.checkpoints.optimizers import OptimizerState
 from graphmod.storage.checkpoints.team import Team
 from graphmod.storage.checkpoints.weights import Piece, Weights, room_for
@@ -64,6 +73,8 @@ def _read(
     from graphmod.storage.checkpoints.pieces import Reader  # Importing PyTorch's part takes a second.
 
     reader, saved, pieces = Reader(data), decode((data / VALUES).read_bytes()), dict[str, Piece]()
+    if LOSS not in saved["modules"]:  # It was saved with another loss, or none.
+        contents.modules.pop(LOSS, None)
     kinds = {"modules": contents.modules, "optimizers": optimizers, "stateful": contents.stateful}
     for kind, given in kinds.items():
         if missing := sorted(given.keys() - saved[kind].keys()):
