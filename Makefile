@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint pytest gpu
+.PHONY: demo test test-long lint pytest gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
 
 test: .venv/installed
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+test-long: .venv/installed
+	GRAPHMOD_LONG=1 $(MAKE) --no-print-directory pytest
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ WHY_NO_SIM = pytest.StashKey[str]()
 
 def pytest_configure(config):
     gc.set_threshold(20_000, 20, 20)  # By default, collecting takes a tenth of the suite's time.
+    here = Path(__file__).parent
+    paths = [str(here / "startup"), str(here.parent), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
     # This cannot wait for a fixture: autograd counts the devices once, at the first backward pass.
     if GPUS:
         config.stash[WHY_NO_SIM] = "the simulated devices would take torch.accelerator over from this machine's GPUs"

@@ -65,7 +65,7 @@ def test_two_towers(run):
     assert "match one device" in printed
 
 
-def test_finetuning_a_small_random_gpt2_follows_one_device_across_a_restart(tmp_path):
+def test_finetuning_a_small_random_gpt2_follows_one_device_across_a_restart(run, tmp_path):
     import transformers as hf
     from tokenizers import pre_tokenizers
 
@@ -74,7 +74,7 @@ def test_finetuning_a_small_random_gpt2_follows_one_device_across_a_restart(tmp_
     config = hf.GPT2Config(vocab_size=257, n_embd=32, n_layer=2, n_head=2, bos_token_id=256, eos_token_id=256)
     (model := hf.GPT2LMHeadModel(config)).save_pretrained(tmp_path / "model")
     options = ["--model", "model", "--length", "16", "--rate", "0.003"]
-    printed = python(EXAMPLES / "finetune_gpt2.py", *options, cwd=tmp_path)
+    printed = run("finetune_gpt2.py", *options)
     curves = [tuple(map(float, row)) for row in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", printed, re.MULTILINE)]
     assert len(curves) == 20 and curves[-1][0] < curves[0][0] - 0.5
     assert all(abs(one - two) < 1e-4 for one, two in curves)

@@ -1,12 +1,10 @@
-"""A wheel, and an install from a git URL, each train and draw from outside the checkout. Nothing is downloaded."""
+"""A wheel, and an install from a git URL, have the same files, which train and draw. Nothing is downloaded."""
 
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).parent.parent
 PIP = [sys.executable, "-m", "pip", "--quiet", "--no-cache-dir"]
@@ -35,7 +33,8 @@ def call(*command, **options):
 
 
 def files_in(package):
-    return {path.relative_to(package) for path in package.rglob("*") if "__pycache__" not in path.parts}
+    files = [path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    return {path.relative_to(package): path.read_bytes() for path in files}
 
 
 def wheel(source):
@@ -50,13 +49,15 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_install_is_whole_and_trains_and_draws(package, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+def test_an_install_is_whole_and_trains_and_draws(tmp_path):
+    source = tmp_path / "source"
     shutil.copytree(ROOT / "graphmod", source / "graphmod", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    call(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package(source))
-    assert files_in(site / "graphmod") == files_in(source / "graphmod")
+    expected = files_in(source / "graphmod")
+    for package in (git_url, wheel):
+        site = tmp_path / package.__name__
+        call(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, package(source))
+        assert files_in(site / "graphmod") == expected
     printed = call(sys.executable, "-c", SCRIPT, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert Path(printed.strip()).is_relative_to(site) and "Tanh" in (tmp_path / "model.svg").read_text()

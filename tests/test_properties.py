@@ -7,6 +7,7 @@ import torch
 from hypothesis import event, example, given
 
 from tests.recipes import check, examples, recipes
+from tests.sweeps import LONG
 
 # The loss ignores the BatchNorm's output, which travels to it in one bundle with the other.
 IGNORED = {
@@ -21,14 +22,14 @@ IGNORED = {
 }
 
 
-@examples(120)
+@examples(120 if LONG else 35)
 @example(recipe=IGNORED)
 @given(recipe=recipes([1, 2, 2, 3, 3, 4, 4], [None, "single", "auto", "data", "data", "model", "pipeline"]))
 def test_where_a_graph_runs_never_changes_what_it_computes(recipe, workers):
     event(check(recipe, workers(recipe["devices"])))
 
 
-@examples(120)
+@examples(120 if LONG else 35)
 @given(recipe=recipes([1, 2, 3, 4], ["seats"]))
 def test_any_seats_micro_batches_and_spans_give_the_same(recipe, workers):
     event(check(recipe, workers(recipe["devices"])))

@@ -6,6 +6,7 @@ import torch
 import graphmod as gm
 from tests.lua.loader import CASES, assert_call_matches, assert_close, assert_matches, build, flat, nested, read
 from tests.ranks.support import on_ranks
+from tests.sweeps import pairs
 
 every_case = pytest.mark.parametrize("name", CASES)
 
@@ -40,16 +41,15 @@ def test_plain_call_matches_lua(name):
     assert_call_matches(case.graph, case)
 
 
-@every_case
-def test_data_strategy_matches_lua(name, devices):
+@pytest.mark.parametrize("name", [name for name in CASES if not read(name)["batch_separable"]])
+def test_data_strategy_matches_lua_where_rows_mix(name, devices):
     case = build(name)
     model = gm.parallelize(case.graph, case.inputs, devices=devices, strategy="data")
     assert_matches(model, case)
     assert_call_matches(model, case)
 
 
-@every_case
-@pytest.mark.parametrize("strategy", ["single", "model", "pipeline", "auto"])
+@pytest.mark.parametrize(("name", "strategy"), pairs(CASES, ["single", "model", "pipeline", "auto"]))
 def test_every_other_strategy_matches_lua(name, strategy, devices):
     case = build(name)
     model = gm.parallelize(case.graph, case.inputs, devices=devices, strategy=strategy)
@@ -64,14 +64,13 @@ def matches_on_a_rank(name, strategy):
     assert_call_matches(model, case)
 
 
-@every_case
-@pytest.mark.parametrize("strategy", ["data", "model", "pipeline"])
+@pytest.mark.parametrize(("name", "strategy"), pairs(CASES, ["data", "model", "pipeline"]))
 def test_ranks_match_lua(name, strategy):
     on_ranks(2, matches_on_a_rank, name, strategy)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if read(name)["batch_separable"]])
-def test_data_strategy_splits_every_node_that_keeps_rows_apart(name, devices):
+def test_data_strategy_matches_lua_and_splits_every_node_that_keeps_rows_apart(name, devices):
     case = build(name)
     model = gm.parallelize(case.graph, case.inputs, devices=devices, strategy="data")
     rows = tuple(map(len, shard_rows(len(flat(case.inputs)[0]), len(devices))))
@@ -83,6 +82,7 @@ def test_data_strategy_splits_every_node_that_keeps_rows_apart(name, devices):
     for node in placed.keys() & case.graph.find_nodes().keys():
         if isinstance(grad := run.grad(node), torch.Tensor):
             assert_pieces(run.grad_shards(node), grad.cpu(), devices)
+    assert_call_matches(model, case)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4])

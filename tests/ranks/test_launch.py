@@ -213,7 +213,7 @@ except KeyboardInterrupt:
 def test_interrupting_or_killing_a_script_leaves_nothing(number, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     (temporary := tmp_path / "temporary").mkdir()
-    variables = os.environ | {"TMPDIR": str(temporary), "PYTHONPATH": str(Path(__file__).parents[2])}
+    variables = os.environ | {"TMPDIR": str(temporary)}
     process = subprocess.Popen(
         [sys.executable, "-u", script, tmp_path],
         stdout=subprocess.PIPE,
@@ -240,7 +240,7 @@ def test_tensors_from_an_accelerator_arrive_on_each_ranks_own_device(devices):
 
     layer, rows = torch.nn.Linear(3, 2), torch.randn(4, 3)
     expected = layer(rows).detach()
-    found = gm.launch(job, layer.to(devices[0]), rows.to(devices[-1]), devices=["cpu", "cpu"])
+    found = gm.launch(job, layer.to(devices[0]), rows.to(devices[-1]), devices="cpu")
     torch.testing.assert_close(found, expected)
 
 

@@ -61,7 +61,7 @@ def run_all(folder, fault, *commands):
     """Run the script under each command at once, and give each one's exit status and output."""
     folder.mkdir(exist_ok=True)
     (script := folder / "script.py").write_text(SCRIPT)
-    variables = {"PYTHONPATH": str(Path(__file__).parents[2]), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     logs, processes = [folder / f"log-{index}" for index in range(len(commands))], []
     with contextlib.ExitStack() as stack:
         for command, log in zip(commands, logs, strict=True):

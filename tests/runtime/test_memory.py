@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 import graphmod as gm
 from tests.support import Function, assert_close, assert_same_call, assert_wholly_split, forward_backward, gradients
+from tests.sweeps import LONG
 
 
 def peaks_of(sim, action):
@@ -115,7 +116,7 @@ def test_recomputation_keeps_no_activations(strategy, sim):
     assert held_after_forward(True) < held_after_forward(False) / 10
 
 
-def test_nothing_grows_over_a_thousand_steps(sim):
+def test_nothing_grows_over_many_steps(sim):
     x = gm.Input(4)
     hidden = (x >> nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))).recompute() >> Function(lambda x: x.flip(0))
     model = gm.parallelize(gm.Graph(x, hidden >> nn.Dropout()), devices=sim.DEVICES[:2], loss=nn.MSELoss())
@@ -135,12 +136,12 @@ def test_nothing_grows_over_a_thousand_steps(sim):
     objects = len(gc.get_objects())
     gc.disable()  # Memory must not wait for the collector.
     try:
-        train(1000)
+        train(steps := 1000 if LONG else 200)
         assert_comes_to_hold(sim, held)
     finally:
         gc.enable()
     gc.collect()
-    assert len(gc.get_objects()) < objects + 500
+    assert len(gc.get_objects()) < objects + steps // 2
 
 
 @pytest.mark.usefixtures("float64")

@@ -14,6 +14,7 @@ import graphmod as gm
 from graphmod.storage import catalogue, container, limits, load, save
 from tests.storage import version1
 from tests.storage.support import graph_of, parts_of, rewrite, write_text
+from tests.sweeps import LONG
 
 X = {"node": 0}
 
@@ -200,7 +201,7 @@ def test_any_change_to_the_document_loads_or_is_a_graph_error(path):
     original, tensors = parts_of(version1.PATH)
     del original["crc32"]
     chance, junk = random.Random(0), [None, -1, 0, 10**15, 1.5, "", "x", [], [[]], {}, X, {"range": [0, 10**15, 1]}]
-    for _ in range(400):
+    for _ in range(400 if LONG else 100):
         table, key = chance.choice(places(document := copy.deepcopy(original)))
         table.pop(key) if chance.random() < 0.2 else table.__setitem__(key, chance.choice(junk))
         safetensors.torch.save_file(tensors, path, {"graphmod": container.seal(document)})

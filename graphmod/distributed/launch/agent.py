@@ -4,6 +4,7 @@ It is a fresh interpreter, so the caller's script is never run again. It has no 
 and fork the ranks. Those on accelerators are spawned: an import may have woken a driver, which no fork survives.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -82,8 +83,11 @@ def supervise(folder: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: signals.append(number))
     method = "fork" if sys.platform == "linux" and set(job.devices) == {CPU} else "spawn"
-    if method == "fork" and len(job.devices) > 2:
+    if method == "fork" and len(job.devices) > 1:
         torch.optim.SGD([torch.empty(0)])  # The first optimizer imports the compiler, which each rank would repeat.
+    gc.freeze()
+    gc.unfreeze()  # What was imported now counts as old, and is seldom looked at.
+    gc.enable()
     ranks = torch.multiprocessing.start_processes(
         rank.live, (job,), len(job.devices), join=False, start_method=method
     ).processes

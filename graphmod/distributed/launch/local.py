@@ -24,9 +24,10 @@ from graphmod.distributed.launch.job import GRACE, Job
 from graphmod.distributed.launch.settings import Settings
 from graphmod.errors import PlanError
 
-# Until the agent has handlers of its own, an interruption ends it without a traceback.
+# Until the agent has handlers of its own, an interruption ends it without a traceback. Collecting garbage would
+# take a fifth of the time of its imports.
 _AGENT = (
-    "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path[:] = sys.argv[2:]; "
+    "import gc, signal, sys; gc.disable(); signal.signal(signal.SIGINT, signal.SIG_DFL); sys.path[:] = sys.argv[2:]; "
     "sys.stdout.reconfigure(line_buffering=True, write_through=False); "
     "__import__('graphmod.distributed.launch.agent').distributed.launch.agent.supervise(sys.argv[1])"
 )
