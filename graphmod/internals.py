@@ -28,6 +28,7 @@ HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_back
 GLOBAL_HOOKS: list[dict[Any, Any]] = [getattr(_module, "_global" + table) for table in HOOK_TABLES]
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 MODULE_CALL = "_call_impl"
+CALL_OVERRIDE = "_compiled_call_impl"  # In a module's `__dict__`, it is called in place of that.
 RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 # The names in a module's `__dict__` that are PyTorch's machinery, and not the module's settings.
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | RNN_CACHES | {"_compiled_call_impl"}
@@ -165,6 +166,7 @@ def as_parameter(tensor: torch.Tensor, is_parameter: bool) -> None:
 def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """As `swap_tensors`, but also while earlier results or weak references hold `tensor`, and keeping its hooks."""
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch.clear_autocast_cache()  # Its weak references would forbid the swap.
     torch._C._swap_tensor_impl(tensor, other)
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__

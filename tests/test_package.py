@@ -17,7 +17,7 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 # Each may import only those before it.
 PACKAGES = """
     ir planner tracing analysis sharding calls passes runtime pretrained distributed costs graph layers importing
-    parallel storage diagrams cli
+    parallel storage trainers lightning transformers diagrams cli
 """
 ORDER = ["", *PACKAGES.split()]
 
@@ -27,18 +27,19 @@ def test_imports_run_one_way():
         return ORDER.index(parts[1]) if len(parts) > 1 and parts[1] in ORDER else 0
 
     for path in set((ROOT / "graphmod").rglob("*.py")) - set((ROOT / "graphmod").glob("__*__.py")):
+        place = path.relative_to(ROOT).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("graphmod"):
-                assert rank(node.module.split(".")) <= rank(path.relative_to(ROOT).parts), (path, node.module)
+                assert rank(node.module.split(".")) <= rank(place), (path, node.module)
 
 
-def test_importing_patches_nothing_and_loads_no_drawing_library():
+def test_importing_patches_nothing_and_loads_no_optional_library():
     script = """
 import sys, torch
 before = dict(vars(torch.nn.Module)), dict(vars(torch.Tensor))
 import graphmod
 assert before == (dict(vars(torch.nn.Module)), dict(vars(torch.Tensor)))
-assert not {"graphviz", "pygraphviz"} & set(sys.modules)
+assert not {"graphviz", "pygraphviz", "lightning", "pytorch_lightning", "peft", "transformers"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
 

@@ -66,7 +66,7 @@ def find_slots(module: nn.Module) -> list[Slots]:
 
 
 @contextlib.contextmanager
-def replaced(pairs: Iterable[tuple[Slots, torch.Tensor]]) -> Iterator[None]:
+def replaced(pairs: Iterable[tuple[Slots, torch.Tensor | None]]) -> Iterator[None]:
     """Within the block, modules hold other tensors."""
     with contextlib.ExitStack() as stack:
         for slots, tensor in pairs:

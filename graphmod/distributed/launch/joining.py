@@ -30,7 +30,7 @@ _START = datetime.timedelta(
 )  # However short the timeout, ranks may take this much longer than others to start.
 
 
-def _share(result: Any, rank: int, broadcast: Callable[[Any], Any]) -> Any:
+def share_value(result: Any, rank: int, broadcast: Callable[[Any], Any]) -> Any:
     """Rank 0's value, on every rank. All of them ran the same script, so they know its definitions by name."""
     known = sorted(vars(sys.modules["__main__"]).items())
     named = {name: each for name, each in known if callable(each) and getattr(each, "__qualname__", None) == name}
@@ -52,7 +52,7 @@ def run_in_group(
     assert world
     world.check_devices(devices)
     result = function(*args)
-    return result if world.size == 1 else _share(result, world.rank, world.broadcast_object)
+    return result if world.size == 1 else share_value(result, world.rank, world.broadcast_object)
 
 
 def _leave() -> None:
@@ -140,7 +140,7 @@ def run(
         watch.broadcast(RandomState.capture()).begin()
         result = function(*args)
         watch.await_the_others(_leave)
-        return result if size == 1 else _share(result, rank, watch.broadcast)
+        return result if size == 1 else share_value(result, rank, watch.broadcast)
     except BaseException as error:
         if stall := watch.report(error):
             raise stall from error
