@@ -73,7 +73,7 @@ class Drift:
         self._register, self._world, self._others = register, register.world, others
         self._tensors: list[torch.Tensor] = []
         self._copies: list[Copy] = []
-        self._views, self._writes = _Views([], self._world), 0
+        self._views, self._writes, self._moves = _Views([], self._world), 0, 0
 
     def checksum(self, turn: int) -> torch.Tensor:
         """Over all ranks, these add up to a multiple of `MODULUS` if the copies are equal."""
@@ -94,11 +94,15 @@ class Drift:
         holdings, views = self._register.holdings, self._views
         tensors = [*map(operator.attrgetter("tensor"), holdings), *self._others.values()]
         same = len(tensors) == len(self._tensors) and all(map(operator.is_, tensors, self._tensors))
-        if not same or not all(map(torch.Tensor.is_set_to, views.aliases, views.pieces)):
+        if (
+            not same
+            or self._moves != self._register.moves
+            or not all(map(torch.Tensor.is_set_to, views.aliases, views.pieces))
+        ):
             copies = [Copy(each.names[0], each.tensor, each.ranks) for each in holdings if not each.sliced]
             copies += [Copy(name, tensor, self._world.ranks) for name, tensor in self._others.items()]
             self._tensors, self._copies = tensors, [each for each in copies if each.ranks[1:] and is_dense(each.tensor)]
-            self._views = _Views(self._copies, self._world)
+            self._views, self._moves = _Views(self._copies, self._world), self._register.moves
         return self._views
 
     def compare(self) -> None:

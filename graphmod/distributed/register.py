@@ -22,6 +22,7 @@ class Register:
         self.world, self.holdings, self._module = world, list(holdings), module
         self._slots: list[Slots | None] = [None] * len(holdings)
         self._numbers: dict[int, int] = {}
+        self.moves = 0
         for ranks in dict.fromkeys(each.ranks for each in holdings if len(each.ranks) > 1):
             world.group(ranks, "data")
         self.survey()
@@ -66,6 +67,13 @@ class Register:
             self.holdings.append(Holding(tuple(slots.names), ranks, dim, tensor))
             self._slots.append(slots)
         self.refresh()
+
+    def follow(self) -> None:
+        """Note where another model's plan has put tensors that this one holds, and does not use."""
+        for holding in self.holdings:
+            if isinstance(tensor := holding.tensor, ShardedTensor) and tensor.placement != self.placement(holding):
+                holding.ranks, holding.dim = tensor.placement.ranks, tensor.placement.dim
+                self.moves += 1
 
     def cast(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Convert every tensor as `Module.to` would, but leave it on this rank's device."""

@@ -199,6 +199,9 @@ class Spreader:
                 self.models[module] = self._within_memory(module, args, options | {"example_kwargs": kwargs})
             torch.clear_autocast_cache()  # It may have casts of weights that have since moved.
             self.options.pop("weights", None)
+            for model in self.models.values():
+                if isinstance(model, RankedModel):
+                    model._register.follow()
             for optimizer in self._optimizers():
                 follow_weights(optimizer)
             while self.after_placing:
