@@ -408,15 +408,56 @@ def transient_buffers_of(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-@contextlib.contextmanager
-def claiming_export(claim: bool) -> Iterator[None]:
-    """Set what `torch.compiler.is_compiling` and `is_exporting` answer."""
-    before = torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag
-    torch.compiler._is_compiling_flag = torch.compiler._is_exporting_flag = claim
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag = before
+def never_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Within this, what was given to `torch.compile` runs as it is. The compiler is not imported for that."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+class _Dispatched(torch.Tensor):
+    """Its tensors always go to Python's dispatcher, and still do once their class is `Tensor` again."""
+
+    __torch_function__ = NO_TORCH_FUNCTION  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def hollow_like(like: torch.Tensor) -> torch.Tensor:
+    """A plain tensor on the CPU that has no memory. Outside a dispatch mode, any operator on it raises."""
+    make: Any = torch.Tensor._make_wrapper_subclass
+    tensor = make(_Dispatched, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+    forbid_data_access(tensor)
+    tensor.__class__ = torch.Tensor
+    return tensor
+
+
+def view_of_hollow(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator that only makes views."""
+
+    def guarded(view: Any) -> torch.Tensor:
+        if view is not args[0]:
+            view = torch.Tensor._make_subclass(_Dispatched, view)
+            view.__class__ = torch.Tensor
+        return view
+
+    with no_dispatch_modes():
+        result = operator(*args, **kwargs)
+        return guarded(result) if isinstance(result, torch.Tensor) else list(map(guarded, result))
+
+
+def takes_sizes(operator: Any) -> bool:
+    """Whether an argument of an ATen operator may be the size of its result."""
+    return any("SymInt" in str(formal.real_type) for formal in operator._schema.arguments)
+
+
+def returns_what_it_writes(operator: Any) -> bool:
+    return all(formal.alias_info and formal.alias_info.is_write for formal in operator._schema.returns)
+
+
+def returns_views(operator: Any) -> bool:
+    aliases = [formal.alias_info for formal in operator._schema.returns]
+    return any(each and not each.is_write for each in aliases) or operator is torch.ops.aten._unsafe_view.default
 
 
 def share_members(front: nn.Module, module: nn.Module) -> None:

@@ -2,32 +2,40 @@
 
 import bisect
 import contextlib
+import functools
 import inspect
 import math
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from tqdm.auto import tqdm
 
 from graphmod import internals
+from graphmod.devices import CPU
 from graphmod.errors import GraphError, count
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.graph import Graph
+from graphmod.importing import hollow
 from graphmod.importing.assembly import assemble
 from graphmod.importing.assumptions import Assumptions, Local
+from graphmod.importing.frames import reraise_if_ours
+from graphmod.importing.hugging_face import is_hugging_face, without_cache, without_short_cuts
 from graphmod.importing.imported import ImportedGraph
 from graphmod.importing.interception import intercepting
-from graphmod.importing.parts import Part, open_call
+from graphmod.importing.parts import Opener, Part
+from graphmod.importing.repeats import Repeats, Unrepeatable
 from graphmod.importing.resizing import Arguments
-from graphmod.importing.source import Source, is_hugging_face, on_cpu, without_cache
+from graphmod.importing.source import Source
 from graphmod.importing.tracing import Call
 from graphmod.importing.trials import Trials
 from graphmod.ir.labels import kind_of
 from graphmod.tables import LITERALS, map_leaves, map_type
 from graphmod.tracing.specs import TensorSpec
 
+_BAR_DELAY = 2.0  # Seconds.
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -90,24 +98,51 @@ def _call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> N
 
 
 def _working_source(module: nn.Module, example: Arguments, stack: contextlib.ExitStack) -> tuple[Source, Arguments]:
-    """The model and its example, on the CPU until `stack` closes, unless the model does not run there.
+    """The model and its example as stand-ins until `stack` closes: hollow and on the CPU, if the model runs so.
 
     A branch that is forced the other way may use a wrong index, which would cripple an accelerator.
     """
-    with contextlib.suppress(Exception):
-        stack.enter_context(on_cpu(module))
-        source, moved = Source(module), map_type(torch.Tensor, torch.Tensor.cpu, example)
-        with source.preserved():
-            _call(module, *moved)
-        return source, moved
-    stack.close()
-    with (source := Source(module)).preserved():
-        _call(module, *example)
-    return source, example
+    attempts = [(hollow.SMALL, CPU), (math.inf, CPU), (math.inf, None)]
+    if _is_on_meta(module):
+        del attempts[1:]
+    while True:
+        source = Source(module, *attempts.pop(0))
+        stack.callback(source.recall)
+        try:
+            stack.enter_context(source.standing_in())
+            with source.preserved():
+                _call(module, *(moved := source.stand_ins(example)))
+            return source, moved
+        except Exception as error:
+            reraise_if_ours(error)
+            if not attempts:
+                raise
+        stack.close()
+
+
+def _is_on_meta(module: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in module.parameters())
+
+
+def _set_up(module: nn.Module, example: Arguments) -> None:
+    """One call leaves its trace, for models that set themselves up in it. Unless that is to tensors, it is hollow."""
+    if not any(map(internals.is_lazy, module.modules())):
+        if not is_hugging_face(module):
+            return
+        source = Source(module, hollow.SMALL, CPU)
+        try:
+            with source.standing_in(), source.preserved(lasting=True) as undone:
+                _first_call(module, *source.stand_ins(example))
+        except Exception as error:
+            reraise_if_ours(error)
+            undone = ["the call"]
+        source.recall()
+        if not undone or _is_on_meta(module):
+            return
+    _first_call(module, *example)
 
 
 def _first_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """The one call that leaves its trace, for models that set themselves up in it."""
     modes = [(inner, inner.training) for inner in module.modules()]
     try:
         _call(module.eval(), args, kwargs)
@@ -139,35 +174,67 @@ def _assumptions(source: Source, root: Part, closed: Collection[Part]) -> Assump
     return Assumptions(named, tuple(settings), tuple(containers), tuple(facts), local)
 
 
-def _settle(source: Source, root: Part, names: list[str], example: Call, arguments: Arguments) -> ImportedGraph:
-    """Close parts until the graph passes every trial. With all of them closed it is the model itself."""
+class _Import:
+    """One attempt. A `quick` one looks at blocks that are alike once, and gives up if that may have misled it."""
 
-    def build(closed: Collection[Part] = ()) -> ImportedGraph:
-        structure = assemble(source, root, names, example, closed)
+    def __init__(self, source: Source, example: Arguments, names: list[str], tick: Callable[[], Any]) -> None:
+        self._source, self._example, self._names, self._tick = source, example, names, tick
+        called = (example[0], without_cache(source.root, *example))
+        self._call = Call(source.root, called, called, None)
+
+    def run(self, depth: float, *, quick: bool) -> tuple[ImportedGraph, dict[str, str]]:
+        source, modules = self._source, list(self._source.root.modules())
+        blocks = [block for module in modules if isinstance(module, _CONTAINERS) for block in module.children()]
+        repeats = Repeats([block for block in blocks if quick and internals.children_of(block)])
+        with source.preserved(), repeats.skipping(), intercepting(modules), warnings.catch_warnings(action="ignore"):
+            root = Opener(source, repeats if quick else None, self._tick).open(self._call, depth, outermost=True)
+        followed = [
+            repeats.kinds[part.module] for part in root.walk() if part.module in repeats.kinds and not part.repeated
+        ]
+        doubtful = len(set(followed)) < len(followed)  # Blocks that looked alike have read different things.
+        repeats = Repeats([part.module for part in root.walk() if part.repeated and part.module in repeats.kinds])
+        taken = {part for part in root.walk() if part.module in repeats.kinds}
+        graph = self._settle(root, trials := Trials(source, self._example, repeats, self._tick), taken)
+        if any(part.reason and (part.guessed or doubtful) for part in root.walk()) or (
+            taken and not trials.runs_example()
+        ):
+            raise Unrepeatable
+        if taken and root.body:
+            graph, trials = self._build(root, ()), Trials(source, self._example, Repeats([]), self._tick)
+            if any(trials.fault(graph, trial) for trial in trials.trials if trial.training == trial.grad):
+                raise Unrepeatable
+        return graph, {source.keys[id(part.module)]: part.reason for part in root.walk() if part.reason}
+
+    def _build(self, root: Part, closed: Collection[Part]) -> ImportedGraph:
+        source = self._source
+        structure = assemble(source, root, self._names, self._call, closed)
         return ImportedGraph(structure, kind_of(source.root), source.root, _assumptions(source, root, closed), {})
 
-    graph = build()
-    if root.body is None:
+    def _settle(self, root: Part, trials: Trials, taken: set[Part]) -> ImportedGraph:
+        """Close parts until the graph passes every trial. With all of them closed it is the model itself."""
+        graph = self._build(root, taken)
+        # A graph is lowered anew for each change of mode.
+        every = sorted([*trials.trials, *trials.resized()], key=lambda each: each.training) if root.body else []
+        pending = list(every)
+        while pending and root.body:
+            if fault := trials.fault(graph, trial := pending.pop(0)):
+                self._close(root, taken, fault, functools.partial(trials.fault, trial=trial))
+                graph, pending = self._build(root, taken), list(every)
         return graph
-    trials = Trials(source, arguments)
-    pending = list(trials.trials)
-    while pending and root.body:
-        if not (fault := trials.fault(graph, trial := pending.pop(0))):
-            continue
-        # Outer parts come first, so any beginning of this list can be open on its own. Find the shortest that fails.
-        opened = [part for part in root.walk() if part.body]
 
-        def fault_at(last: int, opened: list[Part] = opened, trial: Any = trial) -> str | None:
-            return trials.fault(build(set(opened[last + 1 :])), trial)
+    def _close(self, root: Part, taken: set[Part], fault: str, test: Callable[[ImportedGraph], str | None]) -> None:
+        # Outer parts come first, so any beginning of this list can be open on its own. Find the shortest that fails.
+        opened = [part for part in root.walk(taken) if part.body and part not in taken]
+
+        def fault_at(last: int) -> str | None:
+            return test(self._build(root, {*taken, *opened[last + 1 :]}))
 
         last = bisect.bisect_left(range(len(opened) - 1), True, key=lambda last: fault_at(last) is not None)
-        reason = fault_at(last) or fault
-        kind = type(opened[last].module)
-        for part in opened[last:]:  # Others of its class would most likely be found at fault one by one.
-            if part is opened[last] or (type(part.module) is kind and kind not in _CONTAINERS):
+        reason, kind, parts = fault_at(last) or fault, type(opened[last].module), list(root.walk())
+        for part in parts[parts.index(opened[last]) :]:  # Others of its class would most likely follow one by one.
+            alike = type(part.module) is kind and (kind not in _CONTAINERS or part.repeated)
+            if part.body and (part is opened[last] or alike):
                 part.close(reason)
-        graph, pending = build(), list(trials.trials)
-    return graph
 
 
 def _forms(source: Source, graph: ImportedGraph, names: list[str], example: Arguments) -> dict[str, Any]:
@@ -180,10 +247,24 @@ def _forms(source: Source, graph: ImportedGraph, names: list[str], example: Argu
     return found
 
 
-def _tell(source: Source, opaque: dict[str, str]) -> None:
+def _imported(
+    source: Source, example: Arguments, names: list[str], depth: float, tick: Callable[[], Any]
+) -> ImportedGraph:
+    attempt = _Import(source, example, names, tick)
+    with without_short_cuts():
+        try:
+            tried, opaque = attempt.run(depth, quick=True)
+        except Unrepeatable:
+            tried, opaque = attempt.run(depth, quick=False)
+    graph = ImportedGraph(tried._template, kind_of(source.root), source.root, tried._assumptions, opaque)
+    graph._example = _forms(source, tried, names, example)
+    return graph
+
+
+def _tell(module: nn.Module, opaque: dict[str, str]) -> None:
     alike: dict[tuple[str, str], list[str]] = {}
     for path, reason in opaque.items():
-        alike.setdefault((kind_of(source.root.get_submodule(path)), reason), []).append(path)
+        alike.setdefault((kind_of(module.get_submodule(path)), reason), []).append(path)
     lines = []
     for (kind, reason), (first, *others) in alike.items():
         more = f", and {len(others)} more like it" if others else ""
@@ -209,22 +290,13 @@ def from_module(
     args, kwargs = _arguments(module, example, example_kwargs)
     if isinstance(module, Graph):
         return module
-    if any(tensor.is_meta for tensor in module.parameters()):
-        raise GraphError("from_module runs the model on the example, so its weights cannot be on the meta device.")
+    names, levels = _input_names(module, args, kwargs), math.inf if depth is None else depth
     with torch.inference_mode(False), contextlib.ExitStack() as stack:
-        if is_hugging_face(module) or any(map(internals.is_lazy, module.modules())):
-            _first_call(module, args, kwargs)
-        source, arguments = _working_source(module, (args, kwargs), stack)
-        called = (arguments[0], without_cache(module, *arguments))
-        call = Call(module, called, called, None)
-        with source.preserved(), intercepting(module.modules()), warnings.catch_warnings(action="ignore"):
-            root = open_call(source, call, math.inf if depth is None else depth, outermost=True)
-        names = _input_names(module, args, kwargs)
-        settled = _settle(source, root, names, call, arguments)
-        specs = _forms(source, settled, names, arguments)
-    parts = list(root.walk())
-    if opaque := {source.keys[id(part.module)]: part.reason for part in parts if part.reason}:
-        _tell(source, opaque)
-    graph = ImportedGraph(settled._template, kind_of(module), module, settled._assumptions, opaque)
-    graph._example = specs
+        leads = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+        title = f"graphmod: importing {kind_of(module)}"
+        with tqdm(desc=title, unit=" runs", leave=False, delay=_BAR_DELAY, disable=not leads) as bar:
+            _set_up(module, (args, kwargs))
+            graph = _imported(*_working_source(module, (args, kwargs), stack), names, levels, bar.update)
+    if graph.opaque:
+        _tell(module, graph.opaque)
     return graph

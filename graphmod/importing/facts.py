@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from graphmod import internals
+from graphmod.importing.patching import unpatched
 from graphmod.ir.watch import Watch
 from graphmod.tables import LITERALS
 
@@ -204,6 +205,7 @@ class Comparison:
         pending = collections.deque([(fact, value, name)])
         while pending:
             fact, value, name = pending.popleft()
+            value = unpatched(value)
             if not self._is_new((id(fact), id(value)), value):
                 continue
             if not fact.is_of(value, self._exactly):

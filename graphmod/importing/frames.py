@@ -4,11 +4,13 @@ import contextlib
 import dis
 import os
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
 import torch
 
+from graphmod import internals
 from graphmod.ir.structure import Site
 
 _PLUMBING = (
@@ -32,6 +34,18 @@ def _user_frame() -> FrameType | None:
 def user_site() -> Site | None:
     frame = _user_frame()
     return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:120]}".splitlines()[0]
+
+
+def reraise_if_ours(error: Exception) -> None:
+    """A name that this release of PyTorch lacks is no reason to keep a module closed, and must be heard of."""
+    file = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_code.co_filename
+    if file == internals.__file__ and isinstance(error, AttributeError | ImportError | TypeError):
+        error.add_note(f"graphmod does not support torch {torch.__version__}. Upgrade graphmod, or use an older torch.")
+        raise error
 
 
 def raised_at(error: Exception) -> Site | None:

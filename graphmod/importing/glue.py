@@ -59,6 +59,10 @@ class Training(Openable):
         super().__init__()
         self._owner = (module,)  # In a tuple, it is no child: the weights in it belong to other nodes.
 
+    @property
+    def owner(self) -> nn.Module:
+        return self._owner[0]
+
     def forward(self) -> bool:
         return self._owner[0].training
 

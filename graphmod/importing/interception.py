@@ -5,7 +5,7 @@ import contextlib
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -13,12 +13,11 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from graphmod import internals
+from graphmod.importing.patching import patched, patched_calls
 from graphmod.importing.symbols import Symbol
 
-_MISSING = object()
 _ON_NUMBERS = (torch.finfo, torch.iinfo, math.sqrt, math.log, math.log2, math.exp, math.pow)
 _ON_SEQUENCES = (rnn.pack_padded_sequence, rnn.pad_packed_sequence)  # Each is to be one operation.
-_replaced: dict[int, Any] = {}  # By the id of each patch that is in place.
 _one_at_a_time = threading.RLock()
 
 
@@ -38,13 +37,10 @@ class _Current(threading.local):
 current = _Current()
 
 
-def _module_call(plain: Callable[..., Any]) -> Callable[..., Any]:
-    def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if current.listener is None:
-            return plain(module, *args, **kwargs)
-        return current.listener.call_module(module, plain, args, kwargs)
-
-    return __call__
+def _module_call(module: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if current.listener is None:
+        return plain(module, *args, **kwargs)
+    return current.listener.call_module(module, plain, args, kwargs)
 
 
 def _attribute(module: nn.Module, name: str) -> Any:
@@ -85,39 +81,18 @@ def _length(plain: Callable[[Any], int]) -> Callable[[Any], int]:
 
 
 @contextlib.contextmanager
-def patched(patches: list[tuple[Any, str, Any]]) -> Iterator[None]:
-    """Give each owner an attribute for a while."""
-    with contextlib.ExitStack() as undo:
-        for owner, name, patch in patches:
-            plain = vars(owner).get(name, _MISSING)
-            setattr(owner, name, patch)
-            if plain is _MISSING:
-                undo.callback(delattr, owner, name)
-            else:
-                undo.callback(setattr, owner, name, plain)
-                _replaced[id(patch)] = plain
-                undo.callback(_replaced.pop, id(patch), None)
-        yield
-
-
-def unpatched(value: Any) -> Any:
-    return _replaced.get(id(value), value)
-
-
-@contextlib.contextmanager
-def intercepting(modules: Iterable[nn.Module]) -> Iterator[None]:
+def intercepting(modules: list[nn.Module]) -> Iterator[None]:
     """Patch Python and PyTorch for a while. In a thread with no listener, each patch does what it replaced."""
     kinds = {base for module in modules for base in type(module).__mro__}
     homes = {torch, math, rnn, *filter(None, [sys.modules.get(kind.__module__) for kind in kinds])}
     functions = {id(each): _on_symbols(each) for each in _ON_NUMBERS} | {id(f): _as_one(f) for f in _ON_SEQUENCES}
     with _one_at_a_time:
         patches: list[tuple[Any, str, Any]] = [
-            *[(kind, "__call__", _module_call(vars(kind)["__call__"])) for kind in kinds if "__call__" in vars(kind)],
             *[(home, name, functions[id(f)]) for home in homes for name, f in vars(home).items() if id(f) in functions],
             (nn.Module, "__getattribute__", _attribute),
             (torch.autograd.Function, "apply", _function_apply(vars(torch.autograd.Function)["apply"])),
             (nn.RNNBase, "flatten_parameters", _skipped(nn.RNNBase.flatten_parameters)),  # graphmod sees to that.
             (builtins, "len", _length(len)),
         ]
-        with patched(patches):
+        with patched(patches), patched_calls(modules, _module_call):
             yield

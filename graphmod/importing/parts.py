@@ -1,7 +1,7 @@
 """Deciding, from the outermost call inwards, which modules are opened."""
 
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from graphmod import internals
 from graphmod.importing.expressions import CannotOpen, Expression, choose
 from graphmod.importing.paths import Body, Explorer
 from graphmod.importing.reading import Reader
+from graphmod.importing.repeats import Finding, Findings, Repeats
 from graphmod.importing.source import Source, is_hooked
 from graphmod.importing.symbols import spelled_out
 from graphmod.importing.tracing import Call
@@ -33,6 +34,8 @@ class Part:
     reason: str | None = None  # Why it is closed, unless it is a layer or lies too deep.
     reader: Reader | None = None
     reads_ranks: bool = False
+    repeated: bool = False  # All that is known of it was found in another module.
+    guessed: bool = False  # In following it, one block's result stood for another's.
 
     def close(self, reason: str) -> None:
         self.body, self.parts, self.reason, self.reader, self.reads_ranks = None, [], reason, None, False
@@ -88,23 +91,41 @@ def _obstacle(module: nn.Module, call: Call) -> str | None:
     return None
 
 
-def open_call(source: Source, call: Call, depth: float, *, outermost: bool = False) -> Part:
-    part = Part(module := call.module)
-    if depth < 1 or isinstance(module, Openable) or _is_layer(module):
-        return part
-    explorer = Explorer(source, module, call.sample, outermost=outermost)
-    try:
+class Opener:
+    """Follows a model's calls. With `repeats`, blocks that are alike are looked at once."""
+
+    def __init__(self, source: Source, repeats: Repeats | None, tick: Callable[[], Any]) -> None:
+        self._source, self._repeats, self._tick = source, repeats, tick
+        self._findings = Findings(source)
+
+    def open(self, call: Call, depth: float, *, outermost: bool = False) -> Part:
+        part = Part(module := call.module)
+        if depth < 1 or isinstance(module, Openable) or _is_layer(module):
+            return part
         if reason := _obstacle(module, call):
-            raise CannotOpen(reason)
-        body = explorer.body()
-        if outermost and any(path.writes_arguments for path in explorer.paths):
-            raise CannotOpen("changes its caller's tensor in place")
-    except CannotOpen as refusal:
-        part.close(str(refusal))
+            part.close(reason)
+            return part
+        finding = self._findings.find(module, call.sample) if self._repeats else None
+        part.repeated = finding is not None
+        if finding is None:
+            self._findings.add(finding := self._follow(call, outermost), call.sample)
+        part.reason, part.guessed = finding.reason, finding.guessed
+        if finding.body:
+            part.body, part.reader, part.reads_ranks = finding.body, finding.reader, finding.reads_ranks
+            part.parts = [self.open(inner, depth - 1) for inner in finding.body.calls]
+            part.repeated &= all(inner.repeated or not inner.body for inner in part.parts)
         return part
-    part.body, part.reads_ranks = body, any(path.reads_ranks for path in explorer.paths)
-    part.reader = explorer.reader
-    for inner in body.calls:
-        part.parts.append(open_call(source, inner, depth - 1))
-        inner.sample = ((), {})
-    return part
+
+    def _follow(self, call: Call, outermost: bool) -> Finding:
+        self._tick()
+        explorer = Explorer(self._source, call.module, call.sample, outermost=outermost)
+        finding, skipped = Finding(call.module, explorer.reader, None, None), self._repeats and self._repeats.skipped
+        try:
+            body = explorer.body()
+            if outermost and any(path.writes_arguments for path in explorer.paths):
+                raise CannotOpen("changes its caller's tensor in place")
+            finding.body, finding.reads_ranks = body, any(path.reads_ranks for path in explorer.paths)
+        except CannotOpen as refusal:
+            finding.reason = str(refusal)
+        finding.guessed = skipped != (self._repeats and self._repeats.skipped)
+        return finding

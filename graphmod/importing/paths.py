@@ -12,12 +12,14 @@ from torch import nn
 
 from graphmod.importing import glue
 from graphmod.importing.expressions import CannotOpen, Expression, Pool, choose, identity_of, walk
+from graphmod.importing.frames import summary
 from graphmod.importing.reading import Reader
 from graphmod.importing.resizing import Arguments, other_sizes
 from graphmod.importing.source import Source
 from graphmod.importing.tracing import Call, Decision, Path, Tracer
 from graphmod.ir.structure import Method
 from graphmod.tables import children, leaves, outline, rebuild
+from graphmod.tracing.snapshot import Snapshot
 
 _MAX_PATHS = 64
 
@@ -38,13 +40,14 @@ class Explorer:
         self.paths: list[Path] = []
         self.reader = Reader(module)
         self._source, self._module, self._sample, self._outermost = source, module, sample, outermost
-        self._pool = Pool()
+        self._pool, self._snapshot = Pool(), Snapshot([module])
+        source.watch_generators(self._snapshot)
         self._joined: dict[tuple[Expression, ...], Expression] = {}
 
     def body(self) -> Body:
-        first = self._trace([])
+        first = self._trace([], self._sample)
         if first.error:
-            raise CannotOpen(f"cannot be followed ({_summary(first.error)})")
+            raise CannotOpen(f"cannot be followed ({summary(first.error)})")
         try:
             body = self._explore(first, 0)
         except RecursionError:
@@ -53,19 +56,19 @@ class Explorer:
         _check_draws(body)
         return body
 
-    def _trace(self, script: list[bool]) -> Path:
+    def _trace(self, script: list[bool], start: Arguments) -> Path:
         if len(self.paths) == _MAX_PATHS:
             raise CannotOpen(f"has more than {_MAX_PATHS} ways through it")
         attempts: list[Path] = []
 
         def runs(sample: Arguments) -> bool:
-            tracer = Tracer(self._source, self._module, self._pool, script, self.reader)
+            tracer = Tracer(self._source, self._module, self._pool, script, self.reader, self._snapshot)
             attempts.append(tracer.run(*sample, outermost=self._outermost))
             return not attempts[-1].error
 
         # What a branch does for a batch of one, say, may well need a batch of one.
-        if not runs(self._sample) and not attempts[0].raised_at and _forces_size(attempts[0]):
-            next(other_sizes(self._sample, runs), None)
+        if not runs(start) and not attempts[0].raised_at and _forces_size(attempts[0]):
+            next(other_sizes(start, runs), None)
         self.paths.append(path := next((each for each in attempts if not each.error), attempts[0]))
         if len(self.paths) > 1:
             path.calls = [dataclasses.replace(call, sample=((), {})) for call in path.calls]
@@ -77,7 +80,7 @@ class Explorer:
         for number in reversed(range(start, len(path.decisions))):
             decision = path.decisions[number]
             script = [each.outcome for each in path.decisions[:number]] + [not decision.outcome]
-            other = self._trace(script)
+            other = self._trace(script, path.sample)
             conditions = [[each.condition for each in way.decisions[: number + 1]] for way in (path, other)]
             if conditions[0] != conditions[1]:
                 raise CannotOpen("does not do the same from call to call")
@@ -94,7 +97,7 @@ class Explorer:
             return Expression(glue.reject, (kind.__name__, message))
         forced = [decision for decision in path.decisions if decision.forced] or path.decisions[-1:]
         turn = min(forced, key=lambda decision: decision.from_sizes)
-        reason = f"has a branch ({turn.condition.site}) that the example cannot follow ({_summary(path.error)})"
+        reason = f"has a branch ({turn.condition.site}) that the example cannot follow ({summary(path.error)})"
         if not turn.from_sizes:
             raise CannotOpen(reason)
         return Expression(glue.unforeseen, (reason,))
@@ -174,10 +177,6 @@ def _forces_size(path: Path) -> bool:
     return any(decision.forced and decision.from_sizes for decision in path.decisions)
 
 
-def _summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {str(error).strip()[:120]}".splitlines()[0]
-
-
 def _expands_only_if_needed(test: Expression, if_true: Any, if_false: Any) -> bool:
     """`x.expand(n, -1) if n != len(x) else x`. Left as a branch, it would keep a shard of one row from splitting."""
     if test.target is not operator.ne or getattr(if_true, "target", None) != Method("expand") or if_true.kwargs:
@@ -198,7 +197,7 @@ def _alike_calls(one: Any, other: Any) -> bool:
     if not isinstance(one, Expression) or not isinstance(other, Expression) or not one.args:
         return False
     if one.target is choose:
-        return other.target is choose and one.args[0] is other.args[0]
+        return other.target is choose and (one.args[0] is other.args[0] or _alike_calls(one.args[0], other.args[0]))
     # Where the operands differ, one side often has an operation more, and the two do not correspond.
     return (
         one.target == other.target

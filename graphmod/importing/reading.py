@@ -28,8 +28,9 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.importing.facts import LOOKUPS, Fact, Unset, attribute, contents, is_a, is_data, is_wrapper, mark_of
-from graphmod.importing.interception import current, patched, unpatched
+from graphmod.importing.interception import current
 from graphmod.importing.lines import Chain, Line, Variable, lines_of
+from graphmod.importing.patching import patched, unpatched
 from graphmod.importing.symbols import Symbol
 from graphmod.ir.structure import Site
 from graphmod.tables import children
@@ -144,11 +145,16 @@ class Reader:
 
     def _cached(self, cache: Fact) -> None:
         """What a function of the user's has cached may be a configuration."""
-        if _home(self._read(cache, "attribute", "__wrapped__").value) == "user":
-            for held in gc.get_referents(cache.value):
-                for value in held.values() if type(held) is dict else [held]:
-                    if not (is_data(value) or callable(value) or is_a(value, _INERT) or type(value) is object):
-                        self._leave(self._root_for(value, library=False))
+        function = self._read(cache, "attribute", "__wrapped__").value
+        if type(function) is not types.FunctionType or _home(function) != "user":
+            return
+        if not function.__code__.co_argcount:
+            self._leave(self._read(cache, "answer", ()))
+            return
+        for held in gc.get_referents(cache.value):
+            for value in held.values() if type(held) is dict else [held]:
+                if is_a(value, (dict, types.SimpleNamespace)) or (_home(value) != "ours" and not callable(value)):
+                    self._object("takes an object from a cache")
 
     def _root_for(self, value: Any, library: bool) -> Fact:
         if id(value) not in self._facts:

@@ -1,10 +1,9 @@
 """The model that is being imported: where its parts are, and keeping it as it was."""
 
 import contextlib
-import inspect
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -12,15 +11,12 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.importing.glue import Training
-from graphmod.sharding.decision import holder, tensor_places
+from graphmod.importing.hollow import Hollowing, Values, is_plain
+from graphmod.importing.hugging_face import CAPTURING
+from graphmod.sharding.decision import held_tensors, holder, tensor_places
+from graphmod.tables import map_type
+from graphmod.tracing.escapes import recall
 from graphmod.tracing.snapshot import Snapshot
-
-_CAPTURING = "transformers.utils.output_capturing"
-
-
-def is_hugging_face(module: nn.Module) -> bool:
-    """Whether it is a whole model of `transformers`, as opposed to a part of one."""
-    return hasattr(type(module), "base_model_prefix")
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -30,43 +26,36 @@ def is_hooked(module: nn.Module) -> bool:
     which is either followed with them or stays closed.
     """
     hooks = [hook for table in internals.hooks_of(module) for hook in table.values()]
-    return "forward" in vars(module) or any(getattr(hook, "__module__", None) != _CAPTURING for hook in hooks)
+    return "forward" in vars(module) or any(getattr(hook, "__module__", None) != CAPTURING for hook in hooks)
 
 
-def without_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The keywords with `use_cache=False`, if a Hugging Face model would fill a cache that nobody has asked for."""
-    if not getattr(getattr(module, "config", None), "use_cache", False) or kwargs.get("use_cache") is not None:
-        return kwargs
-    names = list(inspect.signature(module.forward).parameters)
-    return kwargs | {"use_cache": False} if is_hugging_face(module) and "use_cache" in names[len(args) :] else kwargs
+class _Saved(NamedTuple):
+    data: torch.Tensor
+    values: torch.Tensor | None
+    requires_grad: bool
+    grad: torch.Tensor | None
+    attributes: dict[str, Any]
+    hooks: list[dict[Any, Any]]
 
 
-@contextlib.contextmanager
-def on_cpu(root: nn.Module) -> Iterator[None]:
-    """Lend the model's tensors copies of their data on the CPU. Afterwards they have the very memory that they had."""
-    tensors = {holder(module, table)[name] for module, table, name in tensor_places([root])}
-    away = [(tensor, tensor.data) for tensor in tensors if tensor.device.type != "cpu"]
-    try:
-        for tensor, data in away:
-            tensor.data = data.cpu()
-        yield
-    finally:
-        for tensor, data in away:
-            tensor.data = data
+def _hooks(tensor: torch.Tensor) -> list[dict[Any, Any]]:
+    return [getattr(tensor, name) or {} for name in internals.GRADIENT_HOOKS]
 
 
 class Source:
     """`keys` gives the dotted path of each module and tensor in the model, by its id."""
 
-    def __init__(self, root: nn.Module) -> None:
-        self.root = root
+    def __init__(self, root: nn.Module, limit: float, device: torch.device | None) -> None:
+        self.root, self.hollowing, self._device = root, Hollowing(limit), device
         self.keys = {id(module): path for path, module in root.named_modules()}
         self.tensors: list[torch.Tensor] = []
         for module, table, name in tensor_places([root]):
             if id(tensor := holder(module, table)[name]) not in self.keys:
                 self.keys[id(tensor)] = f"{self.keys[id(module)]}.{name}".lstrip(".")
                 self.tensors.append(tensor)
-        self._saved = [tensor.detach().clone() for tensor in self.tensors]
+        self._saved: list[_Saved] = []
+        self._snapshot, self._generators = Snapshot([root]), Snapshot([])
+        self.watch_generators(self._generators)
         self._modes: dict[nn.Module, Training] = {}
 
     def mode_of(self, module: nn.Module) -> Training:
@@ -74,25 +63,84 @@ class Source:
             self._modes[module] = Training(module)
         return self._modes[module]
 
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Meanwhile each of the model's tensors is its own stand-in, and nothing can reach what it was."""
+        with contextlib.ExitStack() as undo:
+            for tensor in filter(is_plain, self.tensors):
+                other = self.hollowing.stand_in(tensor, self._device, weight=True).requires_grad_(tensor.requires_grad)
+                other.__class__ = type(tensor)
+                vars(other).update(vars(tensor))
+                internals.become(tensor, other)
+                undo.callback(internals.become, tensor, other)
+            self._saved = list(map(self._save, self.tensors))
+            undo.callback(self._saved.clear)
+            with self.hollowing, internals.never_compiling():
+                yield
+
+    def stand_ins(self, example: Any) -> Any:
+        def visit(tensor: torch.Tensor) -> torch.Tensor:
+            return self.hollowing.stand_in(tensor, self._device, weight=False) if is_plain(tensor) else tensor.detach()
+
+        with internals.no_dispatch_modes():
+            return map_type(torch.Tensor, visit, example)
+
+    def recall(self) -> None:
+        """Once the import is over, take made-up tensors out of any cache that has kept them."""
+        recall([each for each in self.hollowing.unreal if id(each()) not in self.keys])
+
     @staticmethod
     def watch_generators(snapshot: Snapshot) -> None:
         for generator in (random, numpy.random):
             snapshot.generator(generator, "a generator of random numbers that is not PyTorch's")
 
+    def _save(self, tensor: torch.Tensor) -> _Saved:
+        with self.hollowing:
+            data = tensor.data
+        values = None if self.hollowing.level(tensor) is Values.NONE else data.clone()
+        grad, hooks = tensor.grad if tensor.is_leaf else None, list(map(dict, _hooks(tensor)))
+        return _Saved(data, values, tensor.requires_grad, grad, dict(vars(tensor)), hooks)
+
+    def _restore_tensors(self) -> bool:
+        """Returns whether any had changed."""
+        changed = self.hollowing.undo_writes(self.tensors)
+        with internals.no_function_modes(), internals.no_dispatch_modes():
+            for tensor, saved in zip(self.tensors, self._saved, strict=True):
+                moved = (tensor.shape, tensor.dtype) != (saved.data.shape, saved.data.dtype)
+                if moved or (is_plain(tensor) and internals.storage_id(tensor) != internals.storage_id(saved.data)):
+                    tensor.data, changed = saved.data, True
+                if saved.values is not None and tensor.layout is torch.strided and not _same(tensor, saved.values):
+                    tensor.data, changed = saved.data.resize_as_(saved.values).copy_(saved.values), True
+                if tensor.is_leaf and (tensor.requires_grad != saved.requires_grad or tensor.grad is not saved.grad):
+                    tensor.requires_grad, tensor.grad, changed = saved.requires_grad, saved.grad, True
+                for table, old in zip([vars(tensor), *_hooks(tensor)], [saved.attributes, *saved.hooks], strict=True):
+                    if list(map(id, table.values())) != list(map(id, old.values())):
+                        table.clear()
+                        table.update(old)
+                        changed = True
+        return changed
+
     @contextlib.contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Afterwards the model's modes, attributes and tensors are as they were, and so is every random generator."""
-        snapshot = Snapshot([self.root])
-        self.watch_generators(snapshot)
-        others = list({tensor.device for tensor in self.tensors if tensor.device.type != "cpu"})
+    def preserved(self, *, lasting: bool = False) -> Iterator[list[str]]:
+        """Afterwards the model and every random generator are as they were. The list then names what was undone.
+
+        If it is `lasting`, the changes are kept instead, unless one of them is to a tensor.
+        """
+        undone: list[str] = []
+        others = list({tensor.device for tensor in self.tensors if tensor.device.type not in ("cpu", "meta")})
+        held, keep = lasting and list(map(id, held_tensors([self.root]))), False
         try:
             with torch.random.fork_rng(others, device_type=others[0].type if others else "cpu"):
-                yield
+                yield undone
+            keep = lasting and held == list(map(id, held_tensors([self.root])))
         finally:
-            snapshot.restore()
-            with internals.no_function_modes():
-                for tensor, saved in zip(self.tensors, self._saved, strict=True):
-                    if tensor.shape != saved.shape:
-                        tensor.data = saved.clone()
-                    elif tensor.layout is torch.strided and not torch.equal(tensor, saved):
-                        tensor.data.copy_(saved)
+            self._generators.restore()
+            if self._restore_tensors() or not keep:
+                self._snapshot.restore()
+                undone.append("the call")
+
+
+def _same(tensor: torch.Tensor, saved: torch.Tensor) -> bool:
+    if tensor.shape != saved.shape:
+        return False
+    return torch.equal(tensor, saved) or bool(((tensor == saved) | (tensor.isnan() & saved.isnan())).all())

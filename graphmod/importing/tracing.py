@@ -21,10 +21,11 @@ from graphmod.calls.randomness import MAY_DRAW
 from graphmod.importing import glue
 from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, choose, picks_of, walk
 from graphmod.importing.facts import attribute
-from graphmod.importing.frames import raised_at, user_site
+from graphmod.importing.frames import raised_at, reraise_if_ours, user_site
+from graphmod.importing.hugging_face import without_cache
 from graphmod.importing.interception import current
 from graphmod.importing.reading import Reader
-from graphmod.importing.source import Source, without_cache
+from graphmod.importing.source import Source
 from graphmod.importing.symbols import Integer, Other, Sizes, Symbol, map_values, spelled_out
 from graphmod.ir.structure import Held, Method, Site
 from graphmod.tables import LITERALS, children, leaves, map_type, rebuild
@@ -63,6 +64,7 @@ class Decision:
 class Path:
     """One way through a `forward`."""
 
+    sample: Any = None  # The arguments on which it was followed.
     decisions: list[Decision] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     effects: list[Expression] = field(default_factory=list)  # Checks and draws, needed even if nothing reads them.
@@ -87,7 +89,9 @@ def is_variable(leaf: Any) -> bool:
 class Tracer(TorchFunctionMode):
     """At its n-th branch the `forward` goes as `script[n]` says, whatever the condition is, and later as it would."""
 
-    def __init__(self, source: Source, module: nn.Module, pool: Pool, script: Sequence[bool], reader: Reader) -> None:
+    def __init__(
+        self, source: Source, module: nn.Module, pool: Pool, script: Sequence[bool], reader: Reader, snapshot: Snapshot
+    ) -> None:
         super().__init__()
         self.path, self.reader = Path(), reader
         self._source, self._module, self._pool, self._script = source, module, pool, script
@@ -99,29 +103,30 @@ class Tracer(TorchFunctionMode):
         self._outcomes: dict[Expression, bool] = {}
         self._stateful: set[nn.Module] = set()
         self._settings: list[tuple[nn.Module, str]] = []  # The plain attributes that it read.
-        self._snapshot = Snapshot([module])
+        self._snapshot = snapshot
         self._contexts = internals.autocast_depth(), internals.saved_tensor_hooks()
         self._unfixable: str | None = None  # It counts only if the value was not for an error's message.
         self._failure: Exception | None = None  # The latest error of an operation or a sub-module.
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, outermost: bool) -> Path:
         path, count = self.path, iter(range(sys.maxsize))
+        path.sample = (args, kwargs)
 
         def argument(leaf: Any) -> Any:
             if not is_variable(leaf):
                 return leaf
-            value = leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+            value = self._source.hollowing.copy(leaf) if isinstance(leaf, torch.Tensor) else leaf
             return self._track(value, self._express(Argument(next(count)), value=value), from_sizes=not outermost)
 
         args, kwargs = tables.map_leaves(argument, spelled_out((args, kwargs)))
         tensors, nesting = leaves((args, kwargs), torch.Tensor), tables.outline((args, list(kwargs.values())), id)
         versions = list(map(internals.version, tensors))
-        self._source.watch_generators(self._snapshot)
         try:
             with self.reader.reading(leaves((args, kwargs))), torch.enable_grad(), self, self._listening(self):
                 output = self._module(*args, **kwargs)
             path.output = self._expressions(output, "returns")
         except Exception as error:
+            reraise_if_ours(error)
             path.error, path.raised_at = error, None if error is self._failure else raised_at(error)
         finally:
             wrote = self._snapshot.restore()
@@ -147,12 +152,10 @@ class Tracer(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _listening(self, listener: "Tracer | None") -> Iterator[None]:
-        """Libraries leave out their short cuts that depend on data while they believe that they are being exported."""
         outer, current.listener, trace = current.listener, listener, sys.gettrace()
         sys.settrace(listener.reader.trace if listener else None)
         try:
-            with internals.claiming_export(listener is not None):
-                yield
+            yield
         finally:
             current.listener = outer
             sys.settrace(trace)
@@ -406,7 +409,7 @@ class Tracer(TorchFunctionMode):
                 self._refuse(f"changes {wrote}")
             kwargs = without_cache(module, args, kwargs)
             given, (args, kwargs) = self._expressions((args, kwargs), "passes"), self._plain((args, kwargs))
-            sample = map_type(torch.Tensor, lambda each: each.detach().clone(), (args, kwargs))
+            sample = map_type(torch.Tensor, self._source.hollowing.copy, (args, kwargs))
             nesting = tables.outline((args, kwargs), id)
             result = self._really(module, args, kwargs)
             if tables.outline((args, kwargs), id) != nesting:

@@ -1,27 +1,30 @@
-"""Holding an imported graph against its model: in both modes, with gradients, and at other sizes."""
+"""Holding an imported graph against its model: in both modes, with and without gradients, and at other sizes."""
 
 import functools
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from graphmod.importing.frames import reraise_if_ours, summary
 from graphmod.importing.glue import Unforeseen
+from graphmod.importing.hugging_face import Caches, CacheUsed, without_cache
 from graphmod.importing.imported import ImportedGraph
+from graphmod.importing.repeats import Repeats
 from graphmod.importing.resizing import Arguments, other_sizes
-from graphmod.importing.source import Source, without_cache
+from graphmod.importing.source import Source
 from graphmod.importing.symbols import spelled_out
+from graphmod.importing.terms import Terms
 from graphmod.tables import LITERALS, leaves, map_type, outline
 
 _MAX_RESIZED = 12
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trial:
     arguments: Arguments
     training: bool
@@ -32,89 +35,106 @@ class Trial:
         return f"in {'train' if self.training else 'eval'}() on {shapes}"
 
 
-def _differ(ours: torch.Tensor, theirs: torch.Tensor, tolerance: float, floor: Callable[[], float]) -> bool:
-    if (ours.shape, ours.dtype, ours.layout) != (theirs.shape, theirs.dtype, theirs.layout):
-        return True
-    ours, theirs = ours.to_dense(), theirs.to_dense()
-    if (equal := torch.equal(ours, theirs)) or not (ours.is_floating_point() or ours.is_complex()):
-        return not equal
-    return not torch.allclose(ours, theirs, 0, tolerance * max(floor(), _magnitude(theirs)), equal_nan=True)
+class Outcome(NamedTuple):
+    """How a run computed its output and the model's tensors."""
+
+    results: Hashable
+    gradients: Hashable
 
 
-def _magnitude(tensor: torch.Tensor) -> float:
-    return tensor.to_dense().abs().nan_to_num(0, 0, 0).max().item() if tensor.numel() else 0.0
+_USES_CACHE = Outcome("It uses a key-value cache.", None)
 
 
 class Trials:
-    """The calls on which a graph must agree with the model. None of them leaves a trace on it."""
+    """The calls on which a graph must compute as the model does. None of them leaves a trace on it.
 
-    def __init__(self, source: Source, example: Arguments) -> None:
-        self._source = source
-        example = map_type(torch.Tensor, torch.Tensor.detach, example)
-        resized = itertools.islice(other_sizes(example, self._runs), _MAX_RESIZED)
+    The modules in `repeats` are taken as they are on both sides, and only the first of a kind is run.
+    """
+
+    def __init__(self, source: Source, example: Arguments, repeats: Repeats, tick: Callable[[], Any]) -> None:
+        self._source, self._repeats, self._tick = source, repeats, tick
+        self._numbers: dict[Hashable, int] = {}
+        self._expected: dict[Trial, Outcome | Exception] = {}
+        self._example, self._caches = example, Caches(source.root)
         self.trials = [Trial(example, mode, grad) for grad in (True, False) for mode in (True, False)]
-        self.trials += [Trial(each, mode, False) for each in resized for mode in (True, False)]
 
-    def _runs(self, arguments: Arguments) -> bool:
+    def resized(self) -> list[Trial]:
         """A wrong index would cripple an accelerator, so other sizes are tried only on the CPU."""
         if any(tensor.device.type != "cpu" for tensor in self._source.tensors):
-            return False
-        outcome = self._outcome(self._source.root, Trial(arguments, False, False), original=True)
-        return not isinstance(outcome, Exception)
+            return []
+        trials = []
 
-    def _outcome(self, model: nn.Module, trial: Trial, *, original: bool, after: Any = lambda: None) -> Any:
-        """The output, the buffers and the gradients, or an error."""
+        def runs(arguments: Arguments) -> bool:
+            trial = Trial(arguments, False, False)
+            self._expected[trial] = outcome = self._outcome(self._source.root, trial)
+            trials.extend([] if isinstance(outcome, Exception) else [Trial(arguments, True, False), trial])
+            return not isinstance(outcome, Exception)
+
+        list(itertools.islice(other_sizes(self._example, runs), _MAX_RESIZED))
+        return trials
+
+    def runs_example(self) -> bool:
+        return not isinstance(self._expected.get(self.trials[-1]), Exception)
+
+    def _outcome(self, model: nn.Module, trial: Trial, after: Callable[[], Any] = lambda: None) -> Outcome | Exception:
+        source, terms, places = self._source, Terms(self._source.hollowing, self._numbers), itertools.count()
 
         def fresh(tensor: torch.Tensor) -> torch.Tensor:
-            if trial.grad and (tensor.is_floating_point() or tensor.is_complex()):
-                wanted.append(tensor := tensor.clone().requires_grad_())
-            return tensor.clone()
+            copy = tensor.detach().clone()
+            copy.requires_grad_(trial.grad and (tensor.is_floating_point() or tensor.is_complex()))
+            terms.name(copy, ("input", next(places)))
+            return copy.clone()
 
-        wanted: list[torch.Tensor] = [weight for weight in self._source.root.parameters() if weight.requires_grad]
-        with self._source.preserved(), torch.set_grad_enabled(trial.grad), warnings.catch_warnings(action="ignore"):
-            args, kwargs = map_type(torch.Tensor, fresh, trial.arguments)
+        def describe(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return terms.of(leaf).value
+            return repr(leaf) if isinstance(leaf, LITERALS) else type(leaf)
+
+        self._tick()
+        with source.preserved(), torch.set_grad_enabled(trial.grad), warnings.catch_warnings(action="ignore"):
+            for tensor in source.tensors:
+                terms.name(tensor, source.keys[id(tensor)])
             torch.manual_seed(0)
             try:
-                model.train(trial.training)
-                output = model(*args, **(without_cache(model, args, kwargs) if original else kwargs))
-                after()
-                roots = [each for each in leaves(output, torch.Tensor) if each.requires_grad]
-                torch.manual_seed(1)
-                seeds = [torch.randn(root.shape, dtype=root.dtype).to(root.device) for root in roots]
-                grads = torch.autograd.grad(roots, wanted, seeds, allow_unused=True) if roots and wanted else ()
+                with terms, self._repeats.skipping(terms), self._caches.dropped(terms.paused):
+                    args, kwargs = map_type(torch.Tensor, fresh, trial.arguments)
+                    model.train(trial.training)
+                    output = model(*args, **(without_cache(model, args, kwargs) if model is source.root else kwargs))
+            except CacheUsed:
+                return _USES_CACHE
             except Exception as error:
-                return error
-            buffers = list(self._source.root.buffers())
-            return map_type(torch.Tensor, lambda each: each.detach().clone(), (output, buffers)), grads
+                reraise_if_ours(error)
+                return error.with_traceback(None)
+            after()
+            kept = (spelled_out(output), list(source.root.parameters()), list(source.root.buffers()))
+            gradients = [terms.of(each).gradient for each in leaves(output, torch.Tensor)]
+            return Outcome(outline(kept, describe), tuple(gradients))
 
     def fault(self, graph: ImportedGraph, trial: Trial) -> str | None:
         """How the graph differs from the model in one trial, if it does. Where the model fails, anything goes."""
         changes: list[str | None] = []
-        theirs = self._outcome(
-            self._source.root, trial, original=True, after=lambda: changes.append(graph._assumptions.change())
-        )
-        if isinstance(theirs, Exception):
+        if trial.arguments is self._example or trial not in self._expected:
+            after = functools.partial(_note_change, graph, changes) if trial.grad else lambda: None
+            self._expected[trial] = self._outcome(self._source.root, trial, after)
+        if isinstance(theirs := self._expected[trial], Exception):
             return None
-        if changes[0]:
+        if any(changes):
             return f"reads what the model itself changes: after a call, {changes[0]}"
-        if isinstance(ours := self._outcome(graph, trial, original=False), Unforeseen):
+        if isinstance(ours := self._outcome(graph, trial), Unforeseen):
             return ours.args[0]
         if isinstance(ours, Exception):
-            cause = f"{type(ours).__name__}: {str(ours).strip()[:120]}".splitlines()[0]
-            return f"fails as a graph {trial} ({cause})"
-        tensors = [each for each in leaves((theirs, self._source.tensors), torch.Tensor) if each.is_floating_point()]
-        tolerance = max([_TOLERANCES.get(each.dtype, 0.1) for each in tensors], default=1e-3)
-        # A gradient that should be zero is all rounding, so gradients are measured against the largest.
-        floor = functools.cache(lambda: 1e-2 * max(map(_magnitude, leaves(theirs[1], torch.Tensor))))
-        floors: list[Callable[[], float]] = [lambda: 0.0, floor]
-        for what, a, b, least in zip(("results", "gradients"), ours, theirs, floors, strict=True):
-            pairs = zip(leaves(a, torch.Tensor), leaves(b, torch.Tensor), strict=True)
-            if _nesting(a) != _nesting(b) or any(_differ(*pair, tolerance, least) for pair in pairs):
+            return f"fails as a graph {trial} ({summary(ours)})"
+        if ours != theirs:  # The first run may have filled a cache that the second has read.
+            self._expected[trial] = theirs = self._outcome(self._source.root, trial)
+        if isinstance(theirs, Exception):
+            return None
+        if theirs is _USES_CACHE and ours is not _USES_CACHE:
+            return "uses the key-value cache of a model inside it"
+        for what, one, other in zip(Outcome._fields, ours, theirs, strict=True):
+            if one != other:
                 return f"gives other {what} as a graph {trial}"
         return None
 
 
-def _nesting(value: Any) -> Any:
-    return outline(
-        spelled_out(value), lambda leaf: repr(leaf) if isinstance(leaf, LITERALS) else isinstance(leaf, torch.Tensor)
-    )
+def _note_change(graph: ImportedGraph, changes: list[str | None]) -> None:
+    changes.append(graph._assumptions.change())

@@ -314,7 +314,6 @@ def test_mistakes_are_named():
         ((torch.relu, rows()), {}, "takes an nn.Module"),
         ((Net(),), {}, "needs an example"),
         ((Net(), rows()), {"depth": -1}, "depth is a number"),
-        ((Net().to("meta"), rows()), {}, "meta device"),
     ]:
         with pytest.raises(gm.GraphError, match=message):
             gm.from_module(*arguments, **options)
