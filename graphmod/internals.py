@@ -18,6 +18,7 @@ from torch.autograd import forward_ad
 from torch.autograd import profiler as _profiler
 from torch.nn.modules import module as _module
 from torch.nn.utils import parametrize
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim import Optimizer
 from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -374,7 +375,13 @@ class Facade(nn.Module):
 EXTRA_STATE = _module._EXTRA_STATE_KEY_SUFFIX
 SET_GRAD_MODE = "_set_grad_enabled"
 UNPICKLE_STORAGE = torch.storage._load_from_bytes
+CHECKS = (torch._check, torch._check_index, torch._check_value)  # Each takes a condition, and raises if it is false.
 TYPE_INFO = (torch.finfo, torch.iinfo)
+
+
+def derived_attributes(module: nn.Module) -> list[str]:
+    """Those that a hook of the old `weight_norm` computes anew before each call."""
+    return [hook.name for hook in module._forward_pre_hooks.values() if type(hook) is WeightNorm]
 
 
 def is_called_by(function: Callable[..., Any]) -> bool:

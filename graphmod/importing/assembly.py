@@ -15,11 +15,13 @@ from graphmod import tables
 from graphmod.graph.node import Node
 from graphmod.importing import glue
 from graphmod.importing.blocks import Block, Branch, Operation
+from graphmod.importing.checkpoints import recomputing
 from graphmod.importing.effects import Effects
-from graphmod.importing.expressions import Argument, Expression, Result, choose, picks_of, walk
+from graphmod.importing.expressions import Argument, Expression, Inner, Result, Span, choose, picks_of, walk
 from graphmod.importing.imported import ROOT
+from graphmod.importing.methods import call_method
 from graphmod.importing.parts import Part
-from graphmod.importing.source import Source
+from graphmod.importing.source import Source, has_followed_hook
 from graphmod.importing.symbols import spelled_out
 from graphmod.importing.tracing import Call, is_variable
 from graphmod.ir import standard
@@ -40,12 +42,31 @@ class _Inliner:
         self._source, self._closed = source, closed
         self.roots: list[Expression] = []  # Calls and effects, which are made whether or not anything reads them.
         self.calls: set[Expression] = set()
+        self.opaque: set[Expression] = set()
         self._sources: dict[Any, Expression] = {}
+        self._made: dict[Part, tuple[Any, ...]] = {}  # Each call's arguments, keywords and result.
 
-    def call(self, part: Part, call: Call, given: Any, time: tuple[int, ...]) -> Any:
+    def call(self, part: Part, call: Call, given: Any, time: tuple[int, ...], span: Any = None) -> Any:
+        self._made[part] = (*given, result := self._call(part, call, given, time, span))
+        return result
+
+    def _captured(self, part: Part, old: Expression) -> Any:
+        holder = part.find(old.target)
+        assert holder is not None
+        value: Any = self._made[holder]
+        for pick, *key in old.target.picks:
+            if isinstance(value, Expression):
+                value = dataclasses.replace(value, target=pick, args=(value, *key), kwargs={}, draws=False, tensor=True)
+            else:
+                value = pick(value, *key)
+        return value
+
+    def _call(self, part: Part, call: Call, given: Any, time: tuple[int, ...], span: Any) -> Any:
         scope = self._source.keys[id(part.module)]
         if part.body is None or part in self._closed:
-            result = Expression(Held(scope or ROOT), given[0], given[1], True, False, time, call.site, scope)
+            result = Expression(Held(scope or ROOT), given[0], given[1], True, False, time, call.site, scope, span)
+            if part.reason:
+                self.opaque.add(result)
             self.roots.append(result)
             self.calls.add(result)
             return result
@@ -53,6 +74,9 @@ class _Inliner:
         arguments = [new for old, new in pairs if isinstance(old, Expression) or is_variable(old)]
         results: list[Any] = []
         done: dict[Expression, Any] = {}
+
+        def within(inner: Span | None) -> Any:
+            return span or (inner and (scope, (time, inner.number)))
 
         def translate(value: Any) -> Any:
             for old in walk(leaves(value, Expression), lambda each: [] if each in done else each.operands):
@@ -63,8 +87,12 @@ class _Inliner:
         def translated(old: Expression) -> Any:
             if isinstance(old.target, Argument | Result):
                 return (arguments if isinstance(old.target, Argument) else results)[old.target.index]
+            if isinstance(old.target, Inner):
+                return self._captured(part, old)
             if isinstance(old.target, Held | nn.Module):
-                return self._sources.setdefault(old.target, dataclasses.replace(old, time=time + old.time, scope=scope))
+                return self._sources.setdefault(
+                    old.target, dataclasses.replace(old, time=time + old.time, scope=scope, span=within(old.span))
+                )
             args, kwargs = map_type(Expression, done.__getitem__, (old.args, old.kwargs))
             if old.target in _PICKS and tables.children(args[0]) is not None:
                 return old.target(*args)
@@ -74,12 +102,19 @@ class _Inliner:
                 return None
             if old.target is choose and not isinstance(args[0], Expression):  # The caller has given a constant.
                 return choose(*args)
-            return dataclasses.replace(old, args=args, kwargs=kwargs, time=time + old.time, scope=scope)
+            # What sets an attribute runs whole. Coming first, it does not lie between nodes that are split.
+            when = (-1, *time) if isinstance(old.target, functools.partial) and old.target.func is setattr else time
+            return dataclasses.replace(
+                old, args=args, kwargs=kwargs, time=when + old.time, scope=scope, span=within(old.span)
+            )
 
         for number, (inner, made) in enumerate(zip(part.parts, part.body.calls, strict=True)):
-            results.append(self.call(inner, made, translate(made.given), (*time, number, _LAST)))
+            results.append(self.call(inner, made, translate(made.given), (*time, number, _LAST), within(made.span)))
         self.roots += leaves(translate(part.body.effects), Expression)
-        return translate(part.body.output)
+        output = translate(part.body.output)
+        if has_followed_hook(part.module):  # A layer, which is still to be a node of its own.
+            self.roots += leaves(output, Expression)
+        return output
 
 
 def _choose_nodes(inputs: Sequence[Expression], roots: list[Expression], calls: set[Expression]) -> list[Expression]:
@@ -147,6 +182,8 @@ def _plain_call(node: Expression) -> tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
 def _operation(expression: Expression) -> str:
+    if getattr(expression.target, "func", None) is call_method:
+        return expression.target.args[1].lstrip("_")
     return default_name(expression.args[0] if expression.target is glue.on_copy else expression.target)
 
 
@@ -225,7 +262,10 @@ def assemble(
         args, kwargs = map_type(Expression, lambda each: refs.get(each, each.target), arguments)
         token = Node(None, (), {}, None, 0)._token
         entries.append(Entry(titles[index], target, args, kwargs, node.site, named=node in inputs, token=token))
-    return Structure(tuple(entries), tuple(range(len(inputs))), map_type(Expression, refs.__getitem__, output))
+    structure = Structure(tuple(entries), tuple(range(len(inputs))), map_type(Expression, refs.__getitem__, output))
+    # A module that could not be opened may have to run whole, and must not take the rest of its checkpoint along.
+    spans = [node.span and ((node.scope, node) if node in inliner.opaque else node.span) for node in nodes]
+    return recomputing(structure, spans, unique) if any(spans) else structure
 
 
 def _leads_with_batch(model: nn.Module, first: Any) -> bool:

@@ -37,6 +37,7 @@ class Assumptions:
         for path, module in self.opened:
             if watch:
                 watch.module(module)
+                watch.settings(module, *[name for name in internals.HOOK_TABLES if vars(module)[name]])
             if is_hooked(module):
                 return f"{path or 'the model'!r} has been given a hook, which its nodes would not call"
         for path, module, name, child in self.settings:

@@ -22,7 +22,7 @@ from graphmod.tracing import calls
 
 _RAISING = (glue.reject, glue.unforeseen)
 _ON_NUMBERS = (round, torch.finfo, torch.iinfo)
-_ON_TABLES = (getattr, tables.entry, glue.expect, *_RAISING)
+_ON_TABLES = (getattr, tables.entry, glue.expect, glue.rows, *_RAISING)
 _SIZES = calls.words("shape size dim ndim ndimension numel nelement __len__")
 _MOVES = calls.words("cpu cuda xpu ipu mtia pin_memory")
 _HIDDEN_WRITES = ("batch_norm", "instance_norm", "fused_moving_avg")  # They update their statistics.

@@ -21,6 +21,7 @@ from graphmod.graph.graph import Graph
 from graphmod.importing import hollow
 from graphmod.importing.assembly import assemble
 from graphmod.importing.assumptions import Assumptions, Local
+from graphmod.importing.checkpoints import plain_checkpoints, without_recomputing
 from graphmod.importing.frames import reraise_if_ours
 from graphmod.importing.hugging_face import is_hugging_face, without_cache, without_short_cuts
 from graphmod.importing.imported import ImportedGraph
@@ -188,6 +189,7 @@ class _Import:
         repeats = Repeats([block for block in blocks if quick and internals.children_of(block)])
         with source.preserved(), repeats.skipping(), intercepting(modules), warnings.catch_warnings(action="ignore"):
             root = Opener(source, repeats if quick else None, self._tick).open(self._call, depth, outermost=True)
+        root.close_blind()
         followed = [
             repeats.kinds[part.module] for part in root.walk() if part.module in repeats.kinds and not part.repeated
         ]
@@ -206,9 +208,16 @@ class _Import:
         return graph, {source.keys[id(part.module)]: part.reason for part in root.walk() if part.reason}
 
     def _build(self, root: Part, closed: Collection[Part]) -> ImportedGraph:
-        source = self._source
-        structure = assemble(source, root, self._names, self._call, closed)
-        return ImportedGraph(structure, kind_of(source.root), source.root, _assumptions(source, root, closed), {})
+        """For trials, which have no backward pass. `structure` is then the same with its recomputation."""
+        source, closed = self._source, {*closed, *root.blind(closed)}
+        self.structure = assemble(source, root, self._names, self._call, closed)
+        return ImportedGraph(
+            without_recomputing(self.structure),
+            kind_of(source.root),
+            source.root,
+            _assumptions(source, root, closed),
+            {},
+        )
 
     def _settle(self, root: Part, trials: Trials, taken: set[Part]) -> ImportedGraph:
         """Close parts until the graph passes every trial. With all of them closed it is the model itself."""
@@ -235,6 +244,7 @@ class _Import:
             alike = type(part.module) is kind and (kind not in _CONTAINERS or part.repeated)
             if part.body and (part is opened[last] or alike):
                 part.close(reason)
+        root.close_blind()
 
 
 def _forms(source: Source, graph: ImportedGraph, names: list[str], example: Arguments) -> dict[str, Any]:
@@ -251,12 +261,12 @@ def _imported(
     source: Source, example: Arguments, names: list[str], depth: float, tick: Callable[[], Any]
 ) -> ImportedGraph:
     attempt = _Import(source, example, names, tick)
-    with without_short_cuts():
+    with without_short_cuts(), plain_checkpoints(list(source.root.modules())):
         try:
             tried, opaque = attempt.run(depth, quick=True)
         except Unrepeatable:
             tried, opaque = attempt.run(depth, quick=False)
-    graph = ImportedGraph(tried._template, kind_of(source.root), source.root, tried._assumptions, opaque)
+    graph = ImportedGraph(attempt.structure, kind_of(source.root), source.root, tried._assumptions, opaque)
     graph._example = _forms(source, tried, names, example)
     return graph
 

@@ -4,9 +4,10 @@ import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from graphmod.ir.structure import Held, Method, Site
 from graphmod.tables import LITERALS, Leaf, entry, leaves, outline
@@ -32,9 +33,25 @@ class Result(Leaf):
     index: int
 
 
+@dataclass(frozen=True, slots=True)
+class Inner(Leaf):
+    """A tensor among the arguments, keywords and result of a call that lies within the n-th call of a sub-module."""
+
+    index: int
+    route: tuple[tuple[nn.Module, int], ...]  # At each level a module, and which of its calls there.
+    picks: tuple[tuple[Any, ...], ...]
+
+
+class Span(NamedTuple):
+    """The n-th call of `torch.utils.checkpoint` in a `forward`."""
+
+    number: int
+    reentrant: bool
+
+
 @dataclass(eq=False, slots=True)
 class Expression(Leaf):
-    """`target` is a function, an `Argument`, a `Result`, a `Held` tensor or a module. Operands are expressions too."""
+    """`target` is a function, an `Argument`, `Result` or `Inner`, a `Held` tensor or a module."""
 
     target: Any
     args: tuple[Any, ...] = ()
@@ -44,6 +61,7 @@ class Expression(Leaf):
     time: tuple[int, ...] = ()  # Expressions sort by this into the order in which the `forward` computed them.
     site: Site | None = None
     scope: str = ""  # The name of the call whose `forward` it comes from.
+    span: Any = None  # The checkpoint that it lies in.
 
     @property
     def operands(self) -> list["Expression"]:
@@ -90,7 +108,9 @@ class Pool:
 
     def get(self, new: Expression, repeat: int = 0) -> Expression:
         """`repeat` tells apart equal calls on one way through, such as two of `torch.rand(3)`."""
-        return self._known.setdefault((self.key(new.target, new.args, new.kwargs), repeat), new)
+        known = self._known.setdefault((self.key(new.target, new.args, new.kwargs), repeat), new)
+        known.span = known.span or new.span
+        return known
 
 
 def walk(

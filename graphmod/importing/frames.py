@@ -49,10 +49,13 @@ def reraise_if_ours(error: Exception) -> None:
 
 
 def raised_at(error: Exception) -> Site | None:
-    """Where an error comes from, if that is a `raise` or an `assert`."""
+    """Where in the model an error comes from, if that is a `raise`, an `assert` or a function that checks."""
+    steps = list(traceback.walk_tb(error.__traceback__))
     last: Any = error.__traceback__
     while last.tb_next:
         last = last.tb_next
-    code = last.tb_frame.f_code
-    explicit = dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    return Site(code.co_filename, last.tb_lineno) if explicit else None
+    if dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS":
+        return None
+    own = [step for step in steps if not step[0].f_code.co_filename.startswith(_PLUMBING)]
+    frame, line = ([step for step in own if not step[0].f_code.co_name.endswith("_check")] or steps)[-1]
+    return Site(frame.f_code.co_filename, line)

@@ -82,6 +82,10 @@ def on_copy(function: Callable[..., Any], tensor: torch.Tensor, /, *args: Any, *
     return copy
 
 
+def rows(unbound: tuple[torch.Tensor, ...], as_list: bool) -> Any:
+    return list(unbound) if as_list else unbound
+
+
 def reject(kind: str, message: str) -> NoReturn:
     """Stands for a `raise` in the `forward`. `kind` names a built-in exception."""
     raise getattr(builtins, kind)(message)
@@ -92,18 +96,20 @@ def unforeseen(reason: str) -> NoReturn:
     raise Unforeseen(reason)
 
 
-def sketch(value: Any, ranks: bool) -> str:
+def sketch(value: Any, ranks: bool, lengths: bool = True) -> str:
     """What a `forward` can tell of a value without the tracer seeing: nesting, kinds, constants and perhaps ranks."""
     if isinstance(value, torch.Tensor):
         return f"{value.dim()}-D tensor" if ranks else "tensor"
     if (items := children(value)) is None:
         return "number" if type(value) in (int, float) else repr(value)
+    if not lengths and type(value) is list and all(isinstance(item, torch.Tensor) for item in items):
+        return "tensors"
     keys = [f"{key}=" for key in value] if isinstance(value, dict) else [""] * len(items)
-    return "[" + ", ".join(key + sketch(item, ranks) for key, item in zip(keys, items, strict=True)) + "]"
+    return "[" + ", ".join(key + sketch(item, ranks, lengths) for key, item in zip(keys, items, strict=True)) + "]"
 
 
-def expect(value: Any, expected: str, ranks: bool, what: str) -> None:
-    if (found := sketch(value, ranks)) != expected:
+def expect(value: Any, expected: str, ranks: bool, what: str, lengths: bool = True) -> None:
+    if (found := sketch(value, ranks, lengths)) != expected:
         raise Outdated(
             f"{what} is not of the kind that the model was imported with.\n  expected: {expected}\n"
             f"  received: {found}\n  Import it again with such an example."

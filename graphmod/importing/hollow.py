@@ -5,6 +5,7 @@ All else is really computed, such as positions, masks and the whole of a small m
 has made-up values, so that code which looks at its data still goes one way or another.
 """
 
+import contextlib
 import enum
 import functools
 import weakref
@@ -77,6 +78,22 @@ def _invented(like: torch.Tensor, whole: int = 0) -> torch.Tensor:
     else:
         flat.fill_(whole)
     return result
+
+
+def _meta_results(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+    with contextlib.suppress(RuntimeError, TypeError):
+        return [func(*args, **kwargs)]
+    floats = {each.dtype for each in leaves((args, kwargs), torch.Tensor) if each.is_floating_point()}
+    if len(floats) != 1:
+        return None
+    with contextlib.suppress(RuntimeError, TypeError):  # That of `grouped_mm` takes one dtype, where the CPU takes any.
+        args, kwargs = _cast((args, kwargs), torch.bfloat16)
+        return [_cast(func(*args, **kwargs), floats.pop())]
+    return None
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return map_type(torch.Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, value)
 
 
 class Operator:
@@ -217,12 +234,7 @@ class Hollowing(internals.TorchDispatchMode):
             args, kwargs = map_type(torch.Tensor, _meta, (args, kwargs))
             if operator_of(func).takes_device:
                 kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"} | {"device": META}
-            try:
-                self._shapes[key] = [func(*args, **kwargs)]
-            except (RuntimeError, TypeError) as error:
-                if not isinstance(error, NotImplementedError) and torch.Tag.dynamic_output_shape not in func.tags:
-                    raise
-                self._shapes[key] = None
+            self._shapes[key] = _meta_results(func, args, kwargs)
         return self._shapes[key]
 
     def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any], shapes: list[Any]) -> Any:

@@ -15,6 +15,7 @@ from graphmod.tables import LITERALS, leaves, map_leaves, outline, refill
 from graphmod.tracing.calls import words
 
 CAPTURING = "transformers.utils.output_capturing"
+ASKING_FOR_GRADIENTS = "enable_input_require_grads.<locals>.make_inputs_require_grads"
 # These leave out a mask where its values let them, or look at the tokens to give advice, unless they are being traced.
 _SHORT_CUTS = words("masking_utils modeling_attn_mask_utils modeling_utils pytorch_utils integrations.sdpa_attention")
 _PLAIN = (torch.Tensor, *LITERALS)
@@ -84,6 +85,11 @@ class Caches:
             return refill(full, tensors, torch.Tensor) if leaves(full, _NoCache) else result
 
         return patched_calls(self._inner, call)
+
+
+def library_checks() -> list[Callable[..., None]]:
+    check = getattr(sys.modules.get("transformers.utils.import_utils"), "torch_compilable_check", None)
+    return [check] if check else []
 
 
 def without_short_cuts() -> contextlib.AbstractContextManager[None]:

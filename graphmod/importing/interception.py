@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from graphmod import internals
+from graphmod.importing.hugging_face import library_checks
 from graphmod.importing.patching import patched, patched_calls
 from graphmod.importing.symbols import Symbol
 
@@ -27,20 +28,22 @@ class Listener(Protocol):
     def compute(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def call_module(self, module: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def call_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+    def call_checkpointed(self, function: Callable[[], Any], reentrant: bool) -> Any: ...
     def read_attribute(self, module: nn.Module, name: str) -> Any: ...
 
 
 class _Current(threading.local):
     listener: Listener | None = None  # Set while a traced `forward`'s own code runs.
+    inside: Callable[..., Any] | None = None  # Set while a sub-module that it has called runs.
 
 
 current = _Current()
 
 
 def _module_call(module: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if current.listener is None:
-        return plain(module, *args, **kwargs)
-    return current.listener.call_module(module, plain, args, kwargs)
+    if current.listener is not None:
+        return current.listener.call_module(module, plain, args, kwargs)
+    return current.inside(module, plain, args, kwargs) if current.inside else plain(module, *args, **kwargs)
 
 
 def _attribute(module: nn.Module, name: str) -> Any:
@@ -72,6 +75,19 @@ def _as_one(plain: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def _as_branch(plain: Callable[..., None]) -> Callable[..., None]:
+    """For PyTorch's checks and those of `transformers`, which accept no symbol."""
+
+    def check(cond: Any, *args: Any, **kwargs: Any) -> None:
+        if current.listener is None:
+            return plain(cond, *args, **kwargs)
+        holds = cond() if callable(cond) else cond
+        if not (holds.all() if isinstance(holds, torch.Tensor) else holds):
+            plain(False, *args, **kwargs)
+
+    return check
+
+
 def _skipped(plain: Callable[[Any], None]) -> Callable[[Any], None]:
     return lambda module: None if current.listener else plain(module)
 
@@ -86,6 +102,7 @@ def intercepting(modules: list[nn.Module]) -> Iterator[None]:
     kinds = {base for module in modules for base in type(module).__mro__}
     homes = {torch, math, rnn, *filter(None, [sys.modules.get(kind.__module__) for kind in kinds])}
     functions = {id(each): _on_symbols(each) for each in _ON_NUMBERS} | {id(f): _as_one(f) for f in _ON_SEQUENCES}
+    functions |= {id(each): _as_branch(each) for each in (*internals.CHECKS, *library_checks())}
     with _one_at_a_time:
         patches: list[tuple[Any, str, Any]] = [
             *[(home, name, functions[id(f)]) for home in homes for name, f in vars(home).items() if id(f) in functions],

@@ -2,12 +2,14 @@
 
 import dis
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
 _FILLERS = ("EXTENDED_ARG", "NOP", "PUSH_NULL", "PRECALL", "NOT_TAKEN")
+_TELLING = re.compile("print|warn(ing)?(_once)?|info|debug|_check.*|_assert|torch_compilable_check")
 _ADDING = ("append", "appendleft", "add", "extend")
 
 
@@ -30,6 +32,7 @@ class Chain(NamedTuple):
 class Line:
     chains: list[Chain] = field(default_factory=list)
     tests_identity: bool = False  # Other than with None.
+    is_message: bool = False  # It is part of a call that prints, logs or checks.
 
 
 class _Instruction(NamedTuple):
@@ -113,10 +116,15 @@ def lines_of(function: CodeType) -> dict[int, Line]:
     code += [_Instruction("end", None, dis.Positions())] * 4
     written = {(each.place.lineno, each.place.col_offset) for each in code if each.kind == "STORE_SUBSCR"}
     written = {place for place in written if None not in place}
+    calls = {(each.place.lineno, each.place.col_offset): each.place for each in code if each.kind.startswith("CALL")}
     lines: dict[int, Line] = {}
     for at, each in enumerate(code):
         if each.kind in ("local", "LOAD_GLOBAL"):
-            lines.setdefault(each.place.lineno, Line()).chains.append(_chain(code, at, written))
+            lines.setdefault(each.place.lineno, Line()).chains.append(chain := _chain(code, at, written))
+            call = calls.get((each.place.lineno, each.place.col_offset))
+            if call and _TELLING.fullmatch(str(chain.steps[-1][1]) if chain.steps else chain.name):
+                for number in range(call.lineno, call.end_lineno + 1):
+                    lines.setdefault(number, Line()).is_message = True
         if (each.kind == "IS_OP" and code[at - 1][:2] != ("constant", None)) or each.value in ("is_", "is_not"):
             for number in range(each.place.lineno, (each.place.end_lineno or each.place.lineno) + 1):
                 lines.setdefault(number, Line()).tests_identity = True

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.importing.expressions import CannotOpen, Expression, choose
+from graphmod.importing.expressions import CannotOpen, Expression, Inner, choose
+from graphmod.importing.methods import to_blame
 from graphmod.importing.paths import Body, Explorer
 from graphmod.importing.reading import Reader
 from graphmod.importing.repeats import Finding, Findings, Repeats
-from graphmod.importing.source import Source, is_hooked
+from graphmod.importing.source import Source, has_followed_hook, is_hooked
 from graphmod.importing.symbols import spelled_out
 from graphmod.importing.tracing import Call
 from graphmod.ir.lowering import Openable
@@ -34,11 +35,38 @@ class Part:
     reason: str | None = None  # Why it is closed, unless it is a layer or lies too deep.
     reader: Reader | None = None
     reads_ranks: bool = False
+    inner: list[Inner] = field(default_factory=list)
     repeated: bool = False  # All that is known of it was found in another module.
     guessed: bool = False  # In following it, one block's result stood for another's.
 
     def close(self, reason: str) -> None:
         self.body, self.parts, self.reason, self.reader, self.reads_ranks = None, [], reason, None, False
+
+    def find(self, inner: Inner, closed: Collection["Part"] = ()) -> "Part | None":
+        """The part that has a tensor from deep inside, unless that is hidden."""
+        part = self.parts[inner.index]
+        for module, number in inner.route:
+            calls = [] if part in closed or not part.body else zip(part.parts, part.body.calls, strict=True)
+            # A reentrant checkpoint gives no gradient to what it does not return.
+            found = [
+                None if call.span and call.span.reentrant else each for each, call in calls if each.module is module
+            ]
+            if len(found) <= number or (deeper := found[number]) is None:
+                return None
+            part = deeper
+        return part
+
+    def blind(self, closed: Collection["Part"] = ()) -> set["Part"]:
+        """The parts that need a tensor from inside one that is closed, and so cannot be open."""
+        hidden = set(closed)
+        for part in reversed(list(self.walk(closed))):
+            if part.body and any(part.find(inner, hidden) is None for inner in part.inner):
+                hidden.add(part)
+        return hidden.difference(closed)
+
+    def close_blind(self) -> None:
+        for part in self.blind():
+            part.close("collects a tensor from inside a module that stays closed")
 
     def walk(self, closed: Collection["Part"] = ()) -> Iterator["Part"]:
         yield self
@@ -50,6 +78,8 @@ def _is_layer(module: nn.Module) -> bool:
     """Whether there is nothing to gain by opening it."""
     kind = nn.utils.parametrize.type_before_parametrizations(module)
     own = [name for name, _ in module.named_children() if name != "parametrizations"]
+    if has_followed_hook(module):  # As one node it could not be split.
+        return is_hooked(module) or isinstance(module, nn.RNNBase)
     return not own or (kind.__module__.startswith("torch.nn.modules.") and kind not in _STACKS)
 
 
@@ -105,21 +135,23 @@ class Opener:
         if reason := _obstacle(module, call):
             part.close(reason)
             return part
-        finding = self._findings.find(module, call.sample) if self._repeats else None
+        finding = self._findings.find(call) if self._repeats else None
         part.repeated = finding is not None
         if finding is None:
-            self._findings.add(finding := self._follow(call, outermost), call.sample)
+            self._findings.add(finding := self._follow(call, outermost), call)
         part.reason, part.guessed = finding.reason, finding.guessed
         if finding.body:
             part.body, part.reader, part.reads_ranks = finding.body, finding.reader, finding.reads_ranks
+            part.inner = [each.target for each in finding.body.expressions() if isinstance(each.target, Inner)]
             part.parts = [self.open(inner, depth - 1) for inner in finding.body.calls]
             part.repeated &= all(inner.repeated or not inner.body for inner in part.parts)
         return part
 
-    def _follow(self, call: Call, outermost: bool) -> Finding:
+    def _follow(self, call: Call, outermost: bool, methods: tuple[str, ...] = ()) -> Finding:
         self._tick()
-        explorer = Explorer(self._source, call.module, call.sample, outermost=outermost)
+        explorer = Explorer(self._source, call, methods, outermost=outermost)
         finding, skipped = Finding(call.module, explorer.reader, None, None), self._repeats and self._repeats.skipped
+        finding.portable = not methods and not internals.derived_attributes(call.module)
         try:
             body = explorer.body()
             if outermost and any(path.writes_arguments for path in explorer.paths):
@@ -127,5 +159,8 @@ class Opener:
             finding.body, finding.reads_ranks = body, any(path.reads_ranks for path in explorer.paths)
         except CannotOpen as refusal:
             finding.reason = str(refusal)
+            if (method := to_blame(call.module, refusal)) and method not in methods:
+                other = self._follow(call, outermost, (*methods, method))
+                finding = other if other.body else finding
         finding.guessed = skipped != (self._repeats and self._repeats.skipped)
         return finding

@@ -21,9 +21,18 @@ def patched(patches: list[tuple[Any, str, Any]]) -> Iterator[None]:
                 undo.callback(delattr, owner, name)
             else:
                 undo.callback(setattr, owner, name, plain)
-                _replaced[id(patch)] = plain
-                undo.callback(_replaced.pop, id(patch), None)
+                undo.enter_context(replacing(patch, plain))
         yield
+
+
+@contextlib.contextmanager
+def replacing(patch: Any, plain: Any) -> Iterator[None]:
+    """Let `unpatched` know of a patch."""
+    _replaced[id(patch)] = plain
+    try:
+        yield
+    finally:
+        _replaced.pop(id(patch), None)
 
 
 def patched_calls(modules: Iterable[nn.Module], call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

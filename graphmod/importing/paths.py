@@ -13,6 +13,7 @@ from torch import nn
 from graphmod.importing import glue
 from graphmod.importing.expressions import CannotOpen, Expression, Pool, choose, identity_of, walk
 from graphmod.importing.frames import summary
+from graphmod.importing.methods import call_method
 from graphmod.importing.reading import Reader
 from graphmod.importing.resizing import Arguments, other_sizes
 from graphmod.importing.source import Source
@@ -32,13 +33,18 @@ class Body:
     effects: list[Expression]
     output: Any
 
+    def expressions(self) -> list[Expression]:
+        return walk(leaves([self.output, self.effects, *[call.given for call in self.calls]], Expression))
+
 
 class Explorer:
     """Makes the body of one call. `paths` are the ways that it found, the example's first."""
 
-    def __init__(self, source: Source, module: nn.Module, sample: Any, *, outermost: bool) -> None:
+    def __init__(self, source: Source, call: Call, methods: tuple[str, ...], *, outermost: bool) -> None:
+        module, sample, self._constants = call.module, call.sample, call.constants()
         self.paths: list[Path] = []
         self.reader = Reader(module)
+        self._methods = {name: functools.partial(call_method, module, name) for name in methods}
         self._source, self._module, self._sample, self._outermost = source, module, sample, outermost
         self._pool, self._snapshot = Pool(), Snapshot([module])
         source.watch_generators(self._snapshot)
@@ -47,7 +53,7 @@ class Explorer:
     def body(self) -> Body:
         first = self._trace([], self._sample)
         if first.error:
-            raise CannotOpen(f"cannot be followed ({summary(first.error)})")
+            raise CannotOpen(f"cannot be followed ({summary(first.error)})") from first.error
         try:
             body = self._explore(first, 0)
         except RecursionError:
@@ -62,8 +68,8 @@ class Explorer:
         attempts: list[Path] = []
 
         def runs(sample: Arguments) -> bool:
-            tracer = Tracer(self._source, self._module, self._pool, script, self.reader, self._snapshot)
-            attempts.append(tracer.run(*sample, outermost=self._outermost))
+            tracer = Tracer(self._source, self._module, self._pool, script, self.reader, self._snapshot, self._methods)
+            attempts.append(tracer.run(*sample, self._constants, outermost=self._outermost))
             return not attempts[-1].error
 
         # What a branch does for a batch of one, say, may well need a batch of one.
@@ -99,7 +105,7 @@ class Explorer:
         turn = min(forced, key=lambda decision: decision.from_sizes)
         reason = f"has a branch ({turn.condition.site}) that the example cannot follow ({summary(path.error)})"
         if not turn.from_sizes:
-            raise CannotOpen(reason)
+            raise CannotOpen(reason) from path.error
         return Expression(glue.unforeseen, (reason,))
 
     def _join(self, decision: Decision, taken: Body | Expression, other: Body | Expression) -> Body | Expression:
@@ -129,7 +135,10 @@ class Explorer:
         effects = [each if each in other.effects else either(each, None) for each in taken.effects]
         effects += [either(None, each) for each in other.effects if each not in taken.effects]
         return Body(
-            [dataclasses.replace(ours, given=either(ours.given, theirs.given)) for ours, theirs in calls],
+            [
+                dataclasses.replace(ours, given=either(ours.given, theirs.given), span=ours.span or theirs.span)
+                for ours, theirs in calls
+            ],
             effects,
             either(taken.output, other.output),
         )
@@ -152,12 +161,14 @@ class Explorer:
         if not _alike_calls(if_true, if_false):
             parts = leaves((test, if_true, if_false), Expression)
             tensor, time = any(part.tensor for part in parts[1:]), max(part.time for part in parts)
-            return self._pool.get(Expression(choose, (test, if_true, if_false), {}, tensor, False, time, test.site))
+            span = max(parts, key=lambda part: part.time).span
+            choice = Expression(choose, (test, if_true, if_false), {}, tensor, False, time, test.site, span=span)
+            return self._pool.get(choice)
         if (key := (test, if_true, if_false)) not in self._joined:
             both = functools.partial(self._either, test)
             args, kwargs = both(if_true.args, if_false.args), both(if_true.kwargs, if_false.kwargs)
-            time = max(if_true.time, if_false.time, test.time)
-            self._joined[key] = dataclasses.replace(if_true, args=args, kwargs=kwargs, time=time)
+            time, span = max(if_true.time, if_false.time, test.time), if_true.span or if_false.span
+            self._joined[key] = dataclasses.replace(if_true, args=args, kwargs=kwargs, time=time, span=span)
         return self._joined[key]
 
 

@@ -103,6 +103,8 @@ class Reader:
     def reading(self, given: list[Any]) -> Iterator[None]:
         """Around one way through. Meanwhile `trace` is to be Python's trace function whenever the model's code runs."""
         with self._patches:
+            if internals.derived_attributes(self._module):
+                self._leave(self._read(self.root, "attribute", internals.HOOK_TABLES[1]))
             for fact in list(self._facts.values()):
                 self._ask_to_report(type(fact.value))
             for value in given:
@@ -243,6 +245,16 @@ class Reader:
                 self._leave(self._read(fact, "attribute", name))
         finally:
             self._busy = False
+
+    @property
+    def in_message(self) -> bool:
+        return bool(self._frames) and self._frames[-1].line.is_message
+
+    @property
+    def makes_list(self) -> bool:
+        """Whether the line may ask for a length only because `list` or `tuple` does, to reserve room."""
+        names = {chain.name for chain in self._frames[-1].line.chains} if self._frames else set()
+        return not names.isdisjoint(("list", "tuple")) and names.isdisjoint(("len", "reversed"))
 
     def made(self, value: Any) -> None:
         """The line that is running has got this value from a call."""

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from graphmod import internals
-from graphmod.importing.expressions import Expression, walk
+from graphmod.importing.expressions import Expression, Inner
 from graphmod.importing.facts import Comparison, is_data
 from graphmod.importing.glue import Training
 from graphmod.importing.interception import current
@@ -20,6 +20,7 @@ from graphmod.importing.paths import Body
 from graphmod.importing.reading import Reader
 from graphmod.importing.source import Source
 from graphmod.importing.terms import Terms
+from graphmod.importing.tracing import Call
 from graphmod.ir.structure import Held
 from graphmod.sharding.decision import held_tensors, tensor_places
 from graphmod.tables import leaves, map_leaves, map_type, outline
@@ -62,6 +63,7 @@ class Finding:
     reason: str | None
     reads_ranks: bool = False
     guessed: bool = False  # Some block's result was taken from another.
+    portable: bool = True  # None of its nodes has hold of the module itself.
 
 
 class Findings:
@@ -72,14 +74,16 @@ class Findings:
         self._likeness = functools.cache(_likeness)
         self._known: dict[Hashable, list[Finding]] = {}
 
-    def _key(self, module: nn.Module, sample: Any) -> Hashable:
-        return self._likeness(module), outline(sample, _form)
+    def _key(self, call: Call) -> Hashable:
+        return self._likeness(call.module), outline(call.sample, _form), call.constants()
 
-    def add(self, finding: Finding, sample: Any) -> None:
-        self._known.setdefault(self._key(finding.module, sample), []).append(finding)
+    def add(self, finding: Finding, call: Call) -> None:
+        if finding.portable:
+            self._known.setdefault(self._key(call), []).append(finding)
 
-    def find(self, module: nn.Module, sample: Any) -> Finding | None:
-        for finding in self._known.get(self._key(module, sample), []):
+    def find(self, call: Call) -> Finding | None:
+        module = call.module
+        for finding in self._known.get(self._key(call), []):
             ours = dict(zip(map(id, _members(finding.module)), _members(module), strict=True))
             comparison = Comparison()
             if comparison.change(finding.reader.root, module, "") is None and all(
@@ -98,11 +102,13 @@ class Findings:
         def move(leaf: Any) -> Any:
             if isinstance(leaf, Expression):
                 return done[leaf]
+            if isinstance(leaf, Inner):
+                return dataclasses.replace(leaf, route=tuple((ours.get(id(m), m), n) for m, n in leaf.route))
             if isinstance(leaf, Training):
                 return self._source.mode_of(ours.get(id(leaf.owner), leaf.owner))
             return Held(keys.get(leaf.key, leaf.key)) if isinstance(leaf, Held) else leaf
 
-        for old in walk(leaves([body.output, body.effects, *[call.given for call in body.calls]], Expression)):
+        for old in body.expressions():
             args, kwargs = map_leaves(move, (old.args, old.kwargs))
             done[old] = dataclasses.replace(old, target=move(old.target), args=args, kwargs=kwargs)
         calls = [

@@ -1,32 +1,46 @@
 """The model that is being imported: where its parts are, and keeping it as it was."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import nn
+from torch.nn.utils.weight_norm import WeightNorm
 
 from graphmod import internals
 from graphmod.importing.glue import Training
 from graphmod.importing.hollow import Hollowing, Values, is_plain
-from graphmod.importing.hugging_face import CAPTURING
+from graphmod.importing.hugging_face import ASKING_FOR_GRADIENTS, CAPTURING
 from graphmod.sharding.decision import held_tensors, holder, tensor_places
 from graphmod.tables import map_type
 from graphmod.tracing.escapes import recall
 from graphmod.tracing.snapshot import Snapshot
 
 
-def is_hooked(module: nn.Module) -> bool:
-    """Whether a call does more than the class's `forward`.
+def _hooks_of(module: nn.Module) -> list[Any]:
+    """Once asked for hidden states, Hugging Face leaves hooks behind for good, which do not count.
 
-    Once asked for hidden states, Hugging Face leaves hooks behind for good. They only serve a caller that asks again,
-    which is either followed with them or stays closed.
+    They only serve a caller that asks again, which is either followed with them or stays closed.
     """
     hooks = [hook for table in internals.hooks_of(module) for hook in table.values()]
-    return "forward" in vars(module) or any(getattr(hook, "__module__", None) != CAPTURING for hook in hooks)
+    return [hook for hook in hooks if getattr(hook, "__module__", None) != CAPTURING]
+
+
+def _is_followed(hook: Any) -> bool:
+    return type(hook) is WeightNorm or getattr(hook, "__qualname__", "").endswith(ASKING_FOR_GRADIENTS)
+
+
+def has_followed_hook(module: nn.Module) -> bool:
+    return any(map(_is_followed, _hooks_of(module)))
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether a call does more than the class's `forward` and the hooks that are followed with it."""
+    return "forward" in vars(module) or not all(map(_is_followed, _hooks_of(module)))
 
 
 class _Saved(NamedTuple):
@@ -57,6 +71,10 @@ class Source:
         self._snapshot, self._generators = Snapshot([root]), Snapshot([])
         self.watch_generators(self._generators)
         self._modes: dict[nn.Module, Training] = {}
+        self._setters: dict[tuple[nn.Module, str], Callable[[Any], None]] = {}
+
+    def setter_of(self, module: nn.Module, name: str) -> Callable[[Any], None]:
+        return self._setters.setdefault((module, name), functools.partial(setattr, module, name))
 
     def mode_of(self, module: nn.Module) -> Training:
         if module not in self._modes:

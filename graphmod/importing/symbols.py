@@ -17,6 +17,7 @@ class Follower(Protocol):
     def compute(self, function: Callable[..., Any], *args: Any) -> Any: ...
     def decide(self, symbol: "Symbol") -> bool: ...
     def fix(self, symbol: "Symbol") -> Any: ...
+    def spell(self, symbol: "Symbol") -> Any: ...
 
 
 def as_python(function: numpy.ufunc, *operands: Any) -> Any:
@@ -64,13 +65,13 @@ class Symbol:
         return hash(self._follower.fix(self))
 
     def __format__(self, spec: str) -> str:
-        return format(self._follower.fix(self), spec)
+        return format(self._follower.spell(self), spec)
 
     def __str__(self) -> str:
-        return str(self._follower.fix(self))
+        return str(self._follower.spell(self))
 
     def __repr__(self) -> str:
-        return repr(self._follower.fix(self))
+        return repr(self._follower.spell(self))
 
     def __array_ufunc__(self, function: numpy.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         """Such as `numpy.sqrt(x.size(-1))`."""

@@ -76,8 +76,9 @@ class Terms(internals.TorchDispatchMode):
             self.name(tensor, self._contents(tensor))
         elif len(log := self._log(tensor)) > known.writes:  # It was written through another view.
             writes = log[known.writes :]
+            flows = any(each.gradient is not None for each in (known.term, *writes))
             value = self._number(("written", known.term.value, *[each.value for each in writes]))
-            self._set(tensor, Term(value, self._number((value, *writes))))
+            self._set(tensor, Term(value, self._number((value, *writes)) if flows else None))
         term = self._known[id(tensor)].term
         return term if tensor.requires_grad else Term(term.value, None)
 
@@ -103,7 +104,10 @@ class Terms(internals.TorchDispatchMode):
 
         call = self._number((operation, frozen(arguments, value)))
         values = [self._number((call, place)) for place in range(count)]
-        return [Term(each, self._gradient(each, self._number((each, *gradients)))) for each in values]
+        flows = any(each is not None for each in gradients)
+        return [
+            Term(each, self._gradient(each, self._number((each, *gradients)) if flows else None)) for each in values
+        ]
 
     def _gradient(self, value: int, gradient: int | None) -> int | None:
         if torch.is_grad_enabled():

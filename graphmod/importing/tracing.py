@@ -1,12 +1,14 @@
 """Following one way through one module's `forward`, on real tensors. Its sub-modules are called, not looked into."""
 
 import contextlib
+import dataclasses
 import enum
+import functools
 import operator
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -19,11 +21,13 @@ from torch.utils.checkpoint import checkpoint
 from graphmod import internals, tables
 from graphmod.calls.randomness import MAY_DRAW
 from graphmod.importing import glue
-from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, choose, picks_of, walk
+from graphmod.importing.captures import Captures
+from graphmod.importing.expressions import Argument, CannotOpen, Expression, Pool, Result, Span, choose, picks_of, walk
 from graphmod.importing.facts import attribute
 from graphmod.importing.frames import raised_at, reraise_if_ours, user_site
 from graphmod.importing.hugging_face import without_cache
 from graphmod.importing.interception import current
+from graphmod.importing.methods import own_tensors
 from graphmod.importing.reading import Reader
 from graphmod.importing.source import Source
 from graphmod.importing.symbols import Integer, Other, Sizes, Symbol, map_values, spelled_out
@@ -37,6 +41,7 @@ _RANKS = calls.words("dim ndim ndimension")
 _SIZES = calls.words("numel nelement __len__")
 _UNCHANGING = calls.words("is_nested is_sparse is_quantized is_meta layout __hash__")
 _AUTOGRAD = calls.words("register_hook retain_grad requires_grad_ backward grad grad_fn __set__")
+_UNBINDING = (torch.unbind, Method("unbind"))
 _OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
 _REFLEXIVE = {operator.eq: True, operator.le: True, operator.ge: True, operator.sub: 0}
 _REFLEXIVE |= {operator.ne: False, operator.lt: False, operator.gt: False}
@@ -50,6 +55,14 @@ class Call:
     given: tuple[tuple[Any, ...], dict[str, Any]]
     sample: tuple[tuple[Any, ...], dict[str, Any]]
     site: Site | None
+    span: Span | None = None
+
+    def constants(self) -> frozenset[int]:
+        """The places, among its tensors and numbers, of the numbers that are the same in every call."""
+        pairs = zip(leaves(spelled_out(self.given)), leaves(spelled_out(self.sample)), strict=True)
+        given = [each for each, sample in pairs if is_variable(sample)]
+        fixed = [place for place, each in enumerate(given) if not isinstance(each, Expression)]
+        return frozenset(() if self.given is self.sample else fixed)
 
 
 @dataclass
@@ -90,7 +103,14 @@ class Tracer(TorchFunctionMode):
     """At its n-th branch the `forward` goes as `script[n]` says, whatever the condition is, and later as it would."""
 
     def __init__(
-        self, source: Source, module: nn.Module, pool: Pool, script: Sequence[bool], reader: Reader, snapshot: Snapshot
+        self,
+        source: Source,
+        module: nn.Module,
+        pool: Pool,
+        script: Sequence[bool],
+        reader: Reader,
+        snapshot: Snapshot,
+        methods: Mapping[str, Callable[..., Any]],
     ) -> None:
         super().__init__()
         self.path, self.reader = Path(), reader
@@ -99,7 +119,11 @@ class Tracer(TorchFunctionMode):
         self._packed: dict[int, tuple[PackedSequence, Expression]] = {}  # By id. They pass between nodes whole.
         self._held: list[torch.Tensor] = []
         self._repeats = Counter[Hashable]()
-        self._clock = 0
+        self._clock, self._methods = 0, methods
+        self._captures = Captures(source.keys)
+        self._span: Span | None = None
+        self._spans = 0
+        self._lists: set[Expression] = set()  # Those whose length may vary.
         self._outcomes: dict[Expression, bool] = {}
         self._stateful: set[nn.Module] = set()
         self._settings: list[tuple[nn.Module, str]] = []  # The plain attributes that it read.
@@ -108,23 +132,25 @@ class Tracer(TorchFunctionMode):
         self._unfixable: str | None = None  # It counts only if the value was not for an error's message.
         self._failure: Exception | None = None  # The latest error of an operation or a sub-module.
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], *, outermost: bool) -> Path:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], constants: frozenset[int], *, outermost: bool) -> Path:
         path, count = self.path, iter(range(sys.maxsize))
         path.sample = (args, kwargs)
 
         def argument(leaf: Any) -> Any:
-            if not is_variable(leaf):
+            if not is_variable(leaf) or (place := next(count)) in constants:
                 return leaf
             value = self._source.hollowing.copy(leaf) if isinstance(leaf, torch.Tensor) else leaf
-            return self._track(value, self._express(Argument(next(count)), value=value), from_sizes=not outermost)
+            return self._track(value, self._express(Argument(place), value=value), from_sizes=not outermost)
 
         args, kwargs = tables.map_leaves(argument, spelled_out((args, kwargs)))
         tensors, nesting = leaves((args, kwargs), torch.Tensor), tables.outline((args, list(kwargs.values())), id)
         versions = list(map(internals.version, tensors))
+        derived = {name: vars(self._module)[name] for name in internals.derived_attributes(self._module)}
         try:
             with self.reader.reading(leaves((args, kwargs))), torch.enable_grad(), self, self._listening(self):
                 output = self._module(*args, **kwargs)
             path.output = self._expressions(output, "returns")
+            self._assign(derived)
         except Exception as error:
             reraise_if_ours(error)
             path.error, path.raised_at = error, None if error is self._failure else raised_at(error)
@@ -149,6 +175,13 @@ class Tracer(TorchFunctionMode):
         path.effects = [effect for effect in path.effects if effect not in used]
         path.writes_arguments = list(map(internals.version, tensors)) != versions
         return path
+
+    def _assign(self, derived: dict[str, torch.Tensor]) -> None:
+        """A node is to set these attributes, as their hooks do. Here they get their old values back."""
+        for name, old in derived.items():
+            value = self._expression_of(vars(self._module)[name])
+            self._effect(self._express(self._source.setter_of(self._module, name), value))
+            vars(self._module)[name] = old
 
     @contextlib.contextmanager
     def _listening(self, listener: "Tracer | None") -> Iterator[None]:
@@ -178,6 +211,7 @@ class Tracer(TorchFunctionMode):
         kwargs, tensor = kwargs or {}, bool(leaves(value, torch.Tensor))
         self._clock += 1
         new = Expression(target, args, kwargs, tensor, draws, (len(self.path.calls), 0, self._clock), user_site())
+        new.span = self._span
         if not tensor or isinstance(target, Held):
             return self._pool.get(new)
         self._repeats[key := Pool.key(target, args, kwargs)] += 1
@@ -195,6 +229,8 @@ class Tracer(TorchFunctionMode):
         if isinstance(value, torch.Size):
             return Sizes(self._entries(value, expression, from_sizes))
         if children(value) is not None:
+            if type(value) is list or expression.target in _UNBINDING:
+                self._lists.add(expression)
             value = rebuild(value, self._entries(value, expression, from_sizes))
             if isinstance(value, PackedSequence):
                 self._packed[id(value)] = (value, expression)
@@ -213,6 +249,14 @@ class Tracer(TorchFunctionMode):
         ]
 
     def _expression_of(self, tensor: torch.Tensor) -> Expression:
+        if (
+            id(tensor) not in self._tensors
+            and id(tensor) not in self._source.keys
+            and id(tensor) in self._captures.found
+        ):
+            _, version, place = self._captures.found[id(tensor)]
+            expression = Expression(place, tensor=True, time=(place.index + 1, 0, 0), site=user_site())
+            self._tensors[id(tensor)] = (tensor, self._pool.get(expression), version)
         if id(tensor) not in self._tensors:
             if (key := self._source.keys.get(id(tensor))) is None:
                 self._refuse("uses a tensor that is not its argument, its weight or made by a PyTorch call in it")
@@ -245,14 +289,32 @@ class Tracer(TorchFunctionMode):
             return leaf
 
         self.reader.passed(value)
-        return map_values(visit, value, keep=PackedSequence)
+        found = map_values(visit, value, keep=PackedSequence)
+        return self._folded(found, verb == "returns") if self._lists and verb != "passes" else found
+
+    def _folded(self, value: Any, returned: bool) -> Any:
+        """All the rows of a tensor in their order, as from `list(tensor)`, stay one value, however many they are."""
+        if not (items := children(value)):
+            return value
+        if type(value) in (list, tuple) and isinstance(items[0], Expression) and items[0].target is tables.entry:
+            whole = items[0].args[0]
+            picks = [(tables.entry, (whole, index, len(items))) for index in range(len(items))]
+            complete = [(getattr(each, "target", None), getattr(each, "args", None)) for each in items] == picks
+            if complete and whole in self._lists and whole.target in _UNBINDING:
+                return self._pool.get(
+                    dataclasses.replace(whole, target=glue.rows, args=(whole, type(value) is list), kwargs={})
+                )
+            if complete and whole in self._lists and returned and type(value) is list:
+                return whole
+        folded = [self._folded(item, returned) for item in items]
+        return rebuild(value, folded) if any(map(operator.is_not, folded, items)) else value
 
     def _plain(self, value: Any) -> Any:
         return map_values(lambda leaf: leaf._value if isinstance(leaf := self._decided(leaf), Symbol) else leaf, value)
 
     def _really(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if (internals.autocast_depth(), internals.saved_tensor_hooks()) != self._contexts:
-            self._refuse("uses autocast or torch.utils.checkpoint")
+            self._refuse("uses autocast, hooks for saved tensors or an alias of torch.utils.checkpoint")
         if torch.is_inference_mode_enabled() or internals.in_transform() or internals.in_function_forward():
             self._refuse("uses inference mode, torch.func or an alias of an autograd.Function's apply")
         try:
@@ -314,6 +376,9 @@ class Tracer(TorchFunctionMode):
             self._effect(self._express(choose, same, None, self._express(glue.unforeseen, message)))
             return symbol._value
 
+    def spell(self, symbol: Symbol) -> Any:
+        return symbol._value if self.reader.in_message else self.fix(symbol)
+
     def _effect(self, expression: Expression) -> None:
         if expression not in self.path.effects:
             self.path.effects.append(expression)
@@ -325,6 +390,8 @@ class Tracer(TorchFunctionMode):
         if name in vars(module) and not isinstance(vars(module)[name], torch.Tensor):
             self._settings.append((module, name))
         self.reader.attribute(module, name)
+        if module is self._module and name in self._methods:
+            return functools.partial(self._call_method, self._methods[name])
         return object.__getattribute__(module, name)
 
     # What it does with tensors.
@@ -337,15 +404,20 @@ class Tracer(TorchFunctionMode):
             if name in _RANKS | _UNCHANGING or name.startswith("profiler::") or name == internals.SET_GRAD_MODE:
                 self.path.reads_ranks |= name in _RANKS
                 return func(*args, **kwargs)
+            if name == "__len__" and self.reader.makes_list:
+                return func(*args)
             if name in ("shape", "size"):
                 return self._sizes(args[0], *args[1:], **kwargs)
             if name == "grad_fn" and internals.is_called_by(checkpoint):  # Torch 2.11 reads it before any call.
-                self._refuse("uses torch.utils.checkpoint")
+                self._refuse("uses an alias of torch.utils.checkpoint")
+            if self._asks_for_gradient(func, name, args, kwargs):
+                return None if name == "__set__" else args[0]
             if name in _AUTOGRAD:
                 self._refuse("assigns to a tensor's attribute" if name == "__set__" else f"uses autograd's {name}")
             if name in ("__repr__", "__format__"):
-                self._unfixable = f"turns a tensor into text ({user_site()})"
-                return func(*args, **kwargs)
+                if not self.reader.in_message:
+                    self._unfixable = f"turns a tensor into text ({user_site()})"
+                return "tensor(...)" if self.reader.in_message else func(*args, **kwargs)
             if name in calls.BULK_READS | calls.POINTER_READS:
                 self._refuse(f"reads a tensor with {name}")
             if name == "data":  # The same, but writes through it would not be counted.
@@ -357,6 +429,13 @@ class Tracer(TorchFunctionMode):
             if name == "__bool__":
                 return self._truth(args[0], result)
         return self.fix(result) if name.startswith("__") and isinstance(result, Symbol) else result
+
+    def _asks_for_gradient(self, func: Any, name: str, args: Any, kwargs: Any) -> bool:
+        """Models mark a value of their own so that a reentrant checkpoint after it has a gradient. A graph need not."""
+        setting = name == "__set__" and getattr(func.__self__, "__name__", "") == "requires_grad"
+        if not (setting or name == "requires_grad_") or not all(each is True for each in (*args[1:], *kwargs.values())):
+            return False
+        return not isinstance(self._expression_of(args[0]).target, Argument | Held)
 
     def _sizes(self, tensor: torch.Tensor, dim: Any = None) -> Any:
         whole = self._expression_of(tensor)
@@ -401,6 +480,43 @@ class Tracer(TorchFunctionMode):
             self._effect(expression)
         return self._gradient_as_asked(self._track(result, expression, from_sizes=name in _SIZES))
 
+    def _call_method(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._aside():
+            if wrote := self._snapshot.restore():
+                self._refuse(f"changes {wrote}")
+            args = (own_tensors(self._module), *args)
+            given, keywords = self._expressions((args, kwargs), "passes")
+            args, kwargs = self._plain((args, kwargs))
+            result = self._really(target, (self._module.training, *args), kwargs)
+            self._snapshot.restore()
+            mode = self._express(self._source.mode_of(self._module))
+            self._effect(call := self._express(target, mode, *given, kwargs=keywords, value=result, draws=True))
+            return self._gradient_as_asked(self._track(result, call))
+
+    def call_checkpointed(self, function: Callable[[], Any], reentrant: bool) -> Any:
+        self._spans += 1
+        outer, self._span = self._span, self._span or Span(self._spans, reentrant)
+        try:
+            return function()
+        finally:
+            self._span = outer
+
+    def _call_inside(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._captures.begin(len(self.path.calls))
+        buffers = list(module.buffers()) if self._span else []
+        versions, current.inside = list(map(internals.version, buffers)), self._captures.call
+        try:
+            result = self._really(module, args, kwargs)
+        finally:
+            current.inside = None
+        if stateful := bool(self._snapshot.restore()):
+            self._stateful.update(module.modules())
+        if self._span:
+            tracks = any(getattr(inner, "track_running_stats", False) for inner in module.modules())
+            if stateful or tracks or versions != list(map(internals.version, buffers)):
+                self._refuse("uses torch.utils.checkpoint on a module with state, which is thus updated twice")
+        return result
+
     def call_module(self, module: nn.Module, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if module is self._module or id(module) not in self._source.keys:
             return plain(module, *args, **kwargs)
@@ -411,15 +527,13 @@ class Tracer(TorchFunctionMode):
             given, (args, kwargs) = self._expressions((args, kwargs), "passes"), self._plain((args, kwargs))
             sample = map_type(torch.Tensor, self._source.hollowing.copy, (args, kwargs))
             nesting = tables.outline((args, kwargs), id)
-            result = self._really(module, args, kwargs)
+            result = self._call_inside(module, args, kwargs)
             if tables.outline((args, kwargs), id) != nesting:
                 self._refuse(f"has {type(module).__name__} change a list or dict")
-            if self._snapshot.restore():
-                self._stateful.update(module.modules())
-            self.path.calls.append(Call(module, given, sample, user_site()))
+            self.path.calls.append(Call(module, given, sample, user_site(), self._span))
             self._clock = 0
             whole = self._express(Result(len(self.path.calls) - 1), value=result)
             if any(leaf is None for leaf in leaves(result)):
                 what = f"the result of {type(module).__name__}"
-                self._effect(self._express(glue.expect, whole, glue.sketch(result, False), False, what))
+                self._effect(self._express(glue.expect, whole, glue.sketch(result, False, False), False, what, False))
             return self._gradient_as_asked(self._track(result, whole))

@@ -29,6 +29,7 @@ class Trial:
     arguments: Arguments
     training: bool
     grad: bool
+    input_grad: bool = True  # A reentrant checkpoint has no gradient if its inputs need none.
 
     def __str__(self) -> str:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in leaves(self.arguments, torch.Tensor))
@@ -56,7 +57,9 @@ class Trials:
         self._numbers: dict[Hashable, int] = {}
         self._expected: dict[Trial, Outcome | Exception] = {}
         self._example, self._caches = example, Caches(source.root)
-        self.trials = [Trial(example, mode, grad) for grad in (True, False) for mode in (True, False)]
+        inexact = any(each.is_floating_point() for each in leaves(example, torch.Tensor))
+        self.trials = [Trial(example, True, True, input_grad=False)] if inexact else []
+        self.trials += [Trial(example, mode, grad) for grad in (True, False) for mode in (True, False)]
 
     def resized(self) -> list[Trial]:
         """A wrong index would cripple an accelerator, so other sizes are tried only on the CPU."""
@@ -81,7 +84,7 @@ class Trials:
 
         def fresh(tensor: torch.Tensor) -> torch.Tensor:
             copy = tensor.detach().clone()
-            copy.requires_grad_(trial.grad and (tensor.is_floating_point() or tensor.is_complex()))
+            copy.requires_grad_(trial.grad and trial.input_grad and (tensor.is_floating_point() or tensor.is_complex()))
             terms.name(copy, ("input", next(places)))
             return copy.clone()
 
@@ -107,7 +110,9 @@ class Trials:
                 return error.with_traceback(None)
             after()
             kept = (spelled_out(output), list(source.root.parameters()), list(source.root.buffers()))
-            gradients = [terms.of(each).gradient for each in leaves(output, torch.Tensor)]
+            gradients = [
+                (terms.of(each).gradient, each.requires_grad and each.is_leaf) for each in leaves(output, torch.Tensor)
+            ]
             return Outcome(outline(kept, describe), tuple(gradients))
 
     def fault(self, graph: ImportedGraph, trial: Trial) -> str | None:

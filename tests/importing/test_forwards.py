@@ -187,6 +187,9 @@ OPEN = {
     "a distribution": lambda m, x: torch.distributions.Normal(m.a(x), m.b(x).exp()).entropy() + m.a(x),
     "an assertion": checked,
     "a module that is made on the spot": lambda m, x: nn.MSELoss()(m.a(x), x),
+    "a checkpoint": lambda m, x: checkpoint(lambda y: residual(m, m.drop(y)) * m.gain, m.b(x), use_reentrant=False),
+    "all rows as a list": lambda m, x: (rows := list(m.a(x)), torch.cat(rows)),
+    "a message": lambda m, x: (torch._check(x.size(0) < 9, lambda: "rows"), print(f"{x.size(0)} {x}"), m.a(x))[2],
     "tables": lambda m, x: {"pair": Pair(m.a(x), None), "all": [*m.gru(x), x, m.gain, x.shape[1]], "max": x.max(1)},
 }
 CLOSED = {
@@ -206,7 +209,10 @@ CLOSED = {
     "uses a tensor that is not its argument": lambda m, x: m.a(x) + CONSTANT,
     "generator of random numbers": lambda m, x: m.a(x) * (1 + (random.random() > 2)),
     "an alias of an autograd.Function": lambda m, x: m.b(reverse(m.a(x))),
-    "torch.utils.checkpoint": lambda m, x: checkpoint(m.a, x, use_reentrant=False),
+    "checkpoint on a module with state": lambda m, x: checkpoint(
+        m.norm, x.flatten(0, 1).repeat(2, 1), use_reentrant=False
+    ),
+    "gives other gradients": lambda m, x: (m.a(x) * (leaf := torch.ones(4).requires_grad_()), leaf),
     "draws random numbers in a branch": noise_used_twice,
     "catches an error": catching,
     "compares a dtype, device or flag with `is`": lambda m, x: m.a(x) * (2 if x.dtype is torch.float32 else 3),
