@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-long lint pytest gpu
+.PHONY: demo test test-long test-newest lint pytest gpu
 
 demo: .venv/installed
 	$(BIN)/python examples/digits.py
@@ -11,6 +11,12 @@ test: .venv/installed
 
 test-long: .venv/installed
 	GRAPHMOD_LONG=1 $(MAKE) --no-print-directory pytest
+
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --editable '.[dev]'
+	.venv-newest/bin/pip install --quiet --upgrade torch
+	$(MAKE) --no-print-directory pytest BIN=.venv-newest/bin --assume-old=.venv/installed
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -25,8 +25,8 @@ def next_token(output: dict[str, torch.Tensor], tokens: torch.Tensor) -> torch.T
 
 def train_partitioned(options: argparse.Namespace, batches: torch.Tensor, resume: bool) -> list[float]:
     """Runs on each rank. It trains until `batches` end, and returns the loss of every step since the very first."""
-    graph = gm.from_module(pretrained(options.model), batches[0, :2, :8])
-    model = gm.parallelize(graph, batches[0], strategy="pipeline", loss=next_token, example_target=batches[0])
+    net = pretrained(options.model)
+    model = gm.parallelize(net, batches[0], strategy="pipeline", loss=next_token, example_target=batches[0])
     optimizer = torch.optim.AdamW(model.parameters(), options.rate)
     losses = gm.load_checkpoint(options.output / "checkpoint", model, optimizer)["losses"] if resume else []
     held = sum(getattr(weight, "piece", weight).numel() for weight in model.parameters())

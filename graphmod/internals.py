@@ -44,6 +44,7 @@ MACHINERY = tuple(
 PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"
 FLATTEN_RNN = "_cudnn_rnn_flatten_weight"
 ADOPT = "aten::lift_fresh.default"
+DETACH_SAVED = "aten::detach.default"  # What autograd does to a result that an `autograd.Function` saves.
 ASSERT_ALL = "_is_all_true"  # How `torch.distributions` validates. If it fails on a shard, it would on the batch.
 MASK_IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
 
@@ -305,6 +306,11 @@ def no_dispatch_modes() -> contextlib.AbstractContextManager[None]:
 def is_custom_backward(node: Any) -> bool:
     """Whether an autograd node is that of a `torch.autograd.Function`."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def result_count(node: Any) -> int:
+    """How many results the forward of an autograd node had."""
+    return len(node._input_metadata)
 
 
 def autograd_clock() -> int:

@@ -83,6 +83,22 @@ def test_finetuning_a_small_random_gpt2_follows_one_device_across_a_restart(run,
     assert "polyline" in (tmp_path / "demo-output" / "losses.svg").read_text()
 
 
+def test_finetuning_a_small_random_llama_with_lora_follows_one_device(run, tmp_path):
+    import transformers as hf
+    from tokenizers import pre_tokenizers
+
+    letters = {letter: number for number, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = hf.GPT2Tokenizer(vocab=letters | {"<|endoftext|>": 256}, merges=[], pad_token="<|endoftext|>")
+    tokenizer.chat_template = "{% for each in messages %}{{ each.content[:16] }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path / "model")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=257, **sizes)).save_pretrained(tmp_path / "model")
+    printed = run("finetune_lora.py", "--model", "model", "--steps", "2", "--tokens", "3", "--rate", "0.1")
+    curves = [tuple(map(float, row)) for row in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", printed, re.MULTILINE)]
+    assert len(curves) == 2 and all(abs(one - two) < 1e-4 for one, two in curves) and "the same tokens" in printed
+    assert (tmp_path / "demo-output" / "adapter" / "adapter_model.safetensors").exists()
+
+
 def test_the_notebook(tmp_path):
     """Its cells run as in a notebook: in a `__main__` that has no file for the ranks to import."""
     cells = json.loads((EXAMPLES / "notebook.ipynb").read_text())["cells"]

@@ -88,7 +88,9 @@ def seed():
 
 
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize(("plan", "way"), [("pipeline", "parts"), ("sharded", "parts")])
+@pytest.mark.parametrize(
+    ("plan", "way"), [("pipeline", "itself"), ("sharded", "itself"), ("pipeline", "parts"), ("sharded", "parts")]
+)
 def test_lightning_trains_evaluates_and_resumes_as_on_one_device(plan, way, tmp_path):
     def run(folder):
         settings = {
@@ -135,7 +137,7 @@ def test_lightning_trains_a_gan_by_hand_in_mixed_precision(tmp_path):
             def training_step(self, batch):
                 for optimizer, sign in zip(self.optimizers(), (-1, 1), strict=True):
                     with self.toggled_optimizer(optimizer):
-                        scores = self.critic(self.maker(torch.randn(len(batch[0]), 3)))
+                        scores = self.critic(self(torch.randn(len(batch[0]), 3)))
                         self.manual_backward(sign * (scores.mean() - self.critic(batch[0]).mean()))
                         optimizer.step()
                         optimizer.zero_grad()
@@ -200,13 +202,13 @@ def history(trainer):
     return [{name: entry[name] for name in names if name in entry} for entry in trainer.state.log_history]
 
 
-@pytest.mark.parametrize("plan", ["pipeline"])
+@pytest.mark.parametrize("plan", PLANS)
 def test_hugging_faces_trainer_trains_evaluates_and_resumes_as_on_one_device(plan, tmp_path):
     def run(folder, options):
         seed()
         trainer = hf_trainer(net := llama(), folder, options, load_best_model_at_end=True, save_steps=2)
         trainer.train()
-        assert options is None or trainer.plans[""].strategy == plan
+        assert options is None or share_held(net) < 0.75
         predicted = trainer.predict([{"input_ids": each["input_ids"]} for each in texts()]).predictions
         trainer.save_model(folder / "best")
         return history(trainer), predicted, type(net).from_pretrained(folder / "best").state_dict()

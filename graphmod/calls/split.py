@@ -22,7 +22,7 @@ from graphmod.sharding.transfers import move
 from graphmod.tables import LITERALS, leaves, map_leaves, map_type, refill
 from graphmod.tracing import calls
 from graphmod.tracing.audit import audit
-from graphmod.tracing.declarations import ROWWISE, following
+from graphmod.tracing.declarations import following, is_rowwise
 from graphmod.tracing.entry_check import EntryCheck
 from graphmod.tracing.specs import Axis, Count, TensorSpec
 from graphmod.tracing.trace import UNIT
@@ -165,7 +165,7 @@ class ShardCall:
 
     def _reason_to_watch(self) -> str | None:
         units = [line for line in self._script if line.name == UNIT]
-        if any(vars(inner).get(ROWWISE) for module in self.step.modules for inner in module.modules()):
+        if any(is_rowwise(inner) for module in self.step.modules for inner in module.modules()):
             return "is declared row-wise"
         if any(line.name in calls.READS for line in self._script):
             return "reads the values of a tensor"

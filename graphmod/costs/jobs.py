@@ -140,7 +140,7 @@ class _Assembly:
             entangled=name in self._entangled,
             borrowed=0 if step.is_standard() else self._exposed(step),
             recomputed=step.recompute,
-            is_loss=step.ref in self.survey.borrowed,
+            is_loss=step.ref in self.survey.borrowed or step.ref == self.survey.lowered.outputs[1],
             features=_features(step) if trace else None,
             gatherable=min((len(each) if each.dim() else 0 for each in tensors), default=0) if plain and trace else 0,
             strays=finding.strays,

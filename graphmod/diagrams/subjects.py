@@ -16,6 +16,7 @@ from graphmod.diagrams.plans import read_plan
 from graphmod.graph.node import Node
 from graphmod.parallel.fingerprints import check_plan
 from graphmod.parallel.model import ParallelModel
+from graphmod.parallel.opening import is_for_opened
 from graphmod.planner.plan import Plan
 from graphmod.runtime.run import Run
 
@@ -42,6 +43,11 @@ def plan_of(subject: Subject) -> Plan | None:
     return subject if isinstance(subject, Plan) else subject.plan if isinstance(subject, ParallelModel) else None
 
 
+def _as_planned(model: ParallelModel) -> nn.Module:
+    """The graph of its latest call, if it was opened."""
+    return model._own_executor().module if is_for_opened(model.plan, model.module) else model.module
+
+
 def read(subject: Subject, depth: int | None, *, gradients: bool, plan: Plan | None = None) -> Diagram:
     """Boxes below `depth` are marked as closed. With `gradients`, also find out where those go."""
     if isinstance(subject, Run):
@@ -53,9 +59,11 @@ def read(subject: Subject, depth: int | None, *, gradients: bool, plan: Plan | N
     elif isinstance(subject, Plan):
         placing.apply_plan(diagram := read_plan(subject), subject)
     elif isinstance(subject, ParallelModel):
-        placing.apply_plan(diagram := read_module(subject.module, gradients=gradients, plan=subject.plan), subject.plan)
+        placing.apply_plan(
+            diagram := read_module(_as_planned(subject), gradients=gradients, plan=subject.plan), subject.plan
+        )
     else:
-        diagram = read_module(subject, gradients=gradients, plan=plan)
+        diagram = read_module((plan and plan.opened) or subject, gradients=gradients, plan=plan)
         if plan:
             placing.apply_plan(diagram, plan)
     placing.hoist_gathers(diagram)

@@ -158,7 +158,7 @@ class RankRunner(Runner):
         if communicator.streamed or not torch.is_grad_enabled():
             communicator.outside.relink({id(each): each.detach() for each in communicator.outside.kept})
             return results
-        if self.mode.loss is not None:
+        if self.lowered.outputs[1] is not None:
             return [tape.detached(results[0]), self._linked(communicator, execution, results[1])]
         return self._linked(communicator, execution, results)
 

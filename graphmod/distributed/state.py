@@ -34,7 +34,7 @@ class RankState:
         self._modules = list(dict.fromkeys(module for step in steps for module in step.modules))
         self.digest = digest([(step.origin.name, context.placer.mesh(step)) for step in steps])
         self._kind = "step" if mode.step else "run" if mode.tapped else "a plain call"
-        if mode.loss and mode.output:
+        if (mode.loss or mode.step) and mode.output:
             self._kind += " with its output"
         self._leaves = Leaves(self.world.device)
         self._reducers: Variants[Reducer] = Variants(16)

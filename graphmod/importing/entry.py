@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import functools
-import inspect
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -19,6 +18,7 @@ from graphmod.errors import GraphError, count
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.graph import Graph
 from graphmod.importing import hollow
+from graphmod.importing.arguments import as_arguments, input_names
 from graphmod.importing.assembly import assemble
 from graphmod.importing.assumptions import Assumptions, Local
 from graphmod.importing.checkpoints import plain_checkpoints, without_recomputing
@@ -38,48 +38,6 @@ from graphmod.tracing.specs import TensorSpec
 
 _BAR_DELAY = 2.0  # Seconds.
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-
-
-def _signature(module: nn.Module) -> inspect.Signature:
-    try:
-        return inspect.signature(module.forward)
-    except (TypeError, ValueError):  # A scripted module has none.
-        return inspect.signature(lambda *args, **kwargs: None)
-
-
-def _takes(module: nn.Module, /, *args: Any, **kwargs: Any) -> bool:
-    try:
-        _signature(module).bind(*args, **kwargs)
-    except TypeError:
-        return False
-    return True
-
-
-def _are_keywords(module: nn.Module, example: Mapping[Any, Any], others: Mapping[str, Any]) -> bool:
-    """A dict is one argument where only that fits, as for a `forward(self, batch)`."""
-    if not all(isinstance(key, str) for key in example):
-        return False
-    return _takes(module, **{**example, **others}) or not _takes(module, example, **others)
-
-
-def _arguments(module: nn.Module, example: Any, keywords: Mapping[str, Any] | None) -> Arguments:
-    """Keywords are put in the order of the model's `forward`, so that a call by position means the same to both."""
-    if isinstance(example, Mapping) and (not example or _are_keywords(module, example, keywords or {})):
-        example, keywords = (), {**example, **(keywords or {})}
-    if type(example) is list and not _takes(module, example, **(keywords or {})):
-        example = tuple(example)
-    args = () if example is None else example if type(example) is tuple else (example,)
-    if not args and not keywords:
-        raise GraphError("from_module needs an example: a tuple of the model's arguments, or a dict of its keywords.")
-    places = {name: place for place, name in enumerate(_signature(module).parameters)}
-    return args, dict(sorted((keywords or {}).items(), key=lambda pair: places.get(pair[0], len(places))))
-
-
-def _input_names(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-    """Positional inputs are named after the parameters of `forward`."""
-    formals = _signature(module).parameters.values()
-    named = [each.name for each in formals if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    return [*[named[place] if place < len(named) else f"input_{place}" for place in range(len(args))], *kwargs]
 
 
 def _form(leaf: Any) -> Any:
@@ -297,10 +255,12 @@ def from_module(
         raise GraphError(f"depth is a number of levels, or None for all of them, not {depth!r}.")
     if isinstance(module, internals.Facade):
         module = module.module
-    args, kwargs = _arguments(module, example, example_kwargs)
+    args, kwargs = as_arguments(module, example, example_kwargs)
+    if not args and not kwargs:
+        raise GraphError("from_module needs an example: a tuple of the model's arguments, or a dict of its keywords.")
     if isinstance(module, Graph):
         return module
-    names, levels = _input_names(module, args, kwargs), math.inf if depth is None else depth
+    names, levels = input_names(module, args, kwargs), math.inf if depth is None else depth
     with torch.inference_mode(False), contextlib.ExitStack() as stack:
         leads = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
         title = f"graphmod: importing {kind_of(module)}"

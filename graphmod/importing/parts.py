@@ -74,7 +74,7 @@ class Part:
             yield from part.walk(closed)
 
 
-def _is_layer(module: nn.Module) -> bool:
+def is_layer(module: nn.Module) -> bool:
     """Whether there is nothing to gain by opening it."""
     kind = nn.utils.parametrize.type_before_parametrizations(module)
     own = [name for name, _ in module.named_children() if name != "parametrizations"]
@@ -130,7 +130,7 @@ class Opener:
 
     def open(self, call: Call, depth: float, *, outermost: bool = False) -> Part:
         part = Part(module := call.module)
-        if depth < 1 or isinstance(module, Openable) or _is_layer(module):
+        if depth < 1 or isinstance(module, Openable) or is_layer(module):
             return part
         if reason := _obstacle(module, call):
             part.close(reason)

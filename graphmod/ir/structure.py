@@ -1,5 +1,6 @@
 """A declared graph as plain data. It is flat, so copying and pickling it never recurse along its edges."""
 
+import operator
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +16,9 @@ class Ref(Leaf):
     """An earlier value: an entry of a `Structure`, or an input or step of a lowered graph."""
 
     index: int
+
+    # Every step hashes many, and this way enters no Python function.
+    __hash__ = property(operator.attrgetter("index.__hash__"))  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,7 @@ class Costing:
         args, kwargs = bound or ((None,) * len(declared or [None]), {})
         names = [entry.name for entry in declared] if declared else ["input"] * len(args)
         arguments = [*zip(names, args, strict=True), *kwargs.items(), *[("target", target)] * (loss is not None)]
-        request = Request(self._graph, arguments, len(args), declared, Mode(loss=loss, output=loss is None), False)
+        request = Request(self._graph, arguments, len(args), declared, Mode(loss=loss, output=False, step=True), False)
         device, training = torch.device(self._cluster.devices[0]), self._options.optimizer is not None
         survey = Survey(request, device, len(self._cluster.devices), self._prices.sizes, self._alike, grad=training)
         survey.follow([value for _, value in arguments] if bound else None)

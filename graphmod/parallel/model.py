@@ -1,5 +1,7 @@
 """The model that `parallelize` returns."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +13,10 @@ from graphmod.devices import find_devices
 from graphmod.distributed.loader import Loader
 from graphmod.errors import GraphError, describe
 from graphmod.ir.codegen import Trail
+from graphmod.parallel.opening import Openings, is_for_opened
 from graphmod.planner.plan import Plan
 from graphmod.runtime import blame
-from graphmod.runtime.binding import Mode
+from graphmod.runtime.binding import Mode, own_loss
 from graphmod.runtime.executor import Executor, is_followed
 from graphmod.runtime.run import Run
 from graphmod.sharding.transfers import move
@@ -33,7 +36,7 @@ class ParallelModel(internals.Facade):
 
     def __init__(self, module: nn.Module, plan: Plan, compile: dict[str, Any] | None = None) -> None:
         super().__init__(module)
-        vars(self).update(plan=plan, _compile=compile, _executor=None, _foreseen="")
+        vars(self).update(plan=plan, _compile=compile, _executor=None, _openings=None, _foreseen="")
 
     @property
     def code(self) -> str:
@@ -47,7 +50,7 @@ class ParallelModel(internals.Facade):
 
     def run(self, /, *inputs: Any, **named: Any) -> Run:
         """A forward pass that keeps every node's value, and whose `backward` returns the gradInputs."""
-        return Run(self._own_executor(), inputs, named)
+        return self._through(inputs, named, lambda executor: self._run(executor, inputs, named))
 
     def step(
         self,
@@ -61,21 +64,24 @@ class ParallelModel(internals.Facade):
     ) -> Any:
         """Forward, `loss(output, target)` and backward, with the loss kept on the shards.
 
-        With no loss in the plan, the graph's scalar output is the loss. Gradients accumulate, times `weight` and the
-        scale of `scaler`, a `GradScaler`. Under `no_grad` there is no backward. Returns the whole batch's loss, or
-        `(loss, output)`, detached.
+        With no loss in the plan, the graph's scalar output is the loss, or else the output's entry `loss`. Gradients
+        accumulate, times `weight` and the scale of `scaler`, a `GradScaler`. Under `no_grad` there is no backward.
+        Returns the whole batch's loss, or `(loss, output)`, detached.
         """
-        executor, function, trail = self._own_executor(), self.plan.loss, Trail()
+        function, trail = self.plan.loss, Trail()
         if function is None and target is not None:
             raise GraphError("step was given a target, but the plan has no loss. Pass loss=... to parallelize.")
-        mode = Mode(loss=function, output=return_output or function is None, step=True)
+        mode = Mode(loss=function, output=return_output, step=True)
         factor = self._factor(weight, scaler) if torch.is_grad_enabled() else None
-        execution = executor.execute(*executor.bind(inputs, named), mode, target, trail, factor)
-        output, loss = executor.results(execution)
-        streamed = execution.course.streamed
-        del execution  # Backward is to free its values.
-        if function is None:
-            loss = output
+
+        def forward(executor: Executor) -> tuple[Any, Any, bool]:
+            """Nothing else holds the call's values, which backward is to free."""
+            execution = executor.execute(*executor.bind(inputs, named), mode, target, trail, factor)
+            return *executor.results(execution), execution.course.streamed  # type: ignore[return-value]
+
+        output, loss, streamed = self._through(inputs, named, forward)
+        if loss is None and function is None:
+            loss = output if own_loss(output) is None else own_loss(output)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             source = "with no loss in the plan, the graph's output" if function is None else "the loss"
             raise GraphError(f"step needs one number to differentiate, but {source} is {describe(loss)}.")
@@ -120,26 +126,53 @@ class ParallelModel(internals.Facade):
                 nn.utils.clip_grads_with_norm_(group, max_norm, move(total, device))
         return total
 
+    def __getattr__(self, name: str) -> Any:
+        """The module's other attributes and methods, such as `config` and `generate`."""
+        if name.startswith("__") or "module" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name in vars(self) or "module" not in vars(self) or hasattr(type(self), name)
+        if own:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
+
     def extra_repr(self) -> str:
         return f"strategy={self.plan.strategy!r}, devices={list(self.plan.devices)}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_executor": None}
+        return super().__getstate__() | {"_executor": None, "_openings": None}
 
     def _call_executor(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Threads cannot be compiled, so the compiler is to leave this out.
             return _uncompiled_call(self, inputs, named)
-        return self._own_executor()(inputs, named)
+        return self._through(inputs, named, lambda executor: executor(inputs, named))
+
+    def _through(self, inputs: tuple[Any, ...], named: dict[str, Any], action: Callable[[Executor], Any]) -> Any:
+        """`action`, given the executor for such a call."""
+        executor = vars(self)["_executor"] or self._own_executor()
+        openings = vars(self).get("_openings")
+        return openings.call(inputs, named, action) if openings else action(executor)
 
     def _own_executor(self) -> Executor:
-        if vars(self)["_executor"] is None:
-            vars(self)["_executor"] = self._new_executor()
-        return vars(self)["_executor"]
+        """That of the latest call."""
+        state = vars(self)
+        if state["_executor"] is None:
+            state["_executor"] = self._executors()(self.module)
+            if is_for_opened(self.plan, self.module):
+                state["_openings"] = Openings(self.module, self._executors(), state["_executor"])
+        return state["_openings"].latest if state.get("_openings") else state["_executor"]
 
-    def _new_executor(self) -> Executor:
-        return Executor(self.module, find_devices(self.plan.devices, "the plan"), self.plan, self._compile)
+    def _executors(self) -> Callable[[nn.Module], Executor]:
+        devices = find_devices(self.plan.devices, "the plan")
+        return functools.partial(Executor, devices=devices, plan=self.plan, compile=self._compile)
+
+    def _run(self, executor: Executor, inputs: tuple[Any, ...], named: dict[str, Any]) -> Run:
+        return Run(executor, inputs, named)
 
 
 @internals.never_compiled
 def _uncompiled_call(model: ParallelModel, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    return model._own_executor()(inputs, named)
+    return model._through(inputs, named, lambda executor: executor(inputs, named))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from typing import Any
 
 import torch
@@ -19,9 +20,14 @@ from graphmod.distributed.register import Register
 from graphmod.distributed.votes import all_gather_values, digest, together
 from graphmod.distributed.world import World, current_world
 from graphmod.errors import PlanError, count
+from graphmod.importing.arguments import as_arguments, input_names
+from graphmod.importing.imported import ImportedGraph
+from graphmod.ir.labels import kind_of
+from graphmod.ir.lowering import Openable
 from graphmod.parallel import planning
 from graphmod.parallel.examples import bind_example
 from graphmod.parallel.model import ParallelModel
+from graphmod.parallel.opening import is_for_opened, opened
 from graphmod.parallel.ranked import RankedModel
 from graphmod.passes.meshes import Meshes
 from graphmod.planner.plan import Plan
@@ -59,6 +65,8 @@ def parallelize(
         graph = graph.module
     options, world = _compile_options(compile), current_world()
     given = (example, plan_options.get("example_kwargs") or {}, plan_options.get("example_target"))
+    if not isinstance(graph, Openable) and isinstance(graph, nn.Module) and (example is not None or given[1]):
+        given = (*as_arguments(graph, *given[:2]), given[2])
     if (world or weights) and any(map(internals.is_lazy, graph.modules())):
         _initialise_lazy(graph, *given[:2])
     if plan is None:
@@ -69,16 +77,19 @@ def parallelize(
         raise PlanError(f"a ready plan cannot be combined with {', '.join(extra)}: give those to graphmod.plan.")
     elif "loss" in plan_options:
         plan = dataclasses.replace(plan, loss=plan_options["loss"])
+    if (idle := planning.is_idle(plan)) and not (world and world.rank):
+        warnings.warn(idle, stacklevel=2)
+    inner, plan = _as_planned(graph, plan, *given[:2]), dataclasses.replace(plan, opened=None)
     if world:
         make_plain(with_gradients([*graph.parameters(), *graph.buffers()]))
-        return _across_ranks(graph, plan, options, given, weights, world)
+        return _adopting(_across_ranks(graph, inner, plan, options, given, weights, world), inner, *given[:2])
     if plan.ranks:
         raise PlanError(
             f"this plan is for {count(len(plan.devices), 'rank')}, and this is one process.\n"
             "  Call parallelize under launch or torchrun, or plan again."
         )
     planning.check_plan(plan, graph)
-    model = ParallelModel(graph, plan, options)
+    model = _adopting(ParallelModel(graph, plan, options), inner, *given[:2])
     executor = model._own_executor()
     program, values, bound = _lowered(executor, plan, *given)
     vars(model)["_foreseen"] = program.foreseen(values, Conditions()).code if bound else ""
@@ -92,6 +103,30 @@ def parallelize(
     return model
 
 
+def _as_planned(graph: nn.Module, plan: Plan, args: Any, keywords: dict[str, Any]) -> nn.Module | None:
+    """What has the plan's nodes, if that can be had before a call."""
+    if not is_for_opened(plan, graph):
+        return graph
+    if args is None or (
+        plan.opened is not None and plan.opened._model is graph and _takes(plan.opened, args, keywords)
+    ):
+        return plan.opened
+    return opened(graph, args, keywords)
+
+
+def _takes(graph: ImportedGraph, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    assert graph._model is not None
+    return {each.name for each in graph._inputs()} == set(input_names(graph._model, args, keywords))
+
+
+def _adopting(model: ParallelModel, inner: nn.Module | None, args: Any, keywords: dict[str, Any]) -> ParallelModel:
+    """The first call need not open the module again."""
+    if isinstance(inner, ImportedGraph) and inner is not model.module and args is not None:
+        model._own_executor()
+        vars(model)["_openings"].add(inner, args, keywords)
+    return model
+
+
 def _lowered(executor: Executor, plan: Plan, example: Any, keywords: dict[str, Any], target: Any) -> Any:
     """The program for the example, the values for it, and whether those mean anything."""
     bound = bind_example(executor, example, keywords, len(executor.devices))
@@ -100,7 +135,13 @@ def _lowered(executor: Executor, plan: Plan, example: Any, keywords: dict[str, A
 
 
 def _across_ranks(
-    graph: nn.Module, plan: Plan, compile: Any, given: tuple[Any, Any, Any], weights: Locations | None, world: World
+    graph: nn.Module,
+    inner: nn.Module | None,
+    plan: Plan,
+    compile: Any,
+    given: tuple[Any, Any, Any],
+    weights: Locations | None,
+    world: World,
 ) -> RankedModel:
     """Whatever is wrong on one rank is raised on all, before any weight is touched."""
     with together(world):
@@ -111,8 +152,13 @@ def _across_ranks(
         world.check_devices("cpu" if set(plan.devices) == {"cpu"} else "auto")
         planning.check_plan(plan, graph)
         plan = dataclasses.replace(plan, ranks=True)
-        program, *_ = _lowered(Executor(graph, (world.device,) * world.size, plan), plan, *given)
-        holders = holders_of(graph, program.lowered, Meshes(plan.nodes, program.lowered), world.ranks)
+        if inner is None:
+            raise PlanError(
+                f"this plan is for the layers inside {kind_of(graph)}, which only a call shows.\n"
+                "  Pass the example too: parallelize(model, example, plan=plan)."
+            )
+        program, *_ = _lowered(Executor(inner, (world.device,) * world.size, plan), plan, *given)
+        holders = holders_of(inner, program.lowered, Meshes(plan.nodes, program.lowered), world.ranks)
         steps = agreement.describe_steps(program.lowered.steps)
         stored = Stored(graph, weights)
     placed = [plan.microbatches, [(node.name, node.workers, node.span, node.sharding) for node in plan.nodes]]

@@ -11,12 +11,17 @@ from torch import nn
 from graphmod.costs import clusters
 from graphmod.costs.measuring import Measurements
 from graphmod.costs.prices import Estimates
-from graphmod.devices import Devices
+from graphmod.devices import Devices, find_devices
+from graphmod.distributed.votes import all_gather_values, together
 from graphmod.distributed.world import World, current_world
 from graphmod.errors import PlanError
+from graphmod.importing.arguments import as_arguments
+from graphmod.ir.lowering import Openable
 from graphmod.parallel.costing import Costing
 from graphmod.parallel.fingerprints import check_plan, fingerprint
+from graphmod.parallel.opening import can_open, opened
 from graphmod.parallel.options import Options
+from graphmod.planner.account import IDLE
 from graphmod.planner.decision import decide
 from graphmod.planner.hardware import Cluster, Hardware
 from graphmod.planner.plan import Plan
@@ -44,8 +49,9 @@ def plan(
     Under `launch` or `torchrun` every rank must call this. Rank 0 plans for the devices of the ranks.
 
     Args:
-        graph: A `Graph`, or any other module. Its weights may be on the meta device.
-        example: A tuple with one value for each input, of the size to train with. Without it, declared shapes serve.
+        graph: A `Graph`, or any other module, which is opened where that helps. Its weights may be on the meta device.
+        example: A tuple of arguments or a dict of keywords, of the size to train with. Without it, declared shapes
+            serve.
         devices: `"auto"` for every accelerator, or a list.
         strategy: `"single"`, `"data"`, `"model"`, `"pipeline"`, or `"auto"` for the best mix of them.
         loss: What `step` calls as `loss(output, target)`.
@@ -63,13 +69,51 @@ def plan(
     chosen = (devices, strategy, loss, optimizer, memory, microbatches, hardware, costs, example_kwargs, example_target)
     world = current_world()
     options = _checked(graph, chosen, world)
+    if example is None and not example_kwargs:
+        return _plan(graph, example, options, world)
+    if not isinstance(graph, Openable):
+        example, keywords = as_arguments(graph, example, example_kwargs)
+        options = dataclasses.replace(options, example_kwargs=keywords)
+    workers = world.size if world else hardware.devices if hardware else len(find_devices(devices, "the plan"))
+    if strategy == "single" or workers == 1 or not can_open(graph):
+        return _plan(graph, example, options, world)
+    return _plan_opened(graph, example, options, world)
+
+
+def is_idle(plan: Plan) -> str | None:
+    return next((note for note in plan.notes if note.startswith(IDLE)), None)
+
+
+def _plan_opened(module: nn.Module, args: tuple[Any, ...], options: Options, world: World | None) -> Plan:
+    """Opening takes seconds, so it is left out if one node can do all that was asked."""
+    closed = None
+    if options.strategy == "data":
+        with contextlib.suppress(PlanError):
+            if not is_idle(closed := _plan(module, args, options, world)):
+                return closed
+    with together(world) if world else contextlib.nullcontext():
+        graph = opened(module, args, options.example_kwargs or {})
+    if not all(all_gather_values(world, "in plan", graph is not None) if world else [graph is not None]):
+        return closed or _plan(module, args, options, world)
+    assert graph is not None
+    made = _plan(graph, args, options, world)
+    if made.strategy == "single" and not any(node.span is not None for node in made.nodes):
+        closed = _plan(module, args, dataclasses.replace(options, strategy="single", memory=None), world)
+        return dataclasses.replace(closed, reason=made.reason, alternatives=made.alternatives, notes=made.notes)
+    return dataclasses.replace(made, fingerprint=fingerprint(module), opened=graph)
+
+
+def _plan(graph: nn.Module, example: Any, options: Options, world: World | None) -> Plan:
+    devices, hardware, memory, loss = options.devices, options.hardware, options.memory, options.loss
     if world:
         return dataclasses.replace(_plan_for_ranks(graph, example, options, world), loss=loss)
     if hardware and devices == "auto":
         cluster = clusters.described_cluster(hardware, memory)
     else:
         cluster = clusters.local_cluster(devices, hardware, memory)
-    prices = Measurements(cluster, None, optimizer) if costs == "measure" else Estimates(cluster.hardware)
+    prices = (
+        Measurements(cluster, None, options.optimizer) if options.costs == "measure" else Estimates(cluster.hardware)
+    )
     made = _decide(graph, Costing(graph, example, options, cluster, prices), options, cluster, prices)
     return dataclasses.replace(made, loss=loss)
 

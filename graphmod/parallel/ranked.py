@@ -1,23 +1,30 @@
 """The model that `parallelize` returns in a job with one process for each device."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import nn
 
+from graphmod.distributed import traffic, votes
+from graphmod.distributed.batches import Batch
 from graphmod.distributed.executor import RankExecutor
+from graphmod.distributed.generation import running_in_place
 from graphmod.distributed.holders import Holders
 from graphmod.distributed.loader import Loader
 from graphmod.distributed.register import Register
 from graphmod.distributed.run import RankRun
+from graphmod.distributed.sharded_tensor import ShardedTensor
+from graphmod.distributed.slots import find_slots, replaced
 from graphmod.distributed.world import World
 from graphmod.errors import GraphError
 from graphmod.parallel.model import ParallelModel
 from graphmod.planner.plan import Plan
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.run import Run
+from graphmod.tables import map_type
 from graphmod.tracing.specs import Partition
 
 
@@ -35,10 +42,11 @@ class RankedModel(ParallelModel):
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         return self._call_executor(inputs, named)
 
-    def run(self, /, *inputs: Any, **named: Any) -> Run:
-        executor = self._own_executor()
-        assert isinstance(executor, RankExecutor)
-        return RankRun(executor, inputs, named)
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name in _TOGETHER:
+            return functools.update_wrapper(functools.partial(_TOGETHER[name], self.module, self._world), value)
+        return value
 
     def loader(self, dataset: Any, batch_size: int = 1, **options: Any) -> Loader:
         return Loader(dataset, batch_size, self._world, self._partition, **options)
@@ -67,5 +75,33 @@ class RankedModel(ParallelModel):
         microbatches = min(self.plan.microbatches, max(1, rows // widest))
         return Partition.over(rows, self._holders.first, self._own_executor().devices, microbatches)
 
-    def _new_executor(self) -> Executor:
-        return RankExecutor(self.module, self.plan, self._register, self._compile)
+    def _executors(self) -> Callable[[nn.Module], Executor]:
+        return functools.partial(RankExecutor, plan=self.plan, register=self._register, compile=self._compile)
+
+    def _run(self, executor: Executor, inputs: tuple[Any, ...], named: dict[str, Any]) -> Run:
+        assert isinstance(executor, RankExecutor)
+        return RankRun(executor, inputs, named)
+
+
+def _save_pretrained(module: Any, world: World, /, *args: Any, **kwargs: Any) -> None:
+    """The model's own method, on rank 0, which has all of it on its host meanwhile."""
+    votes.barrier(world, "in save_pretrained")
+    wholes = []
+    for slots in find_slots(module):
+        if isinstance(tensor := slots.tensor, ShardedTensor):
+            whole = traffic.collect(tensor.piece, tensor, tensor.placement.ranks, tensor.placement.dim, world)
+            wholes.append((slots, slots.dressed(whole)))
+    with votes.together(world):
+        if world.rank == 0:
+            with replaced(wholes):
+                module.save_pretrained(*args, **kwargs)
+    votes.barrier(world, "ending save_pretrained")
+
+
+def _generate(module: Any, world: World, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_type(Batch, Batch.whole, (args, kwargs))
+    with torch.no_grad(), running_in_place(module, world):
+        return module.generate(*args, **kwargs)
+
+
+_TOGETHER: dict[str, Callable[..., Any]] = {"generate": _generate, "save_pretrained": _save_pretrained}

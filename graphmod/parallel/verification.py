@@ -215,10 +215,17 @@ def verify(model: nn.Module, /, *inputs: Any, target: Any = None, **named: Any) 
         raise GraphError(
             f"verify takes a parallelized model, a Graph or a DataParallelTable, not {type(model).__name__}."
         )
-    executor, loss = model._own_executor(), None
-    if target is not None and (loss := model.plan.loss if isinstance(model, ParallelModel) else None) is None:
-        raise GraphError("verify was given a target, but the model has no loss.")
     inputs, named, target = map_type(Shards, lambda batch: batch.whole(), (inputs, named, target))
+    if isinstance(model, ParallelModel):
+        return model._through(inputs, named, lambda executor: _verify(executor, model.plan.loss, inputs, named, target))
+    return _verify(model._own_executor(), None, inputs, named, target)
+
+
+def _verify(executor: Executor, loss: Any, inputs: Any, named: Any, target: Any) -> Report:
+    if target is None:
+        loss = None
+    elif loss is None:
+        raise GraphError("verify was given a target, but the model has no loss.")
     report = _compare(executor, loss, (inputs, named, target), torch.Tensor.detach)
     given = leaves([*executor.module.parameters(), inputs, named], torch.Tensor)
     if all(each.dtype.to_real() is torch.float64 for each in given if _is_inexact(each)):

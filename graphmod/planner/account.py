@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from graphmod.errors import count
 from graphmod.planner.choosing import GAIN
-from graphmod.planner.job import Candidate
+from graphmod.planner.job import Candidate, Job
 from graphmod.planner.plan import Activity, Alternative, Forecast, NodePlan, Transfer
 from graphmod.planner.program import SimulatedProgram, exchanged_bytes
 from graphmod.planner.report import format_seconds
@@ -14,6 +14,8 @@ from graphmod.text import format_bytes
 
 _MOST_ACTIVITIES = 20_000
 _MOST_NAMES = 8
+
+IDLE = "The batch cannot be split for"
 
 
 def node_plans(program: SimulatedProgram) -> tuple[NodePlan, ...]:
@@ -128,6 +130,20 @@ def notes(program: SimulatedProgram) -> Iterator[str]:
     spread = any(stage.shards > 1 or stage.workers != (0,) for stage in program.stages)
     if job.training and spread and any(task.is_loss for task in job.tasks):
         yield "Memory is for step(). A plain call gathers the output and keeps every micro-batch, which takes more."
+
+
+def idle_note(job: Job) -> str | None:
+    """Where much of the work needs the whole batch."""
+    whole = [task for task in job.tasks if task.reason and not task.pinned and not task.given]
+    share = sum(task.time for task in whole) / (sum(task.time for task in job.tasks) or 1)
+    if share < 0.3 or not any(task.weights for task in whole):
+        return None
+    heaviest = max(whole, key=lambda task: task.time)
+    return (
+        f"{IDLE} {share:.0%} of the work, most of all in node {heaviest.name!r} ({heaviest.layer}), which"
+        f" {heaviest.reason}. Move what needs the whole batch into a small module of its own, or if each row is"
+        " treated alone after all, mark the module with gm.rowwise."
+    )
 
 
 def describe(candidate: Candidate) -> str:

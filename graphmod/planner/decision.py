@@ -56,11 +56,12 @@ def decide(
     )
     if costs is None:
         return plan
+    idle = len(cluster.devices) > 1 and strategy in ("auto", "data", "pipeline") and account.idle_note(job)
     return dataclasses.replace(
         plan,
         step_time=chosen.time,
         costs=costs,
-        notes=tuple(account.notes(program)),
+        notes=(*account.notes(program), *([idle] if idle else [])),
         forecasts=account.forecasts(chosen),
         timeline=account.timeline(chosen),
         transfers=tuple(account.transfers(program)),

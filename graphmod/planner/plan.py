@@ -99,6 +99,8 @@ class Plan:
     owned_bytes: tuple[tuple[str, int], ...] = field(repr=False)  # Of weights, gradients and optimizer state.
     reason: str | None = None  # Why "auto" chose this.
     loss: Callable[..., Any] | None = field(default=None, compare=False, repr=False)
+    # What the module was opened as, if it was. Like the loss, it is not stored.
+    opened: Any = field(default=None, compare=False, repr=False, kw_only=True)
     microbatches: int = 1
     ranks: bool = False  # Each worker is a process.
     step_time: float | None = None  # Seconds, with the optimizer's step. None if no shape was known.

@@ -1,7 +1,7 @@
 """A module lowered for one form of call, and how the arguments of such a call reach its steps."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +45,13 @@ def dissolve(value: Any, function: Callable[[Any], Any]) -> Any:
     if items is None or isinstance(value, PackedSequence) or not leaves(value, (torch.Tensor, Shards)):
         return function(value)
     return rebuild(value, [dissolve(item, function) for item in items])
+
+
+def own_loss(output: Any) -> Any:
+    """The entry `loss` of an output that has one, as a Hugging Face model's does when it is given labels."""
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    return getattr(output, "loss", None) if children(output) is not None else None
 
 
 def _keep_tables_whole(lowered: Lowered, arguments: list[Any]) -> dict[int, Ref]:
@@ -94,7 +101,9 @@ class Binding:
         first_borrowed = len(lowering.lowered.steps)
         loss = mode.loss and lowering.child(_unused_name(lowering), mode.loss, output, self.arguments[-1])
         self.lowered, self.watch = lowering.lowered, lowering.watch
-        self.lowered.outputs = [output if mode.output else None, loss]
+        if mode.step and not mode.loss:
+            loss = own_loss(output) if isinstance(own_loss(output), Ref) else None
+        self.lowered.outputs = [output if mode.output or loss is None else None, loss]
         self._kept_whole = _keep_tables_whole(self.lowered, self.arguments)
         self._declared = [entry.target for entry in request.declared or ()]
         self._declared += [Declared()] * (len(arguments) - len(self._declared))

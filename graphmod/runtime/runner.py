@@ -95,7 +95,7 @@ class Runner(Binding):
         mode = request.mode
         super().__init__(request, constraints=mode.spread and plan is None)
         lowered, self.mode, self._team = self.lowered, mode, team
-        loss = lowered.outputs[1 if mode.loss else 0] if mode.step else None
+        loss = (lowered.outputs[1] or lowered.outputs[0]) if mode.step else None
         self.placer: Placer
         if plan is None:
             self.placer = self._surveyor = TablePlacer(lowered, devices, loss, data=data and mode.spread)

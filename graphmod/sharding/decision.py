@@ -64,7 +64,7 @@ class ShardingDecision(Leaf):
     asks: bool = False  # It reads a tensor's numbers, or calls what was declared row-wise.
     additive: bool = False  # It returns a standard loss, and shards meet nowhere else: they can simply be added up.
     counts_targets: bool = False  # It is a loss that may be a mean over the targets which are not ignored.
-    declared: bool = False  # It calls what was declared row-wise, whose backward need not be linear.
+    declared: bool = False  # Its backward need not be linear: it calls what was declared row-wise, or has its own.
     strays: bool = False  # It reads a tensor that needs a gradient, and that neither its modules nor its operands hold.
     outside: list[torch.Tensor] = field(default_factory=list)  # All such tensors, with a gradient or not.
     numbers: list[tuple[str, float]] = field(default_factory=list)  # Those that it gives to each function.
@@ -229,6 +229,7 @@ class _Trial:
         if decision.meets and self.conditions.serial:
             raise _Unsplittable("needs all shards at once, and saved-tensor hooks or a dispatch mode keep them in turn")
         decision.declared = any(op.name == UNIT and op.function is False for op in whole.ops)
+        decision.declared |= whole.custom_backward is not None and not self.alone
         decision.asks = any(op.name == UNIT or op.name in calls.READS for op in whole.ops)
         if decision.meets or decision.asks or any(op.random for op in whole.ops) or not self.standard:
             for rows in self.partition.sizes:

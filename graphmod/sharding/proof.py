@@ -87,6 +87,27 @@ class Proof:
             raise NotRowWise("writes in place to what is a copy at one batch size, and a view at another")
         if any(slot.numbers_rows for slot in leaves(self._whole.outputs, Slot)):
             raise NotRowWise("numbers the rows")
+        if self._whole.custom_backward and not self._alone:
+            try:
+                self._check_backward()
+            except NotRowWise as reason:
+                raise NotRowWise(
+                    f"has a backward of its own in {self._whole.custom_backward}, which {reason}"
+                ) from None
+
+    def _check_backward(self) -> None:
+        """It runs unguarded on each shard, so it must keep rows apart with no help."""
+        traces = [trace.backward_ops for trace in self._traces.values() if trace.backward_ops is not None]
+        if len(traces) < len(self._traces) or len(set(map(len, traces))) > 1:
+            raise _BATCH_SIZE
+        for versions in zip(*traces, strict=True):
+            if versions[0].random or needs_all_shards(versions[0]):
+                raise NotRowWise(f"calls {versions[0].name}")
+            if any(slot.storage in versions[0].written for slot in self._whole.slots if slot.real is not None):
+                raise NotRowWise("changes a tensor that is not its own")
+            self._check_call(-1, list(versions))
+        if not all(slot.axis for slot in self._whole.gradients):
+            raise NotRowWise("gives a gradient for what all rows share")
 
     def _check_call(self, position: int, versions: list[Op]) -> None:
         op = versions[0]
@@ -157,8 +178,8 @@ def first_hazard(trace: Trace, *, alone: bool) -> str | None:
     """Why a step cannot run on replicas at all, however its operands are cut."""
     if trace.untraced and not trace.custom_backward:
         return "makes a tensor outside PyTorch's operations"
-    if trace.custom_backward and not alone:
-        hook = trace.custom_backward == "BackwardHookFunction"
+    hook = trace.custom_backward == "BackwardHookFunction"
+    if trace.custom_backward and not alone and (hook or trace.backward_ops is None):
         return "has a backward hook" if hook else f"has a backward of its own in {trace.custom_backward}"
     for op in trace.ops + trace.inner_ops:
         if op.checkpointed:

@@ -28,7 +28,7 @@ from graphmod.ir.steps import Step
 from graphmod.ir.structure import Composite, Method, Ref
 from graphmod.tables import LITERALS, leaves
 from graphmod.tracing.calls import words
-from graphmod.tracing.declarations import ROWWISE
+from graphmod.tracing.declarations import is_rowwise
 from graphmod.tracing.entry_check import EntryCheck
 from graphmod.tracing.mirror import settings_of
 from graphmod.tracing.specs import is_dense
@@ -251,7 +251,7 @@ class _Audit:
         self._pending += [*value, *value.values()] if isinstance(value, dict) else value
 
     def _module(self, module: nn.Module) -> None:
-        if vars(module).get(ROWWISE):
+        if is_rowwise(module):
             raise _Watched("is declared row-wise")
         if internals.has_compiled_call(module):
             raise _Watched("is compiled")

@@ -25,6 +25,15 @@ class _Following(threading.local):
 following = _Following()
 
 
+def is_experts(module: Any) -> bool:
+    """Whether it is Hugging Face's layer of experts, which sends each token to those that a router has chosen."""
+    return isinstance(module, nn.Module) and "is_transposed" in vars(module) and hasattr(type(module), "_apply_gate")
+
+
+def is_rowwise(module: nn.Module) -> bool:
+    return bool(vars(module).get(ROWWISE)) or is_experts(module)
+
+
 def call_declared(function: Callable[..., Any], local: bool, /, *args: Any, **kwargs: Any) -> Any:
     """Make a call that counts as one row-wise operation, whatever it does inside."""
     mode = None if torch.compiler.is_dynamo_compiling() else following.mode

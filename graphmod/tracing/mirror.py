@@ -9,7 +9,7 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.tables import LITERALS
-from graphmod.tracing.declarations import PER_SHARD, ROWWISE, call_declared
+from graphmod.tracing.declarations import PER_SHARD, call_declared, is_rowwise
 
 # A mirror with its original, by the original's id. Holding the original keeps that id from being used again.
 Mirrors = dict[int, tuple[nn.Module, nn.Module]]
@@ -46,7 +46,7 @@ def adapt(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.RNNBase):
         state["flatten_parameters"] = _already_flat
         internals.forget_rnn_weights(module)
-    if state.get(ROWWISE) or state.get(PER_SHARD):
+    if is_rowwise(module) or state.get(PER_SHARD):
         state["forward"] = functools.partial(call_declared, module.forward, bool(state.get(PER_SHARD)))
     return module
 

@@ -109,6 +109,8 @@ class StandIns(TorchFunctionMode):
             return False
         if name == internals.ADOPT:  # A constant, as from NumPy. Real runs show no call here.
             return self.originals.get(id(args[0]), args[0])
+        if name == internals.DETACH_SAVED:  # Real runs show no call here either.
+            return func(*args)
         if name == internals.ASSERT_ALL:
             return True
         if calls.is_metadata(name):

@@ -12,6 +12,8 @@ from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, refill
 from graphmod.tracing import calls
+from graphmod.tracing.declarations import is_experts
+from graphmod.tracing.functions import CustomNodes
 from graphmod.tracing.kernels import ReadsData
 from graphmod.tracing.specs import Axis, has_values, memory_order
 from graphmod.tracing.standins import StandIns
@@ -71,6 +73,8 @@ class Trace:
     inputs: list[Slot] = field(default_factory=list)
     outputs: Any = None
     custom_backward: str | None = None
+    backward_ops: list[Op] | None = None  # Of its custom `autograd.Function`s, if those could be followed.
+    gradients: list[Slot] = field(default_factory=list)  # What they return.
     untraced: bool = False  # A stand-in came from somewhere that the recorder cannot see.
 
 
@@ -142,6 +146,7 @@ class Recorder(StandIns):
         self._slots: dict[int, Slot] = {}
         self._answers, self._dtypes, self._autocast = list(lessons.answers), lessons.dtypes, autocast
         self._inside, self._lessons = 0, lessons
+        self._custom, self._saved = CustomNodes(), dict[Hashable, Slot]()
 
     def input(self, tensor: torch.Tensor, *, from_rows: bool) -> torch.Tensor:
         self.trace.inputs.append(slot := self._new_slot(tensor, self.trace.slots))
@@ -157,9 +162,29 @@ class Recorder(StandIns):
             return leaf if isinstance(leaf, LITERALS) else type(leaf)
 
         self.trace.outputs = map_leaves(recorded, result)
+        if self.trace.custom_backward and not self.trace.untraced:
+            self._trace_backward()
         return self.trace
 
+    def _trace_backward(self) -> None:
+        trace, count = self.trace, len(self.trace.ops)
+
+        def gradient_of(result: torch.Tensor) -> torch.Tensor:
+            grad = torch.empty_like(result)
+            self._slots[id(grad)].from_rows = True
+            return grad
+
+        # A result that was saved comes back as another tensor.
+        self._saved = {(slot.storage, slot.shape, slot.order): slot for slot in trace.slots}
+        with contextlib.suppress(Exception, ReadsData):
+            with torch.no_grad(), self.kernels, self:
+                gradients = list(self._custom.backward(gradient_of))
+            trace.gradients = list(map(self._slot, gradients))
+            trace.backward_ops = None if trace.untraced else trace.ops[count:]
+        trace.untraced, trace.ops = False, trace.ops[:count]
+
     def release(self) -> None:
+        self._custom.clear()
         self.tensors.clear()
         super().release()
 
@@ -245,6 +270,9 @@ class Recorder(StandIns):
     def _run_on_zeros(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Find the shapes that a kernel gives when it accepts no stand-in. It must have no buffer to spoil."""
         owner = getattr(function, "__self__", None)
+        if is_experts(owner):
+            with internals.no_function_modes():
+                return torch.empty_like(leaves((args, kwargs), torch.Tensor)[0])
         if isinstance(owner, torch.nn.Module) and any(True for _ in owner.buffers()):
             raise NotImplementedError("it has buffers, and needs real tensors")
         others = [] if self.device.type == "cpu" else [self.device]
@@ -278,7 +306,10 @@ class Recorder(StandIns):
     def _slot(self, tensor: torch.Tensor) -> Slot:
         if not self._inside and internals.is_custom_backward(node := tensor.grad_fn):
             self.trace.custom_backward = type(node).__name__.removesuffix("Backward")
+            self._custom.note(tensor)
         slot = self._slots.get(id(tensor))
+        if slot is None and self._saved:
+            slot = self._saved.get((internals.storage_id(tensor), tuple(tensor.shape), memory_order(tensor)))
         if slot is None or (slot.index < 0 and not self._inside):
             slot = self._new_slot(tensor, [] if self._inside else self.trace.slots)
             slot.real = self.originals.get(id(tensor))
