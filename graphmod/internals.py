@@ -511,6 +511,17 @@ def scale_tensors(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # Attributes of a tensor.
 
 
+def gradient_hooks(tensor: torch.Tensor) -> dict[Any, Any]:
+    """The table that `register_hook` adds to."""
+    tensor.register_hook(lambda grad: None).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it once the backward pass that is running has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def backward_keeps_graph() -> bool:
     """Whether the backward pass that is running was asked to `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

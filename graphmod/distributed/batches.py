@@ -24,13 +24,13 @@ class Batch(Shards):
     Anywhere else it acts as the whole tensor. Unless that is small, all ranks must then use it together.
     """
 
-    __slots__ = ("_rows", "_world")
+    __slots__ = ("_assigned", "_rows", "_world")
     spec: TensorSpec
 
     def __init__(self, pieces: Sequence[Any], spec: TensorSpec, world: World, rows: torch.Tensor | None) -> None:
         """`rows` are all of them, if this rank has them already."""
         super().__init__(pieces, spec)
-        self._world, self._rows = world, rows
+        self._world, self._rows, self._assigned = world, rows, False
 
     def whole(self, device: torch.device | None = None) -> torch.Tensor:
         """All rows, on this rank. The pieces become views of it, so that the model sees any edit."""
@@ -47,9 +47,13 @@ class Batch(Shards):
         return self._whole[home].to(device or home)
 
     def as_input(self) -> Any:
-        """Itself, unless it has come to need a gradient or changed its shape, which only the whole tensor shows."""
+        """Itself, unless it has come to need a gradient, or has another shape or other memory."""
         rows = self._rows
-        return rows if rows is not None and (rows.requires_grad or rows.shape != self.spec.shape) else self
+        return (
+            rows
+            if rows is not None and (self._assigned or rows.requires_grad or rows.shape != self.spec.shape)
+            else self
+        )
 
     @property
     def shape(self) -> torch.Size:
@@ -78,6 +82,15 @@ class Batch(Shards):
         if name in ("T", "mT", "H", "mH", "real", "imag", "data", "grad"):
             return getattr(self.whole(), name)
         raise AttributeError(f"a batch that is spread over ranks has no {name}. Use batch.whole() for a tensor.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            self.whole().data = map_type(Batch, Batch.whole, value)
+            self._assigned = True
+        elif name in ("requires_grad", "grad"):
+            setattr(self.whole(), name, value)
+        else:
+            super().__setattr__(name, value)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """Convert the dtype. The plan decides on the device."""

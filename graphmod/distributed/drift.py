@@ -33,7 +33,7 @@ class Copy(NamedTuple):
     ranks: tuple[int, ...]
 
 
-def _words(tensor: torch.Tensor) -> torch.Tensor:
+def words_of(tensor: torch.Tensor) -> torch.Tensor:
     """Its memory as integers, in one dimension. Only a tensor with gaps is copied."""
     order = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     flat = tensor.resolve_conj().resolve_neg().permute(order).contiguous()
@@ -47,7 +47,7 @@ class _Views:
         own = [each for each in copies if world.rank in each.ranks]
         self.pieces = [piece_of(each.tensor) for each in own]
         self.aliases = [piece.data for piece in self.pieces]
-        self.words = {id(each.tensor): _words(alias) for each, alias in zip(own, self.aliases, strict=True)}
+        self.words = {id(each.tensor): words_of(alias) for each, alias in zip(own, self.aliases, strict=True)}
         self.samples: dict[tuple[int, torch.dtype, torch.device], list[torch.Tensor]] = {}
         share = max(16, _SAMPLED // max(1, len(copies)))
         for each in own:

@@ -17,11 +17,12 @@ from torch import nn
 from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.distributed import packing
+from graphmod.distributed.drift import words_of
 from graphmod.errors import GraphError
 from graphmod.ir.steps import Step
 from graphmod.tables import leaves, rebuild
 from graphmod.tracing.saved import Layout, Saved, as_dict, is_same
-from graphmod.tracing.snapshot import Snapshot
+from graphmod.tracing.snapshot import PARAMETRIZATIONS, Snapshot
 from graphmod.tracing.specs import has_values, is_dense
 
 Address = tuple[str, int]
@@ -41,13 +42,14 @@ def state_of(tensor: torch.Tensor) -> Any:
     if tensor.numel() <= _COMPARED:
         flat = tensor.to(CPU, copy=True).resolve_conj().flatten().contiguous()  # NumPy pins the size of what it sees.
         return tensor.shape, tensor.dtype, flat.view(torch.uint8).numpy().tobytes()
-    sums = [tensor.sum().item(), tensor.count_nonzero().item(), tensor.flatten()[1::2].sum().item()]
-    return tensor.shape, tensor.dtype, tensor.data_ptr(), repr(sums)
+    words = words_of(tensor)  # Summed as they are, which takes no memory.
+    sums = [part.sum(dtype=words.dtype).item() for part in (words, words[1::2], words[: len(words) // 3])]
+    return tensor.shape, tensor.dtype, tensor.data_ptr(), sums
 
 
-def _mark(tensor: torch.Tensor) -> Any:
-    """As `state_of`, but a large tensor may be a whole dataset, and is not read."""
-    if tensor.numel() <= _COMPARED or tensor.is_inference():
+def _mark(tensor: torch.Tensor, touched: bool) -> Any:
+    """As `state_of`. A large tensor that no node has `touched` may be a whole dataset, and is not read."""
+    if touched or tensor.numel() <= _COMPARED or tensor.is_inference():
         return state_of(tensor), tensor.grad_fn
     return (tensor.data_ptr(), internals.version(tensor)), tensor.grad_fn
 
@@ -95,6 +97,7 @@ class Effects:
         self._first = {entry: entry.items for entry in snapshot.entries}
         self._marks: dict[int, Any] | None = None
         self._own: list[tuple[int, Any, Any]] = []  # Each change with its turn, and the entry or tensor that it is of.
+        self._read: set[int] = set()
         self._outgoing: list[torch.Tensor] = []
         self._touched: list[tuple[Saved, list[Any]]] = []  # With the items that it has gained.
 
@@ -113,19 +116,28 @@ class Effects:
     def begin_stage(self) -> None:
         if self._marks is None:
             readable = [each for each in self.tensors.values() if is_dense(each) and has_values(each)]
-            self._marks = {id(each): _mark(each) for each in readable}
+            self._marks = {id(each): _mark(each, False) for each in readable}
+
+    def touch(self, tensor: torch.Tensor) -> None:
+        """A node is about to use it, and may write where no count shows it."""
+        key = id(tensor)
+        if self._marks and key in self._marks and key not in self._read and not isinstance(tensor, nn.Parameter):
+            self._read.add(key)
+            self._marks[key] = state_of(tensor), self._marks[key][1]
 
     def end_stage(self, turn: int) -> None:
         assert self._marks is not None
         renewed = set()  # What has gained a history in place is a new tensor to the other ranks.
         for key, before in self._marks.items():
-            self._marks[key] = now = _mark(tensor := self.tensors[key])
+            self._marks[key] = now = _mark(tensor := self.tensors[key], key in self._read)
             if now[1] is not before[1] and now[1] is not None:
                 renewed.add(key)
             if now[0] != before[0]:
                 self._own.append((turn, tensor, tensor.detach()))
         for entry in self._entries:
-            if entry.changed() or (renewed and not renewed.isdisjoint(map(id, entry.items))):
+            if entry.name == PARAMETRIZATIONS:  # Its keys are one process's. Each rank computes its own again.
+                entry.write(entry.items)
+            elif entry.changed() or (renewed and not renewed.isdisjoint(map(id, entry.items))):
                 old, entry.items = entry.items, entry.read()
                 self._own.append((turn, entry, self._difference(entry, old, renewed)))
         for key in renewed:

@@ -3,6 +3,9 @@
 A tensor that a node closes over is one more input, and one that a node or a hook keeps is one more result.
 """
 
+import functools
+import warnings
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -19,6 +22,12 @@ from graphmod.runtime.blame import upstream
 from graphmod.runtime.tape import GradientBox, collecting
 from graphmod.sharding.decision import held_tensors
 from graphmod.tables import leaves
+
+
+def _add_gradient(reference: weakref.ref[torch.Tensor], grad: torch.Tensor | None) -> None:
+    if (tensor := reference()) is not None and grad is not None:
+        with warnings.catch_warnings(action="ignore"):  # That it is no leaf.
+            tensor.grad = grad.detach().clone() if tensor.grad is None else tensor.grad + grad.detach()
 
 
 class Outside:
@@ -48,6 +57,9 @@ class Outside:
             raise self._unreachable([step], tensor)
         return tensor
 
+    def has_kept(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._homes
+
     def check_reach(self, steps: Sequence[Step], made: Any, tensors: Iterable[torch.Tensor]) -> None:
         """No stand-in can be slipped to an `autograd.Function`, or to compiled code."""
         wanted = [each for each in tensors if each.requires_grad and id(each) not in self._homes]
@@ -58,9 +70,9 @@ class Outside:
             if node in nodes:
                 raise self._unreachable([step for step in steps if not step.is_standard()], nodes[node])
 
-    def box(self, tensor: torch.Tensor) -> None:
-        """Some rank has used a stand-in for the tensor."""
-        self.inputs.setdefault(id(tensor), (tensor, self._boxes.setdefault(id(tensor), GradientBox())))
+    def box(self, tensor: torch.Tensor) -> GradientBox:
+        """All ranks call this for a tensor that some rank uses a stand-in for."""
+        return self.inputs.setdefault(id(tensor), (tensor, self._boxes.setdefault(id(tensor), GradientBox())))[1]
 
     def keep(self, effects: Effects, tensors: Mapping[int, list[torch.Tensor]]) -> None:
         """Note what each rank has kept in a region."""
@@ -74,6 +86,9 @@ class Outside:
     def relink(self, linked: Mapping[int, torch.Tensor]) -> None:
         for effects in reversed(self._effects) if self.kept else ():
             effects.relink(linked)
+        for tensor in self.kept:
+            if tensor.retains_grad and linked[id(tensor)].requires_grad:
+                tensor.register_hook(functools.partial(_add_gradient, weakref.ref(linked[id(tensor)])))
 
     def release(self) -> None:
         self.kept, self._effects = [], []

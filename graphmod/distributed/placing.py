@@ -59,6 +59,20 @@ def _check_alike(tensors: Sequence[Slots], world: World) -> None:
         raise PlanError(f"{lazy[0].names[0]!r} has no shape yet.\n  Call the graph once before parallelize.")
 
 
+def _overlapping(tensors: Sequence[Slots]) -> list[int]:
+    """The places of those that are tied through their memory, which only whole copies can keep up."""
+    spans = []
+    for place, tensor in enumerate(each.tensor for each in tensors):
+        if is_dense(tensor) and has_values(tensor) and tensor.numel():
+            last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size(), place))
+    found, reach = [], (0, 0)
+    for start, end, place in sorted(spans):
+        found += [reach[1], place] if start < reach[0] else []
+        reach = max(reach, (end, place))
+    return found
+
+
 def _place(slots: Slots, wanted: Mapping[str, Place], world: World) -> Place:
     if not is_dense(slots.tensor):  # No sharded tensor can stand for it.
         return world.ranks, None
@@ -127,7 +141,10 @@ def place_weights(
     """
     tensors, stored = find_slots(module), stored or Stored(module)
     _check_alike(tensors, world)
-    places = {slots: _place(slots, wanted, world) for slots in tensors}
+    shared = set(world.broadcast_object(_overlapping(tensors)))
+    places = {
+        slots: (world.ranks, None) if at in shared else _place(slots, wanted, world) for at, slots in enumerate(tensors)
+    }
     sources = dict(zip(tensors, world.broadcast_object([_source(slots, stored) for slots in tensors]), strict=True))
     shares: dict[Slots, Share | None] = {
         slots: share_of(slots.tensor.shape, *places[slots], world.rank) for slots in tensors if sources[slots].empty

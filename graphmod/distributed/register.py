@@ -36,10 +36,10 @@ class Register:
         return slots.get() if slots else None
 
     def refresh(self) -> None:
-        """A tensor that has taken another's place in a module takes its placement too."""
+        """A tensor that has taken another's place in a module takes its placement too, unless it has a history."""
         for number, (holding, slots) in enumerate(zip(self.holdings, self._slots, strict=True)):
             tensor = self.current(number)
-            if tensor is holding.tensor or tensor is None or slots is None:
+            if tensor is holding.tensor or tensor is None or slots is None or not tensor.is_leaf:
                 continue
             holding.tensor = slots.tensor = tensor
             placement = self.placement(holding)
@@ -56,8 +56,9 @@ class Register:
     def survey(self) -> None:
         """Also find the tensors that have moved or are new, as under a parametrization."""
         self.refresh()
-        found = {id(each.tensor): each for each in find_slots(self._module)}
-        self._slots = [found.pop(id(holding.tensor), None) for holding in self.holdings]
+        found = {id(each.tensor): each for each in find_slots(self._module) if each.tensor.is_leaf}
+        lent = [slots if slots and not getattr(slots.get(), "is_leaf", True) else None for slots in self._slots]
+        self._slots = [found.pop(id(holding.tensor), slots) for holding, slots in zip(self.holdings, lent, strict=True)]
         for slots in found.values():
             tensor = slots.tensor
             placement = tensor.placement if isinstance(tensor, ShardedTensor) else None

@@ -30,6 +30,7 @@ from graphmod.planner.plan import Plan
 from graphmod.planner.schedule import Collective
 from graphmod.runtime import tape
 from graphmod.runtime.binding import Request
+from graphmod.runtime.intermediates import guarded
 from graphmod.runtime.runner import Course, Execution, Part, Runner
 from graphmod.runtime.threaded import ThreadState
 from graphmod.sharding.decision import Conditions, ShardingDecision, held_tensors
@@ -159,8 +160,8 @@ class RankRunner(Runner):
             communicator.outside.relink({id(each): each.detach() for each in communicator.outside.kept})
             return results
         if self.lowered.outputs[1] is not None:
-            return [tape.detached(results[0]), self._linked(communicator, execution, results[1])]
-        return self._linked(communicator, execution, results)
+            return [tape.detached(results[0]), self._linked(communicator, execution, results[1], [])]
+        return self._linked(communicator, execution, results, [wholes[ref] for ref in self.lowered.intermediates])
 
     def _whole(self, communicator: RankCommunicator, ref: Ref, value: Any) -> Any:
         channel, world = communicator.channel, communicator.world
@@ -176,7 +177,8 @@ class RankRunner(Runner):
             value = map_type(Shards, lambda shards: outputs.all_gather_shards(shards, channel), value)
         return gather(None, value, world.device, True)
 
-    def _linked(self, communicator: RankCommunicator, execution: Execution, results: Any) -> Any:
+    def _linked(self, communicator: RankCommunicator, execution: Execution, results: Any, read: list[Any]) -> Any:
+        """Other nodes have `read` some of the results."""
         plain = all(isinstance(leaf, (torch.Tensor, *LITERALS)) for leaf in leaves(results))
         payload = None if plain else packing.pack(results)  # Tensors inside an object that is no table are results too.
         every = leaves(results, torch.Tensor) if payload is None else payload.tensors
@@ -186,6 +188,11 @@ class RankRunner(Runner):
         reducer = self._share.reducer(execution.course.regions, communicator.leaves, streamed=False)
         communicator.inputs += communicator.outside.inputs.values()
         linked = dict(zip(wanted, link(communicator, reducer, list(wanted.values())), strict=True))
+        inner = [
+            linked[id(each)] for each in [*leaves(read, torch.Tensor), *communicator.outside.kept] if id(each) in linked
+        ]
+        if guards := inner and guarded(list(linked.values()), set(map(id, inner))):
+            linked = {key: guards[id(each)] for key, each in linked.items()}
         communicator.outside.relink(linked)
         if payload is None:
             return map_type(torch.Tensor, lambda tensor: linked.get(id(tensor), tensor), results)

@@ -84,6 +84,10 @@ class ShardedTensor(torch.Tensor, Distributed):
         whole.flags.writeable = False  # It is a copy, so a write would be lost.
         return whole
 
+    def data_ptr(self) -> int:
+        """It tells tensors apart, as a pointer would, and is no address that a kernel could read."""
+        return (1 << 62) + id(self._memory) + self.storage_offset() * self.element_size()
+
     def untyped_storage(self) -> Any:
         raise GraphError(f"{describe(self)} is spread over ranks, so this rank does not have its memory.\n{_CURE}")
 
@@ -275,7 +279,7 @@ def _elements(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not written:
         return _result(piece, lead, kwargs)
     torch.autograd.graph.increment_version(piece)
-    lead.placement.world.writes += 1
+    lead.placement.world.note_writes(1, [*args, *kwargs.values()])
     return lead
 
 
@@ -318,7 +322,7 @@ def _lists(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if written:
         sharded = [lead for lead in leads if lead is not None]
         torch.autograd.graph.increment_version([lead.piece for lead in sharded])
-        sharded[0].placement.world.writes += len(sharded)
+        sharded[0].placement.world.note_writes(len(sharded), [*args, *kwargs.values()])
         return results
     return [each if lead is None else _result(each, lead, {}) for each, lead in zip(results, leads, strict=True)]
 

@@ -50,7 +50,7 @@ class RankState:
         """Equal on ranks that will send and expect the same."""
         if isinstance(region.body, SplitStages):
             return region.digest
-        return digest((region.digest, [len(self.reached.of(step)) for step in region.body.steps]))
+        return digest((region.digest, [(step.is_standard(), len(self.reached.of(step))) for step in region.body.steps]))
 
     def intent(self, kind: str, inputs: str, region: Region) -> Intent:
         stored = leaves([each.read() for each in self.context.lowered.stored], torch.Tensor)

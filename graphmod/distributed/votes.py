@@ -62,8 +62,8 @@ class Vote:
     ) -> None:
         self._world, self._occasion, self._error = world, occasion, error
         head = [zlib.crc32(occasion.encode()), error is not None, world.interrupted[0] if world.interrupted else 0]
-        writes, world.writes = world.writes, 0
-        own = torch.tensor([*head, writes, *numbers, *[0] * (NUMBERS - len(numbers))], dtype=torch.float64, device=CPU)
+        writes, world.writes, world.factors = (world.writes, world.factors), 0, 0.0
+        own = torch.tensor([*head, *writes, *numbers, *[0] * (NUMBERS - len(numbers))], dtype=torch.float64, device=CPU)
         self._frames, self._work = start_all_gather(own, world.control, world.size)
 
     def result(
@@ -108,7 +108,14 @@ class Vote:
                     f" and rank {writes[min(writes)]} has not.\n  Load, edit and optimize weights on every rank."
                 )
             )
-        return [frame[4:] for frame in frames]
+        if odd := [rank for rank, frame in enumerate(frames) if abs(frame[4] - frames[0][4]) > 1e-12 * frame[4]]:
+            raise shared(
+                PlanError(
+                    f"ranks 0 and {odd[0]} changed sharded weights by different numbers, such as learning rates.\n"
+                    "  Step schedulers and optimize weights on every rank, with the same settings."
+                )
+            )
+        return [frame[5:] for frame in frames]
 
     def _left_behind(self) -> BaseException:
         cause = f": {self._world.interrupted[1]}" if self._world.interrupted else " on another rank."

@@ -19,7 +19,7 @@ from graphmod.distributed.outputs import broadcast_value
 from graphmod.distributed.outside import Outside
 from graphmod.distributed.reach import Reached
 from graphmod.distributed.register import Register
-from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of
+from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of, whole_of
 from graphmod.distributed.state import RankState
 from graphmod.errors import GraphError
 from graphmod.ir.codegen import Trail
@@ -27,6 +27,7 @@ from graphmod.ir.steps import Lowered, Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.layout import Unknown
 from graphmod.passes.whole_stages import WholeStage, WholeStages
+from graphmod.runtime.tape import collecting
 from graphmod.sharding.decision import held_tensors
 from graphmod.sharding.shards import specs_of
 from graphmod.tables import LITERALS, leaves
@@ -89,6 +90,18 @@ class WholeRun:
         self._latest: dict[int, torch.Tensor] = {}  # The stand-in for a tensor, or what a step has put in its place.
         self._watched: dict[int, Any] = {}  # By number, the state of each tensor whose change others must hear of.
         self._borrowed: dict[int, tuple[int, torch.Tensor]] = {}  # What this rank alone holds: its number and leaf.
+        self._stand_in_for_computed()
+
+    def _stand_in_for_computed(self) -> None:
+        """A weight that was computed before the call, as by a hypernetwork, is one more input of it."""
+        for step in self._body.steps:
+            own = [each for module in step.modules for each in (*module.parameters(), *module.buffers())]
+            for tensor in held_tensors(step.modules) if step.is_standard() else own:
+                if not tensor.is_leaf and id(tensor) not in self._latest and not self._outside.has_kept(tensor):
+                    whole = whole_of(tensor)
+                    self._latest[id(tensor)] = whole.detach()
+                    if self._call.conditions.grad:
+                        self._latest[id(tensor)] = collecting(whole, self._outside.box(whole))
 
     def supplies(self) -> dict[Ref, torch.Tensor]:
         """This rank's shares of the tensors that others may lack."""
@@ -198,9 +211,13 @@ class WholeRun:
                         "  Make it an argument of the node, or a weight of its module."
                     )
                 self._latest[id(tensor)] = self._put_together(tensor)
-            stand_in = self._latest.setdefault(id(tensor), self._leaves.lend(tensor))
+            stand_in = self._latest[id(tensor)] if id(tensor) in self._latest else self._leaves.lend(tensor)
+            if isinstance(tensor, ShardedTensor):
+                self._latest[id(tensor)] = stand_in
             self._watch(tensor, stand_in)
             return stand_in
+        if self._effects:
+            self._effects.touch(tensor)
         if self._effects is None or not tensor.requires_grad or self._leaves.has_lent(tensor):
             return tensor
         if id(tensor) in self._known and tensor.is_leaf:

@@ -35,6 +35,7 @@ class World:
         # Where an error has left a steady step: a mark that is equal on ranks which left it at the same point, and why.
         self.interrupted: tuple[int, str] | None = None
         self.writes = 0  # To sharded tensors since the last vote, which all ranks must make alike.
+        self.factors = 0.0  # The sum of the numbers that those were given, such as learning rates.
         self.apart = False  # In a step, where each rank runs code of its own, and so none can gather a tensor.
         self.control = self.group(self.ranks, "control")
         self.devices: tuple[str, ...] = tuple(self.all_gather_object(str(self.device)))
@@ -78,6 +79,14 @@ class World:
                 f"init_process_group('cpu:gloo,{self.unused}:{backend}'). To train on the CPU, pass devices='cpu'."
             )
         self.unused = None
+
+    def note_writes(self, count: int, arguments: Sequence[Any]) -> None:
+        self.writes += count
+        for each in arguments:
+            if type(each) is float:
+                self.factors += abs(each)
+            elif type(each) is list and each and type(each[0]) is float:
+                self.factors += sum(map(abs, each))
 
     @contextlib.contextmanager
     def working_apart(self) -> Iterator[None]:

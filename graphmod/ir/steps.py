@@ -109,6 +109,13 @@ class Lowered:
         """Whether the user has said where any of it runs."""
         return any(step.table or step.pin for step in self.steps)
 
+    @cached_property
+    def intermediates(self) -> list[Ref]:
+        """The outputs that steps have made, and that other steps read too."""
+        calls = [step for step in self.steps if step.kind is Kind.CALL]
+        read = {ref for step in calls for ref in step.operands}.intersection(step.ref for step in self.steps)
+        return [] if self.taps else [ref for ref in dict.fromkeys(leaves(self.outputs, Ref)) if ref in read]
+
     def last_reads(self) -> dict[Ref, int]:
         """The place of the last step that reads each value. Outputs and taps are read after all steps."""
         reads = {ref: place for place, step in enumerate(self.steps) for ref in step.reads}

@@ -18,7 +18,7 @@ class Ref(Leaf):
     index: int
 
     # Every step hashes many, and this way enters no Python function.
-    __hash__ = property(operator.attrgetter("index.__hash__"))  # type: ignore[assignment]
+    __hash__ = property(operator.attrgetter("index.__hash__"))
 
 
 @dataclass(frozen=True, slots=True)

@@ -160,9 +160,9 @@ class ParallelModel(internals.Facade):
         """That of the latest call."""
         state = vars(self)
         if state["_executor"] is None:
-            state["_executor"] = self._executors()(self.module)
+            closed = state["_executor"] = self._executors()(self.module)
             if is_for_opened(self.plan, self.module):
-                state["_openings"] = Openings(self.module, self._executors(), state["_executor"])
+                state["_openings"] = Openings(self.module, self._executors(), closed)
         return state["_openings"].latest if state.get("_openings") else state["_executor"]
 
     def _executors(self) -> Callable[[nn.Module], Executor]:

@@ -27,7 +27,8 @@ from graphmod.tables import LITERALS, leaves, map_type, outline
 from graphmod.tracing.snapshot import Snapshot
 
 Result = TypeVar("Result")
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 _TENSORS = (torch.Tensor, Shards)
 _MOST_IMPORTS = 4  # For one kind of call.
 _MOST_SHAPES = 4096
@@ -83,7 +84,7 @@ def opened(module: nn.Module, args: Args, kwargs: Kwargs) -> ImportedGraph | Non
     return graph if isinstance(graph, ImportedGraph) and "" not in graph.opaque else None
 
 
-def _kind(leaf: Any) -> Hashable:
+def _kind(leaf: Any) -> Any:
     if isinstance(leaf, _TENSORS):
         return torch.Tensor, leaf.ndim  # type: ignore[union-attr]
     return leaf if isinstance(leaf, LITERALS) and type(leaf) not in (int, float) else type(leaf)

@@ -21,6 +21,7 @@ from graphmod.ir.structure import Ref
 from graphmod.planner.plan import Plan
 from graphmod.runtime.binding import Mode, Request, dissolve
 from graphmod.runtime.direct import Direct
+from graphmod.runtime.intermediates import guarded
 from graphmod.runtime.runner import Course, Execution, Runner
 from graphmod.runtime.threaded import ThreadState
 from graphmod.sharding.decision import Conditions
@@ -138,10 +139,10 @@ class Executor(Leaf):
         """Run bound arguments. With a `factor`, backward is about to follow, from that many times the loss."""
         if internals.in_transform():  # Transforms follow one thread only.
             mode = dataclasses.replace(mode, spread=False)
-        guarded = mode.tapped or bool(observers.debuggers)
+        checked = mode.tapped or bool(observers.debuggers)
         with self.spreading, plain(leaves((args, kwargs, target), torch.Tensor)):
             program, values = self.program(args, kwargs, mode, target)
-            execution = program.execute(Call(current_conditions(), trail, factor, guarded), values)
+            execution = program.execute(Call(current_conditions(), trail, factor, checked), values)
         self.latest = execution.course
         return execution
 
@@ -160,7 +161,13 @@ class Executor(Leaf):
                 )
                 raise
 
-        results = map_type(Ref, fetch, lowered.outputs)
+        fetched = functools.cache(fetch) if lowered.intermediates else fetch
+        results = map_type(Ref, fetched, lowered.outputs)
+        if lowered.intermediates and torch.is_grad_enabled() and not internals.in_transform():
+            copies = [fetched(ref) for ref in lowered.intermediates if fetched(ref) is not execution.values[ref]]
+            wanted = {id(each): each for each in leaves(results, torch.Tensor) if each.requires_grad}
+            guards = guarded(list(wanted.values()), set(map(id, leaves(copies, torch.Tensor))))
+            results = map_type(torch.Tensor, lambda each: guards.get(id(each), each), results)
         return results if internals.saved_tensor_hooks() is None or not torch.is_grad_enabled() else gated(results)
 
 

@@ -144,8 +144,8 @@ class Runner(Binding):
             except Replan:
                 if not split:
                     raise PlanError(
-                        f"the ranks do not agree on what {steps[start].title}, or a node after it, reads.\n"
-                        "  Set the model's attributes and hooks alike on every rank."
+                        f"{steps[start].title}, or a node after it, is not the same on all ranks.\n"
+                        "  Register hooks and set attributes on every rank, and print or log on one."
                     ) from None
                 split = False
                 continue

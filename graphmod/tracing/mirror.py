@@ -70,7 +70,9 @@ def settings_of(module: nn.Module) -> dict[str, Any]:
 
 def _setting_key(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
-        return id(value) if nn.parameter.is_lazy(value) else (value.shape, value.dtype, value.requires_grad)
+        return (
+            id(value) if nn.parameter.is_lazy(value) else (value.shape, value.dtype, value.requires_grad, value.is_leaf)
+        )
     return value if isinstance(value, LITERALS) else id(value)
 
 

@@ -26,6 +26,7 @@ from graphmod.tracing.specs import Distributed
 _DEPTH = 6  # References followed from a module or function.
 _WIDTH = 256  # The entries of a longer container are saved, but not followed.
 _ATTRIBUTES, _UNNAMED = "its attributes", "what it refers to"
+PARAMETRIZATIONS = "the cache of parametrizations"
 _HOOKS, _OF_A_TENSOR = "its hooks", "an attribute of a tensor"
 _CONTAINERS = (*saved.MAPPINGS, *saved.COLLECTIONS)
 _CACHES = internals.RNN_CACHES | {EXECUTOR}
@@ -64,7 +65,7 @@ class Snapshot:
             self._visit(root, "its arguments", _DEPTH, own=True, direct=True)
         while self._outside:  # Last, so that what a module holds too counts as that module's own.
             self._visit(*self._outside.pop(), own=False)
-        self._visit(internals.parametrization_cache(), "the cache of parametrizations", 1, own=True)
+        self._visit(internals.parametrization_cache(), PARAMETRIZATIONS, 1, own=True)
         for table in internals.GLOBAL_HOOKS:
             self._machinery(table)
         self._add(saved.of_empties(self._empties, f"{_HOOKS}, or {_OF_A_TENSOR}")).settled = True

@@ -97,3 +97,20 @@ def test_a_loss_that_differs_is_an_error():
             model.step(x, target=x)
 
     on_ranks(3, check)
+
+
+def test_a_learning_rate_or_a_hook_that_one_rank_alone_has_is_an_error():
+    def check():
+        net, model, x = steady([(0,), (0,), (1,)])
+        for options in ({}, {"foreach": True}, {"fused": True}):
+            torch.optim.AdamW(net.parameters(), 1e-4 if dist.get_rank() else 9e-5, **options).step()
+            with pytest.raises(gm.PlanError, match="Step schedulers"):
+                model.step(x, target=x)
+        for meshes in PLANS.values():
+            net, model, x = steady(meshes)
+            if dist.get_rank() == 0:
+                net[2].register_forward_hook(lambda layer, _, output: print(output.std().item()))
+            with pytest.raises(gm.PlanError, match="Register hooks"):
+                model.step(x, target=x)
+
+    on_ranks(3, check)

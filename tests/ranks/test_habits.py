@@ -374,7 +374,14 @@ def edit_in_place(x, shift):
     alias -= 1
 
 
-BATCH_EDITS = [edit_rows, edit_in_place, lambda x, shift: x.add_(shift), lambda x, shift: x.unsqueeze_(1)]
+BATCH_EDITS = [
+    lambda x, shift: setattr(x, "requires_grad", True),
+    lambda x, shift: setattr(x, "data", x.data * 2),
+    edit_rows,
+    edit_in_place,
+    lambda x, shift: x.add_(shift),
+    lambda x, shift: x.unsqueeze_(1),
+]
 
 
 @pytest.mark.parametrize("width", [4, 1000])

@@ -188,7 +188,73 @@ def numbers_from_python_and_numpy(spread):
     )
 
 
+def weights_that_are_computed(spread):
+    model, _ = spread(net := mlp())
+    source = torch.randn(5, 6, requires_grad=True)
+    del net[4].weight
+
+    def backward(x):
+        net[4].weight = source.tanh()
+        scaled = {name: each * 0.9 for name, each in net[:3].named_parameters()}
+        (model(x).square().mean() + torch.func.functional_call(model, scaled, x).sum()).backward()
+
+    return model, (descend([*net.parameters(), source], backward), source)
+
+
+def a_step_of_meta_learning(spread):
+    model, _ = spread(net := mlp())
+
+    def backward(x):
+        weights = dict(net.named_parameters())
+        grads = torch.autograd.grad(model(x).square().mean(), list(weights.values()), create_graph=True)
+        adapted = {name: each - 0.3 * grad for (name, each), grad in zip(weights.items(), grads, strict=True)}
+        torch.func.functional_call(model, adapted, x * 2).square().mean().backward()
+
+    return model, descend(net.parameters(), backward)
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(6))
+        self.register_buffer("queue", torch.full((12_000, 6), torch.nan))
+        self.bank = torch.zeros(12_000, 6)
+
+    def forward(self, x):
+        self.centre = 0.9 * self.centre + 0.1 * x.detach().mean(0)
+        self.queue[:7] = self.bank.data[5:12] = x.detach()
+        return x - self.centre
+
+
+def buffers_and_banks(spread):
+    model, _ = spread(mlp(middle := Remembering()))
+    return model, (descend(model.parameters(), lambda x: model(x).sum().backward()), middle.bank)
+
+
+def weights_that_share_memory(spread):
+    net = mlp()
+    net[4] = nn.Sequential(nn.Linear(6, 7), nn.Linear(7, 5))
+    net[4][1].weight = nn.Parameter(net[0].weight.T)
+    model, _ = spread(net)
+    assert len({each.data_ptr() for each in net.parameters()}) == 7
+    return model, descend(net.parameters(), lambda x: model(x).square().mean().backward())
+
+
+def cached_parametrizations(spread):
+    net = mlp()
+    nn.utils.parametrizations.weight_norm(net[2])
+    model, _ = spread(net)
+
+    def backward(x):
+        with nn.utils.parametrize.cached():
+            (model(x).sum() + model(x * 2).square().sum() + net[2].weight.abs().sum()).backward()
+
+    return model, descend(net.parameters(), backward)
+
+
 SCENARIOS = [
+    *(weights_that_are_computed, a_step_of_meta_learning, buffers_and_banks, weights_that_share_memory),
+    cached_parametrizations,
     *(a_loss_that_closes_over_weights, a_loss_that_holds_them, a_penalty_in_the_loss, a_penalty_behind_a_branch),
     *(terms_that_hooks_keep, attributes_that_a_module_sets, a_state_that_is_carried_from_call_to_call),
     numbers_from_python_and_numpy,
@@ -198,6 +264,47 @@ SCENARIOS = [
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_it_gives_one_devices_result(scenario):
     compare(scenario)
+
+
+def refuses_a_part_of_a_gradient(devices):
+    x = gm.Input(5)
+    features = x >> nn.Linear(5, 4)
+    twin = copy.deepcopy(graph := gm.Graph(x, [features, features >> nn.Linear(4, 2)]))
+    model, given = gm.parallelize(graph, devices=devices, strategy="data", costs="estimate"), torch.randn(6, 5)
+    for ask in (torch.Tensor.retain_grad, lambda each: each.register_hook(torch.neg)):
+        features, logits = model(given)
+        ask(features)
+        with pytest.raises(gm.GraphError, match=r"model\.run"):
+            logits.sum().backward()
+    features, logits = model(given)
+    with pytest.raises(gm.GraphError, match=r"model\.run"):
+        torch.autograd.grad(logits.sum() + features.sum(), features)
+    found = []
+    for each in (model, twin):
+        features, logits = each(given)
+        grads = [torch.autograd.grad(part.square().sum(), part) for part in (features, logits)]
+        (logits.sum() + features.square().sum()).backward()
+        found.append(grads)
+    assert_close(*found)
+    assert_same_share(model, twin)
+
+
+def test_the_gradient_of_a_result_that_later_nodes_read_is_never_given_in_part():
+    refuses_a_part_of_a_gradient(["cpu", "cpu"])
+    on_ranks(3, refuses_a_part_of_a_gradient, "auto")
+
+
+def test_an_activation_that_a_hook_retains_has_its_gradient_where_it_was_made():
+    def check():
+        twin, kept, x = copy.deepcopy(net := mlp()), [], torch.randn(4, 5)
+        for each in (net, twin):
+            each[1].register_forward_hook(lambda layer, _, output: kept.append(output) or output.retain_grad())
+        for each in (seated(net, "auto", [ALL]), twin):
+            each(x).square().sum().backward()
+        assert_close(*kept)
+        return dist.get_rank() or assert_close(kept[0].grad, kept[1].grad)
+
+    on_ranks(3, check)
 
 
 class Scale(torch.autograd.Function):
