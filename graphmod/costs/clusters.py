@@ -32,7 +32,7 @@ def typical_hardware(kind: str, devices: int, machines: int = 1) -> Hardware:
 
 def reported_memory(device: torch.device) -> int | None:
     """What this process can use of a device: all that other processes and the driver have left."""
-    if device != CPU:
+    if device.type != "cpu":
         with contextlib.suppress(RuntimeError):  # Not every backend can tell.
             free, total = torch.accelerator.get_memory_info(device)
             return min(total, free + torch.accelerator.memory_reserved(device))

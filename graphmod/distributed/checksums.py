@@ -64,7 +64,7 @@ class Checksums:
 
     def __init__(self, drift: Drift) -> None:
         self._drift, self._number, self._turn = drift, 0, 0
-        self._totals: dict[int, list[int]] = {}  # For each call, the checksums of the weights so far.
+        self._totals: dict[int, list[tuple[float, float]]] = {}  # For each call, the checksums of the weights so far.
         self._pending: collections.deque[_Pending] = collections.deque(maxlen=_REMEMBERED)
         self._names: dict[int, list[str]] = {}
         self._seen: dict[int, tuple[int, list[float]]] = {}  # For each call, the first rank heard from and its numbers.
@@ -79,7 +79,7 @@ class Checksums:
         self._turn += weights
         own = _Pending(self._number, [], [])
         with internals.no_function_modes():
-            for value in [self._drift.checksum(self._turn) if weights else 0, *[value for _, value in values]]:
+            for value in [*(self._drift.checksums(self._turn) if weights else (0, 0)), *[value for _, value in values]]:
                 if not isinstance(value, torch.Tensor):
                     own.sums.append([value, abs(value)])
                 elif not _is_comparable(value):
@@ -100,10 +100,12 @@ class Checksums:
         """Raise if two ranks have had different values for a call. All ranks see the same votes, and so all raise."""
         drifted = False
         for rank, vote in enumerate(votes):
-            number, weights, *numbers = vote[: 2 + 2 * SLOTS]
+            number, everyones, partial, *numbers = vote[: 3 + 2 * SLOTS]
             if number:
-                (total := self._totals.setdefault(int(number), [])).append(int(weights))
-                drifted |= len(total) == len(votes) and sum(total) % MODULUS != 0
+                (total := self._totals.setdefault(int(number), [])).append((everyones, partial))
+                if len(total) == len(votes):
+                    common, others = zip(*total, strict=True)
+                    drifted |= len(set(common)) > 1 or sum(others) % MODULUS != 0
             first, expected = self._seen.setdefault(int(number), (rank, numbers)) if number else (rank, numbers)
             for slot in range(SLOTS) if numbers != expected else ():
                 one, size, other = expected[2 * slot], expected[2 * slot + 1], numbers[2 * slot]
@@ -125,8 +127,8 @@ class Checksums:
     @staticmethod
     def _numbers(pending: _Pending) -> list[float]:
         numbers = [0.0] * (2 * SLOTS)
-        weights, *sums = [_listed(each) if isinstance(each, torch.Tensor) else each for each in pending.sums]
+        everyones, partial, *sums = [_listed(each) if isinstance(each, torch.Tensor) else each for each in pending.sums]
         for place, each in enumerate(sums):
             for offset, number in enumerate(each):
                 numbers[2 * (place % SLOTS) + offset] += number * (1 + place // SLOTS)
-        return [pending.number, weights[0], *numbers]
+        return [pending.number, everyones[0], partial[0], *numbers]

@@ -48,11 +48,11 @@ class _Views:
         self.pieces = [piece_of(each.tensor) for each in own]
         self.aliases = [piece.data for piece in self.pieces]
         self.words = {id(each.tensor): words_of(alias) for each, alias in zip(own, self.aliases, strict=True)}
-        self.samples: dict[tuple[int, torch.dtype, torch.device], list[torch.Tensor]] = {}
+        self.samples: dict[tuple[tuple[int, ...], torch.dtype, torch.device], list[torch.Tensor]] = {}
         share = max(16, _SAMPLED // max(1, len(copies)))
         for each in own:
             words = self.words[id(each.tensor)]
-            key = (_factor(each.ranks, world), words.dtype, words.device)
+            key = (each.ranks, words.dtype, words.device)
             self.samples.setdefault(key, []).append(words[:: len(words) // share | 1])
         self.windows = [(each, start) for each in copies for start in range(0, _length(each.tensor), _WINDOW)]
         self.counted = [each.tensor for each in own if each.ranks == world.ranks and not each.tensor.is_inference()]
@@ -60,10 +60,6 @@ class _Views:
 
 def _length(tensor: torch.Tensor) -> int:
     return tensor.numel() * max(1, tensor.element_size() // 4)
-
-
-def _factor(ranks: tuple[int, ...], world: World) -> int:
-    return 1 - len(ranks) if world.rank == ranks[0] else 1
 
 
 class Drift:
@@ -75,20 +71,26 @@ class Drift:
         self._copies: list[Copy] = []
         self._views, self._writes, self._moves = _Views([], self._world), 0, 0
 
-    def checksum(self, turn: int) -> torch.Tensor:
-        """Over all ranks, these add up to a multiple of `MODULUS` if the copies are equal."""
+    def checksums(self, turn: int) -> list[torch.Tensor]:
+        """Of what all ranks hold, and of what only some do.
+
+        If the copies are equal, all ranks get the same first number, and their second ones add up to a multiple of
+        `MODULUS`.
+        """
         world, views = self._world, self._current()
-        parts = [(factor, torch.cat(samples)) for (factor, _, _), samples in views.samples.items()]
-        parts += [(factor, words.clamp(min=0)) for factor, words in parts]  # Flipped signs could cancel out.
+        parts = [(ranks, torch.cat(samples)) for (ranks, _, _), samples in views.samples.items()]
+        parts += [(ranks, words.clamp(min=0)) for ranks, words in parts]  # Flipped signs could cancel out.
         if views.windows:
             (_, tensor, ranks), start = views.windows[turn % len(views.windows)]
             if world.rank in ranks:
-                parts.append((_factor(ranks, world), views.words[id(tensor)][start : start + _WINDOW]))
+                parts.append((ranks, views.words[id(tensor)][start : start + _WINDOW]))
         before, self._writes = self._writes, sum(map(internals.version, views.counted))
-        total = torch.full((), (self._writes - before) * _factor(world.ranks, world), device=world.device)
-        for factor, words in parts:
-            total.add_(move(words.sum(), world.device), alpha=factor)
-        return total.remainder_(MODULUS)
+        totals = [torch.full((), start, device=world.device) for start in (self._writes - before, 0)]
+        for ranks, words in parts:
+            partial = len(ranks) < world.size
+            factor = 1 - len(ranks) if partial and world.rank == ranks[0] else 1
+            totals[partial].add_(move(words.sum(), world.device), alpha=factor)
+        return [total.remainder_(MODULUS) for total in totals]
 
     def _current(self) -> _Views:
         holdings, views = self._register.holdings, self._views

@@ -290,14 +290,16 @@ def test_a_function_can_be_declared_row_wise(devices):
     assert_wholly_split(model, len(devices))
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit")
-def test_a_scripted_module_runs_whole(devices):
-    scripted = torch.jit.script(nn.Linear(3, 3))
-    model, reference = parallel_pair(between_linears(scripted), devices, torch.randn(8, 3))
-    reference[1] = nn.Linear(3, 3)
-    reference[1].load_state_dict(scripted.state_dict())
-    assert_same_call(model, reference, torch.randn(8, 3))
-    assert_ran_whole(model, "scripted")
+if hasattr(torch.jit, "script"):  # Torch 2.16 has no TorchScript.
+
+    @pytest.mark.filterwarnings("ignore:`torch.jit")
+    def test_a_scripted_module_runs_whole(devices):
+        scripted = torch.jit.script(nn.Linear(3, 3))
+        model, reference = parallel_pair(between_linears(scripted), devices, torch.randn(8, 3))
+        reference[1] = nn.Linear(3, 3)
+        reference[1].load_state_dict(scripted.state_dict())
+        assert_same_call(model, reference, torch.randn(8, 3))
+        assert_ran_whole(model, "scripted")
 
 
 @functools.lru_cache

@@ -1,4 +1,5 @@
 import json
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -42,7 +43,7 @@ def test_a_forward_failure_is_drawn_and_the_error_says_where(how, tmp_path):
     with pytest.raises(RuntimeError, match="shapes") as caught, gm.debug(module, path := tmp_path / "failure.svg"):
         call()
     assert str(path) in caught.value.__notes__[-1] and not observers.active()
-    assert list(red(path)) == ["sequential.1"] and "RuntimeError: mat1" in red(path)["sequential.1"]
+    assert list(red(path)) == ["sequential.1"] and re.search("RuntimeError: .*mat1", red(path)["sequential.1"])
 
 
 class Root(nn.Module):
