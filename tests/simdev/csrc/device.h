@@ -59,7 +59,8 @@ struct DeviceRuntime final : c10::impl::DeviceGuardImplInterface {
   }
 
   // Every kernel has finished when it returns, so there is never anything to wait for, only waits to count.
-  void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const override {}
+  // Torch 2.16 takes an event with no handle for one that was never recorded.
+  void record(void** event, const Stream&, const DeviceIndex, const c10::EventFlag) const override { *event = event; }
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
   bool queryStream(const Stream&) const override { return true; }
