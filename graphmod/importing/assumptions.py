@@ -1,5 +1,6 @@
 """What an imported graph takes for granted of its model, and the error once that no longer holds."""
 
+import types
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -55,4 +56,36 @@ class Assumptions:
     def check(self, watch: Watch) -> None:
         """Once `watch` sees a change, the graph is lowered, and this is checked, again."""
         if change := self.change(watch):
-            raise Outdated(f"since the model was imported, {change}.\n  Call from_module again.")
+            raise outdated(change)
+
+
+def outdated(change: str) -> Outdated:
+    return Outdated(f"since the model was imported, {change}.\n  Call from_module again.")
+
+
+class Vigil(types.ModuleType):
+    """Checks assumptions for calls that are not lowered, as under `torch.compile`.
+
+    It is a Python module because the compiler does not look into how one gets an attribute, but reads that again
+    before each call of the compiled code.
+    """
+
+    def __init__(self, assumptions: Assumptions) -> None:
+        super().__init__(__name__)
+        self._assumptions, self._watch = assumptions, None
+
+    def __getattr__(self, name: str) -> str | None:
+        if name != "change":
+            raise AttributeError(name)
+        if self._watch and self._watch.holds():
+            return None
+        watch: Any = Watch()
+        for module in {inner for _, outer in self._assumptions.opened for inner in outer.modules()}:
+            if internals.children_of(module):
+                watch.settings(module, internals.CHILDREN)
+        change = self._assumptions.change(watch)
+        self._watch = None if change else watch
+        return change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Vigil, (Assumptions(),), {"_assumptions": self._assumptions}

@@ -244,8 +244,8 @@ class Comparison:
                     break
         elif lookup == "cell":
             watch.cell(owner.__closure__[owner.__code__.co_freevars.index(key)])
-        elif lookup == "type":
-            watch.that(functools.partial(_keeps, LOOKUPS[lookup], owner, key, found))
+        elif lookup == "type" and is_a(owner, nn.Module):
+            watch.module(owner)
         elif lookup == "inherited":
             watch.entry(vars(type(owner).__mro__[key[0]]), key[1])
         elif lookup == "global":

@@ -11,11 +11,11 @@ from graphmod import internals
 from graphmod.graph.building import flatten
 from graphmod.graph.graph import Graph
 from graphmod.graph.node import Node
-from graphmod.importing.assumptions import Assumptions
+from graphmod.importing.assumptions import Assumptions, Vigil, outdated
 from graphmod.ir.lowering import Lowering
 from graphmod.ir.standard import is_intercepted
 from graphmod.ir.structure import Entry, Held, Structure
-from graphmod.runtime.executor import Executed
+from graphmod.runtime.executor import Executed, is_followed
 from graphmod.tables import leaves, map_type
 
 ROOT = "_model"  # The key of the model itself, for when it stays one node.
@@ -39,6 +39,7 @@ class ImportedGraph(Graph):
     """For each module that could not be opened, by its path, the reason."""
     _model: nn.Module | None
     _assumptions: Assumptions
+    _vigil: Vigil | None = None
     _example: dict[
         str, Any
     ]  # For diagrams: what inputs and modules gave, by node, with a `TensorSpec` for each tensor.
@@ -49,7 +50,7 @@ class ImportedGraph(Graph):
     ) -> None:
         Executed.__init__(self)
         vars(self).update(_template=structure, _model=model, _assumptions=assumed, opaque=opaque, name=name)
-        self._example = {}
+        self._example, self._vigil = {}, Vigil(assumed)
         if model is not None:
             internals.share_members(self, model)
             self._note_harmless()
@@ -83,6 +84,11 @@ class ImportedGraph(Graph):
 
     def _has_pins(self) -> bool:
         return any(entry.marks.device for entry in self._template.entries)
+
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if is_followed() and self._vigil is not None and (change := self._vigil.change):
+            raise outdated(change)
+        return super().forward(*inputs, **named)
 
     def _lower(self, lowering: Lowering, /, *args: Any, **kwargs: Any) -> Any:
         self._assumptions.check(lowering.watch)

@@ -182,6 +182,9 @@ class Reader:
     def _read_whole(self, fact: Fact) -> list[Fact]:
         if fact in self._libraries and is_a(fact.value, dict):
             return [self._read(fact, "item", key) for key in list(fact.value) if is_data(key)]
+        opaque = type(fact.value) in (types.BuiltinFunctionType, contextvars.ContextVar) and not is_wrapper(fact.value)
+        if opaque or (fact in self._libraries and is_a(fact.value, set)):
+            return []
         if fact.whole is None:
             fact.whole = []
             fact.whole += [self._fact(item, fact in self._libraries) for item in contents(fact.value)]

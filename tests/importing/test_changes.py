@@ -275,3 +275,14 @@ def counting(model):
 def test_what_cannot_be_watched_stays_closed(read, because):
     with pytest.warns(UserWarning, match=because):
         gm.from_module(Net(read, itertools.repeat(2)), torch.randn(3, 4))
+
+
+def test_a_compiled_graph_notices_too():
+    graph = gm.from_module(model := Net(read_all, Record()).eval(), x := torch.randn(3, 4))
+    compiled = torch.compile(graph, backend="eager")
+    assert_close(compiled(x), model(x))
+    model.config.heat = 3.0
+    with pytest.raises(Outdated, match=r"'config\.heat' has changed"):
+        compiled(x)
+    model.config.heat = 2.0
+    assert_close(compiled(x), model(x))

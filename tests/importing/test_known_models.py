@@ -41,6 +41,7 @@ def test_using_the_original_does_not_outdate_the_graph(name, tmp_path):
     model.generate(given["input_ids"], max_new_tokens=2, decoder_start_token_id=0, pad_token_id=0)
     model(**given, output_hidden_states=True)
     model.save_pretrained(tmp_path)
+    (other := MODELS["vit"]())[0](**other[1](1, 1))  # The registries of the library grow.
     assert_same_seeded_call(graph, reference, extra=no_cache(reference), **given)
 
 
