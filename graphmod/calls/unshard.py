@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from graphmod import internals
+from graphmod.calls.in_backward import in_backward
 from graphmod.calls.replicas import State
 from graphmod.calls.shard import Shard
 from graphmod.sharding.collectives import Group, exchange
@@ -75,7 +76,9 @@ class _Memory:
             for flat in self.flats:
                 flat.untyped_storage().resize_(0)
 
-    def refill(self) -> None:
+    def refill(self, needed: bool) -> None:
+        if not needed:
+            return
         self._kept |= torch.is_grad_enabled()  # The graph that backward is making will read them at any point.
         with torch.no_grad():
             for bucket, flat, own in () if self._full else zip(self.buckets, self.flats, self._pieces, strict=True):
@@ -112,20 +115,6 @@ class _Unshard(torch.autograd.Function):
             pieces = bucket.reduce_scatter(filled, memory.group)
             found += [None if grad is None else piece for grad, piece in zip(own, pieces, strict=True)]
         return None, None, *found, *grads[len(found) :]
-
-
-class _Refill(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, memory: _Memory, *tensors: torch.Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.memory = memory
-        return tuple(tensor.detach() for tensor in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        if any(grad is not None for grad in grads):
-            ctx.memory.refill()
-        return None, *grads
 
 
 def _differentiable(value: Any) -> list[torch.Tensor]:
@@ -165,7 +154,7 @@ class Unsharded:
         result = map_type(torch.Tensor, functools.partial(_apart_from, storages), result)
         memory.drop()
         wanted = _differentiable(result)
-        return _replaced(result, wanted, _Refill.apply(memory, *wanted)) if wanted else result
+        return _replaced(result, wanted, in_backward(memory.refill, wanted))
 
     def _buckets(self) -> list[_Bucket]:
         if self._made is None or self._made[0] is not self._state.keys:

@@ -294,13 +294,10 @@ class RankCommunicator(Communicator):
             if intents:
                 agreement.check(intents)
             self.share.checksums.compare([numbers[3:] for numbers in answers])
-        except PlanError as error:
-            raise votes.shared(error) from None
-        if len({intent.layout for intent in intents}) > 1:  # State that only one rank has can lead to another proof.
-            raise votes.shared(Replan())
-        try:
+            if len({intent.layout for intent in intents}) > 1:  # What only one rank has can lead to another proof.
+                raise Replan
             agreement.check_settings(intents)
-        except PlanError as error:
+        except (PlanError, Replan) as error:
             raise votes.shared(error) from None
         if self._findings:
             self._messages.known = self._findings.codes

@@ -86,7 +86,7 @@ class ShardedTensor(torch.Tensor, Distributed):
 
     def data_ptr(self) -> int:
         """It tells tensors apart, as a pointer would, and is no address that a kernel could read."""
-        return (1 << 62) + id(self._memory) + self.storage_offset() * self.element_size()
+        return (1 << 62) + id(self._memory) + int(self.storage_offset()) * self.element_size()
 
     def untyped_storage(self) -> Any:
         raise GraphError(f"{describe(self)} is spread over ranks, so this rank does not have its memory.\n{_CURE}")

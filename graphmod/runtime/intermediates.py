@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from graphmod import internals
+from graphmod.calls.in_backward import in_backward
 from graphmod.errors import GraphError, describe
 
 
@@ -21,33 +22,11 @@ class _Progress:
     def __init__(self, several: bool) -> None:
         self.several, self.bypassed, self.passed = several, False, False
 
+    def at_copies(self, reached: bool) -> None:
+        self.passed = True
 
-class _Copies(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, progress: _Progress, *tensors: torch.Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.progress = progress
-        return tuple(each.detach() for each in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        ctx.progress.passed = True
-        return None, *grads
-
-
-class _After(torch.autograd.Function):
-    """The other results. Backward goes on from them to the copies, with no gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, progress: _Progress, copy: torch.Tensor, *tensors: torch.Tensor) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.progress = progress
-        return tuple(each.detach() for each in tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        ctx.progress.bypassed = True
-        return None, None, *grads
+    def at_others(self, reached: bool) -> None:
+        self.bypassed = True
 
 
 def _refusal(what: str) -> GraphError:
@@ -77,9 +56,9 @@ def guarded(results: Sequence[torch.Tensor], read: Collection[int]) -> dict[int,
     if not inner or len(results) < 2:
         return {}
     progress = _Progress(len(inner) > 1)
-    copies = _Copies.apply(progress, *inner)
+    copies = in_backward(progress.at_copies, inner)
     for copy in copies:
         hooks = internals.gradient_hooks(copy)
         copy.register_hook(functools.partial(_check, progress, weakref.ref(copy), weakref.proxy(hooks), describe(copy)))
-    later = _After.apply(progress, copies[0], *others) if others else ()
+    later = in_backward(progress.at_others, others, copies[0])
     return dict(zip(map(id, [*inner, *others]), [*copies, *later], strict=True))
