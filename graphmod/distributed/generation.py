@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphmod import internals
 from graphmod.distributed import packing, votes
 from graphmod.distributed.channel import Channel
 from graphmod.distributed.outputs import broadcast_value
@@ -26,7 +27,7 @@ _ATOMS = (*LITERALS, torch.Tensor, nn.Module, type)
 
 
 def _units(module: nn.Module, seen: set[nn.Module]) -> Iterator[tuple[nn.Module, int]]:
-    """The outermost modules whose weights are whole on some rank and not on all, each with that rank."""
+    """The modules whose weights are whole on some rank and not on all, each with that rank."""
     if module in seen:
         return
     seen.add(module)
@@ -36,9 +37,8 @@ def _units(module: nn.Module, seen: set[nn.Module]) -> Iterator[tuple[nn.Module,
     common = set.intersection(*holders) if sharded else set()
     if common and type(module).forward is not nn.Module.forward:
         yield module, min(common)
-    elif sharded:
-        for child in module.children():
-            yield from _units(child, seen)
+    for child in module.children() if sharded else ():
+        yield from _units(child, seen)
 
 
 def _tables(value: Any, found: dict[int, Any]) -> dict[int, Any]:
@@ -57,10 +57,14 @@ def _entries(table: Any) -> dict[Any, Any]:
     return dict(table) if isinstance(table, dict) else dict(enumerate(table))
 
 
+def _is_count(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and not item.is_floating_point() and not item.is_meta
+
+
 def _hollow(item: Any) -> Any:
     """Counts and lengths keep their values."""
     if isinstance(item, torch.Tensor):
-        return (item.shape, item.dtype, None) if item.is_floating_point() else (item.shape, item.dtype, item.tolist())
+        return item.shape, item.dtype, item.tolist() if _is_count(item) else None
     return None
 
 
@@ -75,6 +79,7 @@ def _run_here(forward: Callable[..., Any], slots: list[Slots], world: World, arg
     """The result, and how each table in the arguments has changed."""
     tables = list(_tables((args, tuple(kwargs.values())), {}).values())
     before = list(map(_entries, tables))
+    counts = {id(item): item.clone() for old in before for item in old.values() if _is_count(item)}
     devices = [] if world.device.type == "cpu" else [world.device]
     with (
         world.working_apart(),
@@ -82,9 +87,13 @@ def _run_here(forward: Callable[..., Any], slots: list[Slots], world: World, arg
         torch.random.fork_rng(devices, device_type=world.device.type),  # All ranks must sample the same tokens.
     ):
         result = forward(*args, **kwargs)
+
+    def stays(old: Any, new: Any) -> bool:
+        return old is new and (id(old) not in counts or torch.equal(counts[id(old)], new))
+
     changes = []
     for place, (table, old) in enumerate(zip(tables, before, strict=True)):
-        new = {key: item for key, item in _entries(table).items() if key not in old or item is not old[key]}
+        new = {key: item for key, item in _entries(table).items() if key not in old or not stays(old[key], item)}
         changes += [(place, new)] if new else []
     return result, changes
 
@@ -100,9 +109,16 @@ def _repeat(changes: list[tuple[int, dict[Any, Any]]], args: Any, kwargs: Any) -
 
 
 def _call(
-    forward: Callable[..., Any], slots: list[Slots], home: int, world: World, /, *args: Any, **kwargs: Any
+    forward: Callable[..., Any],
+    slots: list[Slots],
+    hooks: list[Any],
+    home: int,
+    world: World,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    if world.apart:
+    if world.apart or any(hooks):  # All ranks must see what a hook inside is given. Its parts then run in place.
         return forward(*args, **kwargs)
     given = [each for each in itertools.chain(args, kwargs.values()) if not isinstance(each, (*_ATOMS, tuple))]
     payload = None
@@ -127,6 +143,11 @@ def _call(
     return packing.loads_with(outline, lambda reference: (given if reference[0] else received)[reference[1]])
 
 
+def is_cache(value: Any) -> bool:
+    """Whether it is one of Hugging Face's key-value caches."""
+    return hasattr(type(value), "get_seq_length")
+
+
 @contextlib.contextmanager
 def running_in_place(root: nn.Module, world: World) -> Iterator[None]:
     """Within the block, all ranks are to make the same calls of `root`, with no gradients."""
@@ -137,6 +158,7 @@ def running_in_place(root: nn.Module, world: World) -> Iterator[None]:
                 stack.callback(state.update, forward=state["forward"])
             else:
                 stack.callback(state.pop, "forward")
-            call = functools.partial(_call, module.forward, slots, home, world)
+            hooks = [table for inner in module.modules() if inner is not module for table in internals.hooks_of(inner)]
+            call = functools.partial(_call, module.forward, slots, hooks, home, world)
             state["forward"] = functools.update_wrapper(call, module.forward)  # Libraries read its signature.
         yield

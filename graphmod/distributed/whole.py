@@ -245,7 +245,7 @@ class WholeRun:
             titles = " or ".join(step.title for step in steps if not lent.keys().isdisjoint(step.operands))
             raise GraphError(
                 f"{titles} changes an input of the call, which the other ranks would not see.\n"
-                "  Have it work on a copy, and return that."
+                "  Have it work on a copy, and return that. A Hugging Face model takes its cache under torch.no_grad()."
             )
 
 

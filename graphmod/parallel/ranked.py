@@ -11,7 +11,7 @@ from torch import nn
 from graphmod.distributed import traffic, votes
 from graphmod.distributed.batches import Batch
 from graphmod.distributed.executor import RankExecutor
-from graphmod.distributed.generation import running_in_place
+from graphmod.distributed.generation import is_cache, running_in_place
 from graphmod.distributed.holders import Holders
 from graphmod.distributed.loader import Loader
 from graphmod.distributed.register import Register
@@ -40,6 +40,8 @@ class RankedModel(ParallelModel):
         vars(self).update(_world=register.world, _register=register, _holders=holders)
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        if not torch.is_grad_enabled() and any(map(is_cache, (*inputs, *named.values()))):
+            return _in_place(self.module, self.module, self._world, inputs, named)
         return self._call_executor(inputs, named)
 
     def __getattr__(self, name: str) -> Any:
@@ -98,10 +100,14 @@ def _save_pretrained(module: Any, world: World, /, *args: Any, **kwargs: Any) ->
     votes.barrier(world, "ending save_pretrained")
 
 
-def _generate(module: Any, world: World, /, *args: Any, **kwargs: Any) -> Any:
+def _in_place(function: Callable[..., Any], module: nn.Module, world: World, args: Any, kwargs: Any) -> Any:
     args, kwargs = map_type(Batch, Batch.whole, (args, kwargs))
     with torch.no_grad(), running_in_place(module, world):
-        return module.generate(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+def _generate(module: Any, world: World, /, *args: Any, **kwargs: Any) -> Any:
+    return _in_place(module.generate, module, world, args, kwargs)
 
 
 _TOGETHER: dict[str, Callable[..., Any]] = {"generate": _generate, "save_pretrained": _save_pretrained}

@@ -62,7 +62,9 @@ class Snapshot:
         self._seen: dict[int, Any] = {}
         self._outside: list[tuple[Any, str, int]] = []
         for root in roots:
+            self._into_libraries = not callable(root)  # An argument, such as a cache, may have objects inside.
             self._visit(root, "its arguments", _DEPTH, own=True, direct=True)
+        self._into_libraries = False
         while self._outside:  # Last, so that what a module holds too counts as that module's own.
             self._visit(*self._outside.pop(), own=False)
         self._visit(internals.parametrization_cache(), PARAMETRIZATIONS, 1, own=True)
@@ -243,7 +245,7 @@ class Snapshot:
             self._holders.add(id(value))
             self._add(saved.of_mapping(state, name or "a hook's state"))
             for key, item in list(state.items())[:_WIDTH]:
-                self._visit(item, repr(key), depth - 1, own=own)
+                self._visit(item, repr(key), depth - 1, own=own, direct=self._into_libraries)
         if _is_users(type(value).__module__):
             for slot in getattr(type(value), "__slots__", ()):
                 self._attribute(value, slot, slot, depth)

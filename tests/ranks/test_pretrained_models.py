@@ -98,7 +98,7 @@ def test_a_pipeline_trains_takes_other_calls_generates_and_saves(tmp_path):
         assert len(latest_regions(model)[0].body.stages) > 1
 
         model.eval(), twin.eval()
-        for options in ({}, {"num_beams": 2}, {"do_sample": True}):
+        for options in ({}, {"cache_implementation": "static"}, {"num_beams": 2}, {"do_sample": True}):
             results = []
             for each in (model, twin):
                 torch.manual_seed(1)
@@ -113,6 +113,27 @@ def test_a_pipeline_trains_takes_other_calls_generates_and_saves(tmp_path):
 
     for here, cached in on_ranks(2, check, timeout=240):
         assert here == cached and any(here)
+
+
+def decodes_by_hand(strategy):
+    net, tokens, seen = llama().eval(), padded()["input_ids"], []
+    net.set_attn_implementation("eager")
+    twin = copy.deepcopy(net)
+    model = gm.parallelize(net, (tokens,), devices=["cpu", "cpu"], strategy=strategy, costs="estimate")
+    for each, inner in ((model, net), (twin, twin)):
+        with torch.no_grad():
+            for cache in (hf.DynamicCache(), each(tokens, use_cache=True).past_key_values):
+                for place in range(2):
+                    seen += [each(tokens[:, place, None], past_key_values=cache).logits, cache.get_seq_length()]
+        inner.model.layers[1].mlp.up_proj.register_forward_hook(lambda layer, _, output, log=seen: log.append(output))
+        options = {"output_attentions": True, "return_dict_in_generate": True, "max_new_tokens": 2}
+        seen.append(each.generate(tokens, **options).attentions)
+    assert_close(seen[: len(seen) // 2], seen[len(seen) // 2 :], TOLERANCE)
+
+
+def test_a_cache_that_is_passed_by_hand_and_hooks_inside_layers():
+    decodes_by_hand("data")
+    on_ranks(2, decodes_by_hand, "model", timeout=240)
 
 
 def test_an_encoder_decoder_generates_in_stages():
