@@ -94,6 +94,9 @@ def drop_compiled_call(module: nn.Module) -> None:
 def apply_to_own_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """What `Module.to` does, without the children."""
     module._apply(function, recurse=False)
+    for table in tensor_tables(module):  # Code that torch 2.11 has compiled looks at a table again only if it changes.
+        table[""] = None
+        del table[""]
 
 
 def forget_rnn_weights(rnn: Any) -> None:
@@ -270,6 +273,14 @@ def using_function_modes(modes: list[Any]) -> Iterator[None]:
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.disable`, without importing the compiler until the function is called."""
     return torch._disable_dynamo(function)
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting()`, which the compiler of torch 2.11 takes to be always true if it sees the call."""
+    return torch.compiler.is_exporting()
+
+
+vars(is_exporting)["_dynamo_marked_constant"] = True  # `assume_constant_result`, without importing the compiler.
 
 
 def no_function_modes() -> contextlib.AbstractContextManager[None]:
@@ -531,7 +542,7 @@ FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
 
 
 class SymbolicSizes:
-    """A symbol for each hint, and a `mode` in which tensors are fake. Each symbol stands for a size of at least 2."""
+    """A symbol for each hint, and a way to make tensors fake. Each symbol stands for a size of at least 2."""
 
     def __init__(self, hints: Sequence[int]) -> None:
         # These take a while to import.
@@ -543,13 +554,19 @@ class SymbolicSizes:
         self._shapes = shapes = symbolic_shapes.ShapeEnv(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
-        self.mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._originals = [
             shapes.create_symbol(hint, ConstantSource(f"size_{place}"), symbolic_shapes.DimDynamic.DYNAMIC)
             for place, hint in enumerate(hints)
         ]
         pairs = zip(self._originals, hints, strict=True)
         self.symbols: list[Any] = [shapes.create_symintnode(symbol, hint=hint) for symbol, hint in pairs]
+
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        """Without the Python dispatcher, the C++ of some composite operators would fix the symbols' values."""
+        with self._mode, torch._C._EnablePythonDispatcher():
+            yield
 
     @staticmethod
     def expression(number: Any) -> Any:

@@ -88,7 +88,7 @@ def interpret(
     check_inputs(declared, args)
     values = dict(zip(structure.inputs, args, strict=True))
 
-    recomputes = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting() and torch.is_grad_enabled()
+    recomputes = torch.compiler.is_dynamo_compiling() and not internals.is_exporting() and torch.is_grad_enabled()
 
     def resolve(leaf: Any) -> Any:
         if isinstance(leaf, Formula):

@@ -53,7 +53,7 @@ def _origin(module_name: str | None) -> str:
     top = (module_name or "").partition(".")[0]
     file = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
     standard = top in sys.stdlib_module_names and (not file or file.startswith(sysconfig.get_path("stdlib")))
-    if standard or top in ("torch", "numpy", "graphmod"):
+    if standard or top in ("torch", "numpy", "graphmod", "_pytest"):  # pytest rewrites `assert` to call its own code.
         return "ours"
     return "library" if file.startswith(_INSTALLED) and top != "__main__" else "user"
 

@@ -10,6 +10,7 @@ from torch import nn
 from graphmod.ir.structure import Formula, Method
 from graphmod.tables import LITERALS, leaves
 
+_SIZE = Method("size")
 BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 UNARY = ("neg", "pos", "abs")
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -29,7 +30,7 @@ def evaluate(formula: Any, resolve: Callable[[Any], Any], call: Callable[..., An
         return formula.operands[0 if training else 1]
     operands = [evaluate(each, resolve, call, training) for each in formula.operands]
     if formula.name == "size":
-        return call(Method("size"), *operands)
+        return call(_SIZE, *operands)
     if formula.name in ("ndim", "dtype"):
         return call(getattr, *operands, formula.name)
     return call(getattr(operator, formula.name), *operands)

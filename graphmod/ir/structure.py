@@ -118,7 +118,7 @@ class Entry(Leaf):
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     site: Site | None = None
-    marks: Marks = Marks()
+    marks: Marks = field(default_factory=Marks)
     named: bool = False  # The user chose the name.
     token: int | None = None  # Lets the `Node` that made this entry find it again.
 

@@ -165,7 +165,7 @@ class Executor(Leaf):
         results = map_type(Ref, fetched, lowered.outputs)
         if lowered.intermediates and torch.is_grad_enabled() and not internals.in_transform():
             copies = [fetched(ref) for ref in lowered.intermediates if fetched(ref) is not execution.values[ref]]
-            wanted = {id(each): each for each in leaves(results, torch.Tensor) if each.requires_grad}
+            wanted = {id(each): each for each in leaves(results, torch.Tensor) if not each.is_leaf}
             guards = guarded(list(wanted.values()), set(map(id, leaves(copies, torch.Tensor))))
             results = map_type(torch.Tensor, lambda each: guards.get(id(each), each), results)
         return results if internals.saved_tensor_hooks() is None or not torch.is_grad_enabled() else gated(results)

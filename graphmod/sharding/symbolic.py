@@ -52,7 +52,7 @@ class SymbolicRun(TorchFunctionMode):
         level, following.mode = logger.level, self
         logger.setLevel(logging.CRITICAL)
         try:
-            with self._sizes.mode, warnings.catch_warnings(action="ignore"):
+            with self._sizes.faking(), warnings.catch_warnings(action="ignore"):
                 yield
         finally:
             logger.setLevel(level)

@@ -23,6 +23,7 @@ import threading
 import time
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -128,7 +129,8 @@ def fake_ranks(size, device="cpu"):
     backends = ",".join(f"{kind}:fake" for kind in dict.fromkeys(["cpu", device]))
     dist.init_process_group(backends, store=FakeStore(), rank=0, world_size=size)
     try:
-        yield
+        with mock.patch("graphmod.distributed.world._FEW", 0):  # In torch 2.11 its all-to-all writes no result.
+            yield
     finally:
         dist.destroy_process_group()
 

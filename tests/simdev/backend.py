@@ -73,6 +73,7 @@ def _device_module(library):
 
     module = types.ModuleType("torch.sim")
     module.is_available = module.is_initialized = lambda: True
+    module._lazy_init = lambda: None  # Without it, torch 2.11 takes the devices for unused, and never waits for them.
     module.device_count = lambda: len(DEVICES)
     module.current_device = library.sim_current_device
     module.device = on_device
