@@ -95,8 +95,9 @@ def apply_to_own_tensors(module: nn.Module, function: Callable[[torch.Tensor], t
     """What `Module.to` does, without the children."""
     module._apply(function, recurse=False)
     for table in tensor_tables(module):  # Code that torch 2.11 has compiled looks at a table again only if it changes.
-        table[""] = None
-        del table[""]
+        if isinstance(table, dict):  # That of a TorchScript module is not.
+            table[""] = None
+            del table[""]
 
 
 def forget_rnn_weights(rnn: Any) -> None:
