@@ -190,6 +190,15 @@ def test_any_value_crosses_three_devices_unchanged(place, microbatches):
     assert_same_call(*place(net, [(0,), (1,), (2,)], microbatches), torch.randn(6, 4))
 
 
+@pytest.mark.parametrize("view", [torch.conj, lambda z: z.conj().imag], ids=["conjugate", "negative"])
+def test_no_stream_is_recorded_on_a_lazy_view(view, sim, monkeypatch):
+    lazy = []
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, _: lazy.append(self.is_conj() or self.is_neg()))
+    net = nn.Sequential(Function(lambda x: x * (2 + 1j)), Function(view), Function(lambda z: (z + 1).abs()))
+    assert_same_call(*place(["sim:0", "sim:1", "sim:2"], net, [(0,), (1,), (2,)]), torch.randn(6, 4))
+    assert lazy and not any(lazy)
+
+
 @everywhere()
 def test_an_object_that_is_no_table_carries_its_gradient(place):
     net = nn.Sequential(nn.Linear(4, 4), Function(Box), Function(lambda box: box.tensor.sin()), nn.Linear(4, 4))

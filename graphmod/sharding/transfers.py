@@ -112,7 +112,8 @@ def transfer(tensor: torch.Tensor, device: torch.device, ready: torch.Event | No
     if source == device:
         return tensor
     plain = tensor.layout is torch.strided and not tensor.is_nested and not internals.in_transform()
-    if source.type == device.type and plain and _works_both_ways(source, device):
+    lazy = tensor.is_conj() or tensor.is_neg()  # On such a view, PyTorch's `record_stream` corrupts the heap.
+    if source.type == device.type and plain and not lazy and _works_both_ways(source, device):
         return _CopyOnStreams.apply(tensor, device, ready)
     return move(tensor, device)
 
