@@ -126,10 +126,18 @@ def fake_ranks(size, device="cpu"):
     """This process as rank 0 of PyTorch's fake process group, which sends nothing: only shapes mean anything."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    def all_to_all(result, given, *args, real=dist.all_to_all_single, **kwargs):
+        """In torch 2.11 the fake one writes no result."""
+        if result.shape == given.shape:
+            result.copy_(given)
+        else:
+            result.zero_()
+        return real(result, given, *args, **kwargs)
+
     backends = ",".join(f"{kind}:fake" for kind in dict.fromkeys(["cpu", device]))
     dist.init_process_group(backends, store=FakeStore(), rank=0, world_size=size)
     try:
-        with mock.patch("graphmod.distributed.world._FEW", 0):  # In torch 2.11 its all-to-all writes no result.
+        with mock.patch.object(dist, "all_to_all_single", all_to_all):
             yield
     finally:
         dist.destroy_process_group()
