@@ -32,7 +32,7 @@ MODULE_CALL = "_call_impl"
 CALL_OVERRIDE = "_compiled_call_impl"  # In a module's `__dict__`, it is called in place of that.
 RNN_CACHES = frozenset({"_flat_weights", "_flat_weight_refs"})
 # The names in a module's `__dict__` that are PyTorch's machinery, and not the module's settings.
-BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | RNN_CACHES | {"_compiled_call_impl"}
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | RNN_CACHES | {CALL_OVERRIDE}
 # Of those, the tables that hold neither tensors nor children.
 MACHINERY = tuple(
     name
@@ -88,7 +88,7 @@ def has_compiled_call(module: nn.Module) -> bool:
 
 def drop_compiled_call(module: nn.Module) -> None:
     """A shallow copy must not keep the compiled call of its original."""
-    vars(module).pop("_compiled_call_impl", None)
+    vars(module).pop(CALL_OVERRIDE, None)
 
 
 def apply_to_own_tensors(module: nn.Module, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
