@@ -12,7 +12,7 @@ from graphmod.calls import losses
 from graphmod.calls.batch_norm import batch_norm
 from graphmod.calls.colocation import colocate
 from graphmod.calls.randomness import MAY_DRAW
-from graphmod.calls.shard import Shard
+from graphmod.calls.shard import ShardContext
 from graphmod.ir.steps import Step
 from graphmod.sharding.decision import Line
 from graphmod.tables import leaves, map_type
@@ -29,7 +29,7 @@ class GuardFailure(BaseException):
         self.step, self.lessons = step, lessons
 
 
-def _over_all_shards(shard: Shard, step: Step, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _over_all_shards(shard: ShardContext, step: Step, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """BatchNorm or a loss, with the result of the whole batch."""
     given = bind(func, args, kwargs)
     if func is functional.batch_norm:
@@ -55,7 +55,7 @@ class Cues:
 class Intercept(TorchFunctionMode):
     """Gives a settled node its collectives and random numbers, and checks nothing."""
 
-    def __init__(self, shard: Shard, step: Step, cues: Cues) -> None:
+    def __init__(self, shard: ShardContext, step: Step, cues: Cues) -> None:
         super().__init__()
         self._shard, self._step, self._cues, self._meets = shard, step, cues, iter(cues.meets)
 
@@ -74,7 +74,7 @@ class Intercept(TorchFunctionMode):
 class Guard(TorchFunctionMode):
     """Checks that each PyTorch call of a shard is the one in the script, and does what `Intercept` does."""
 
-    def __init__(self, shard: Shard, step: Step, script: list[Line]) -> None:
+    def __init__(self, shard: ShardContext, step: Step, script: list[Line]) -> None:
         super().__init__()
         self._shard, self._step, self._weights = shard, step, shard.weights
         self._script: Iterator[Line] = iter(script)

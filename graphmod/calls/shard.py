@@ -18,7 +18,7 @@ from graphmod.tracing.specs import Partition
 
 
 @dataclass(slots=True)
-class Shard:
+class ShardContext:
     """One worker's pass over one shard, number `index` of the `partition`."""
 
     index: int
@@ -62,5 +62,5 @@ class Shard:
         """With no guard, a declared call is a plain one."""
         return function(*args, **kwargs)
 
-    def with_changes(self, **changes: Any) -> "Shard":
+    def with_changes(self, **changes: Any) -> "ShardContext":
         return dataclasses.replace(self, **changes)

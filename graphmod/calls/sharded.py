@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from graphmod.calls.shard import Shard
+from graphmod.calls.shard import ShardContext
 from graphmod.calls.split import ShardCall
 from graphmod.calls.unshard import FindHolding
 from graphmod.ir.standard import is_standard_layer
@@ -66,7 +66,7 @@ class _SlicedLayer:
         self._layer: Any = call.step.target
         self._axis = call.decision.outputs.axis
 
-    def __call__(self, shard: Shard, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, shard: ShardContext, x: torch.Tensor) -> torch.Tensor:
         layer, group = self._layer, shard.group
         own = {name: shard.weights[id(each)] for name, each in layer.named_parameters(remove_duplicate=False)}
         first = shard.index - group.place

@@ -12,7 +12,7 @@ from graphmod.calls.inline import stays_with_operands
 from graphmod.calls.protection import copy_operands
 from graphmod.calls.recompute import checkpointed
 from graphmod.calls.replicas import State
-from graphmod.calls.shard import Shard
+from graphmod.calls.shard import ShardContext
 from graphmod.devices import CPU
 from graphmod.ir.steps import Step
 from graphmod.sharding.collectives import Diverged, Recording
@@ -28,7 +28,7 @@ from graphmod.tracing.specs import Axis, Count, TensorSpec
 from graphmod.tracing.trace import UNIT
 
 
-def own_rows(shard: Shard, value: Any, axes: Sequence[Axis | None]) -> Any:
+def own_rows(shard: ShardContext, value: Any, axes: Sequence[Axis | None]) -> Any:
     """Cut a shard's rows from tensors of which every worker has a copy. Nothing is sent."""
     pairs = zip(leaves(value, torch.Tensor), axes, strict=True)
     rows = [cut_up(tensor, axis, shard.partition.sizes)[shard.index] if axis else tensor for tensor, axis in pairs]
@@ -44,7 +44,9 @@ def _expected(outputs: Any, rows: int) -> Any:
     return calls.shapes_key(map_leaves(shown, outputs))
 
 
-def recomputed_shard(step: Step, state: State, function: Callable[..., Any], shard: Shard, *operands: Any) -> Any:
+def recomputed_shard(
+    step: Step, state: State, function: Callable[..., Any], shard: ShardContext, *operands: Any
+) -> Any:
     """`function(shard, *operands)` now, and again in backward on its own, with the same state and random numbers."""
     recording, random, seeded = Recording(shard.group), shard.random.fork(), shard.random.is_active
     keys, weights = state.keys, {key: shard.weights[key] for key in state.keys}
@@ -117,7 +119,7 @@ class ShardCall:
         self.trust = Trust.WATCHED if self.reason else Trust.SETTLED
         self._unguarded, self._check = self.reason is None, EntryCheck()
 
-    def __call__(self, shard: Shard, *operands: Any) -> Any:
+    def __call__(self, shard: ShardContext, *operands: Any) -> Any:
         if self.step.recompute and not shard.checkpointed and torch.is_grad_enabled():
             return recomputed_shard(self.step, self.state, self, shard, *operands)
         function = shard.replica.function(self.step)
@@ -138,7 +140,7 @@ class ShardCall:
             return result
         return map_type(torch.Tensor, lambda tensor: move(tensor, device), result)  # As from `torch.ones(n)`.
 
-    def _guarded(self, shard: Shard, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
+    def _guarded(self, shard: ShardContext, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         script = self.decision.scripts.get(shard.rows)
         guard = Guard(shard, self.step, script or [])
         if shard.autocast:
@@ -176,6 +178,6 @@ class ShardCall:
         return None if self.step.is_standard() else audit(self.step, self._check)
 
 
-def with_reduce(call: Callable[..., Any], shard: Shard, *operands: Any) -> Any:
+def with_reduce(call: Callable[..., Any], shard: ShardContext, *operands: Any) -> Any:
     """How generated code spells a node with collectives in it."""
     return call(shard, *operands)

@@ -9,7 +9,7 @@ import torch
 from graphmod import internals
 from graphmod.calls.in_backward import in_backward
 from graphmod.calls.replicas import State
-from graphmod.calls.shard import Shard
+from graphmod.calls.shard import ShardContext
 from graphmod.sharding.collectives import Group, exchange
 from graphmod.sharding.holdings import Holding
 from graphmod.tables import leaves, map_type
@@ -136,7 +136,7 @@ class Unsharded:
         self._state, self._function, self._find = state, function, find
         self._made: tuple[list[int], list[_Bucket]] | None = None
 
-    def __call__(self, shard: Shard, *operands: Any) -> Any:
+    def __call__(self, shard: ShardContext, *operands: Any) -> Any:
         state, buckets = self._state, self._buckets()
         pieces = [list(map(shard.weights.__getitem__, bucket.keys)) for bucket in buckets]
         memory, given = _Memory(buckets, pieces, shard.group), _differentiable(operands)
@@ -170,6 +170,6 @@ def _apart_from(storages: set[int], tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if tensor.layout is torch.strided and internals.storage_id(tensor) in storages else tensor
 
 
-def with_unshard(call: Unsharded, shard: Shard, *operands: Any) -> Any:
+def with_unshard(call: Unsharded, shard: ShardContext, *operands: Any) -> Any:
     """How generated code spells it."""
     return call(shard, *operands)

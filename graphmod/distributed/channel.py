@@ -25,7 +25,7 @@ class Channel:
         self.checked = True
         self.agree: Callable[[], None] | None = None  # It reads the vote that began the run, and sets `checked`.
         self._collectives, self._only_collectives = 0, True
-        self._parted = False  # The ranks of the present pass have found that they cannot go on together.
+        self._parted: set[tuple[int, ...]] = set()  # Ranks of the present pass that cannot go on together.
         self._votes: list[Any] = []
 
     def open(self) -> None:
@@ -57,14 +57,14 @@ class Channel:
         answers, work = self._vote(ranks, what)
         work.wait()
         if (found := set(answers.tolist())) != {what}:
-            self._parted = True
+            self._parted.add(tuple(ranks))
             raise Abandoned if _FAILED in found else Diverged
 
     def end_pass(self, ranks: Sequence[int], *, failed: bool) -> None:
         """It does not wait: the others may first need an all-reduce that this rank has yet to start."""
-        if self.checked and not self._parted:
+        if self.checked and tuple(ranks) not in self._parted:
             self._votes.append(self._vote(ranks, _FAILED if failed else _ENDED))
-        self._parted = False
+        self._parted.discard(tuple(ranks))
 
     def finish(self) -> None:
         while self._votes:
@@ -75,16 +75,18 @@ class Channel:
 
 
 class RankGroup(Group):
+    """In a checked run, all its `voters` make sure together that each has come to a collective of the same kind."""
+
     shares_autograd = False
 
-    def __init__(self, channel: Channel, ranks: tuple[int, ...]) -> None:
-        self._channel, self._ranks = channel, ranks
+    def __init__(self, channel: Channel, ranks: tuple[int, ...], voters: tuple[int, ...] | None = None) -> None:
+        self._channel, self._ranks, self._voters = channel, ranks, voters or ranks
         self.size, self.place = len(ranks), ranks.index(channel.world.rank)
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.size == 1:
             return tensor[None]
-        self._channel.announce(self._ranks, tensor.nbytes)
+        self._announce(tensor)
         result, work = start_all_gather(tensor, self._channel.data_group(self._ranks), self.size)
         work.wait()
         return result
@@ -92,16 +94,22 @@ class RankGroup(Group):
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cpu or self.size == 1:  # On gloo, that is the cheaper way.
             return super().all_reduce(tensor)
-        self._channel.announce(self._ranks, tensor.nbytes)
+        self._announce(tensor)
         dist.all_reduce(total := tensor.clone(), group=self._channel.data_group(self._ranks))
         return total
 
     def all_to_all(self, flat: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:
         result, flat = flat.new_empty(sum(received)), flat.resolve_conj().contiguous()
-        self._channel.announce(self._ranks, flat.element_size())
+        self._channel.announce(self._voters, flat.element_size())
         dist.all_to_all_single(result, flat, list(received), list(sent), self._channel.data_group(self._ranks))
         return result
 
     def barrier(self) -> None:
         if self.size > 1:
-            self._channel.announce(self._ranks, _BARRIER)
+            self._channel.announce(self._voters, _BARRIER)
+
+    def subgroup(self, workers: tuple[int, ...], *, apart: bool = False) -> Group:
+        return RankGroup(self._channel, workers, None if apart else self._voters)
+
+    def _announce(self, tensor: torch.Tensor) -> None:
+        self._channel.announce(self._voters, tensor.nbytes if self._voters == self._ranks else tensor.element_size())

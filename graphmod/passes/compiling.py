@@ -14,7 +14,7 @@ from graphmod import internals
 from graphmod.calls import traceable
 from graphmod.calls.losses import Counted
 from graphmod.calls.replicas import Replica
-from graphmod.calls.shard import Shard
+from graphmod.calls.shard import ShardContext
 from graphmod.calls.split import ShardCall
 from graphmod.calls.whole import Compiled
 from graphmod.ir.codegen import Builder
@@ -131,7 +131,7 @@ class CompiledShards:
         self._draws = any(call.draws for call in calls)
         self._functions: dict[Replica, Callable[..., Any]] = {}
 
-    def __call__(self, shard: Shard, *operands: Any) -> Any:
+    def __call__(self, shard: ShardContext, *operands: Any) -> Any:
         if (function := self._functions.get(shard.replica)) is None:
             function = self._functions[shard.replica] = _compiled(
                 self._plain(shard.replica, shard.group.size), self._options

@@ -13,7 +13,7 @@ from torch import fx, nn
 
 from graphmod.calls.inline import inline, stays_with_operands
 from graphmod.calls.replicas import Replica, State
-from graphmod.calls.shard import Shard
+from graphmod.calls.shard import ShardContext
 from graphmod.calls.split import ShardCall, Trust, own_rows, recomputed_shard, with_reduce
 from graphmod.calls.unshard import Unsharded, with_unshard
 from graphmod.ir.codegen import Builder, Code
@@ -106,7 +106,7 @@ class SplitStage:
         compiles = self._context.compile is not None and Trust.AUDITED not in trust
         self._compilable = tuple(step for step in self.calls if compiles and self._can_compile(step))
 
-    def run(self, shard: Shard, values: Sequence[Any]) -> Any:
+    def run(self, shard: ShardContext, values: Sequence[Any]) -> Any:
         compiled = () if shard.guarded else self._compilable
         worker = shard.partition.workers[shard.index]
         if (code := self._variants.get((compiled, worker))) is None:

@@ -26,6 +26,17 @@ class NodePlan:
     workers: tuple[int, ...] = ()  # Those that share it, as places in the plan's `devices`, in rising order.
     span: int | None = None  # Nodes of one span keep no activations, and run again together in backward.
     sharding: str | None = None  # How its workers divide its weights, across ranks.
+    shards: int | None = None  # Into how many parts, if they are also replicated. By default, one for each worker.
+    layout: str | None = None  # The placement of its value within a group, in words, such as "Shard(1)".
+
+
+@dataclass(frozen=True)
+class WeightSlices:
+    """How the workers of a group divide a parameter. `runs` goes along `dim`, as `(place in the group, length)`."""
+
+    name: str
+    dim: int
+    runs: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -114,6 +125,12 @@ class Plan:
     values: tuple[tuple[str, str, bool], ...] = field(default=(), repr=False)
     outputs: tuple[str, ...] = field(default=(), repr=False)  # The names of the values that a call returns.
     fingerprint: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # Each part of the graph, and what it is.
+    schedule: str = "1f1b"  # The order of a pipeline's passes in `step`.
+    # So many neighbouring workers of a node are a group. They have the same rows, and divide the work on those.
+    degree: int = 1
+    parallelism: str | None = None  # How: "tensor", "sequence" or "tensor+sequence".
+    slices: tuple[WeightSlices, ...] = field(default=(), repr=False)
+    shares: tuple[float, ...] = field(default=(), repr=False)  # Of the rows, for each worker, if they are not equal.
 
     @property
     def scheduled(self) -> bool:

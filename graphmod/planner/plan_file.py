@@ -11,7 +11,10 @@ from typing import Any, TypeVar
 
 from graphmod.errors import PlanError
 
-FORMAT, VERSION = "graphmod plan", 1
+FORMAT, VERSION = "graphmod plan", 2
+# What version 2 has added, with the values that mean what version 1 meant.
+_NEW_IN_PLAN = {"schedule": "1f1b", "degree": 1, "parallelism": None, "slices": [], "shares": []}
+_NEW_IN_NODE = {"shards": None, "layout": None}
 Record = TypeVar("Record")
 Reader = Callable[[Any], Any]
 _NOUNS = {
@@ -59,12 +62,22 @@ def read(text: str | bytes, kind: type[Record]) -> Record:
         raise PlanError(f"this plan is not valid JSON: {error}") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise PlanError("this is not a graphmod plan.")
-    if data.get("version") != VERSION:
-        raise PlanError(f"this plan has format version {data.get('version')!r}, and this graphmod reads {VERSION}.")
+    if data.get("version") == 1:
+        data = _from_version_1(data)
+    elif data.get("version") != VERSION:
+        raise PlanError(
+            f"this plan has format version {data.get('version')!r}, and this graphmod reads up to {VERSION}."
+        )
     try:
         return _reader(kind)(data)  # type: ignore[arg-type]
     except _Damage as damage:
         raise PlanError(f"this plan is damaged: {damage.path.lstrip('.') or 'it'} {damage.problem}.") from None
+
+
+def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(nodes := data.get("nodes"), list):
+        data = data | {"nodes": [_NEW_IN_NODE | node if isinstance(node, dict) else node for node in nodes]}
+    return _NEW_IN_PLAN | data
 
 
 def _expect(kind: type, value: Any) -> Any:

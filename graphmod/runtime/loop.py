@@ -9,7 +9,7 @@ import torch
 from graphmod.calls import losses
 from graphmod.calls.call import Call
 from graphmod.calls.randomness import RandomStream
-from graphmod.calls.shard import Shard
+from graphmod.calls.shard import ShardContext
 from graphmod.ir.codegen import Trail
 from graphmod.ir.structure import Ref
 from graphmod.passes.region import Region
@@ -121,7 +121,7 @@ class Loop:
         assert isinstance(body, SplitStages) and port.partition
         workers, record = stage.outline.mesh.workers, self._record((during.stage, during.microbatch, worker))
         index = during.microbatch * len(workers) + workers.index(worker)
-        shard = Shard(
+        shard = ShardContext(
             index,
             port.partition,
             body.replicas[worker],
@@ -150,7 +150,7 @@ class Loop:
         made = communicator.run_whole(stage, values[:count], others, self._trail(record))
         self._hand_on(communicator, record, during, 0, dict(zip(stage.results, made, strict=True)))
 
-    def _note_loss(self, record: Record | None, shard: Shard, part: torch.Tensor) -> None:
+    def _note_loss(self, record: Record | None, shard: ShardContext, part: torch.Tensor) -> None:
         differentiable = part.requires_grad
         if record and self.streamed:
             factor = self._call.factor

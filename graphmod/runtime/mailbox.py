@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from graphmod.planner.schedule import Pass
 from graphmod.sharding.buckets import fan_out
 from graphmod.sharding.collectives import Abandoned, Diverged, Group
 from graphmod.sharding.transfers import move
@@ -45,8 +44,10 @@ class Mailbox:
 class ThreadGroup(Group):
     shares_autograd = True
 
-    def __init__(self, mailbox: Mailbox, during: Pass, size: int, place: int) -> None:
-        self._mailbox, self._during, self.size, self.place = mailbox, during, size, place
+    def __init__(self, mailbox: Mailbox, during: Hashable, workers: tuple[int, ...], worker: int) -> None:
+        self._mailbox, self._during, self._worker = mailbox, during, worker
+        self.size, self.place = len(workers), workers.index(worker)
+        self._subgroups: dict[tuple[int, ...], Group] = {}
         self._rounds = 0
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -58,6 +59,11 @@ class ThreadGroup(Group):
     def barrier(self) -> None:
         if any(part is not None for part in self._exchange([None] * self.size)):
             raise Diverged
+
+    def subgroup(self, workers: tuple[int, ...], *, apart: bool = False) -> Group:
+        if workers not in self._subgroups:
+            self._subgroups[workers] = ThreadGroup(self._mailbox, (self._during, workers), workers, self._worker)
+        return self._subgroups[workers]
 
     def _exchange(self, parts: list[Any]) -> list[Any]:
         self._rounds += 1

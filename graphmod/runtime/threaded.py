@@ -95,7 +95,7 @@ class ThreadCommunicator(Communicator):
             self._mailbox.take(message)
 
     def group(self, during: Pass, workers: tuple[int, ...], worker: int) -> Group:
-        return ThreadGroup(self._mailbox, during, len(workers), workers.index(worker))
+        return ThreadGroup(self._mailbox, during, workers, worker)
 
     def weights(self, worker: int, microbatch: int) -> Weights:
         if self._mailbox.failed:

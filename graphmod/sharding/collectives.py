@@ -44,6 +44,13 @@ class Group(abc.ABC):
     def barrier(self) -> None:
         """Raise `Diverged` if another worker is in a collective instead."""
 
+    @abc.abstractmethod
+    def subgroup(self, workers: tuple[int, ...], *, apart: bool = False) -> "Group":
+        """Some workers of the stage, this one among them.
+
+        The other workers make the same collectives in subgroups of their own, unless it is `apart`.
+        """
+
 
 class _Current(threading.local):
     group: Group | None = None
@@ -93,6 +100,9 @@ class Recording(Group):
     def barrier(self) -> None:
         if self._replayed is None:
             self._group.barrier()
+
+    def subgroup(self, workers: tuple[int, ...], *, apart: bool = False) -> Group:
+        return self._group.subgroup(workers, apart=apart)
 
 
 class _AllGather(torch.autograd.Function):

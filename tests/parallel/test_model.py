@@ -204,7 +204,7 @@ def test_a_plan_survives_json_and_fits_only_its_graph(devices):
     [
         (lambda text: text[:-9], "not valid JSON"),
         (lambda text: "[]", "not a graphmod plan"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "version 3"),
         (lambda text: json.dumps(json.loads(text) | {"devices": ["cuda:7"]}), "damaged"),
         (lambda text: text.replace('"owners"', '"other"'), "lacks 'owners'"),
     ],
