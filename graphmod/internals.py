@@ -542,6 +542,13 @@ def backward_keeps_graph() -> bool:
 FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
 
 
+def fake_tensors() -> Any:
+    """Within it, new tensors are fake."""
+    from torch._subclasses.fake_tensor import FakeTensorMode  # It takes a while to import.
+
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
 class SymbolicSizes:
     """A symbol for each hint, and a way to make tensors fake. Each symbol stands for a size of at least 2."""
 

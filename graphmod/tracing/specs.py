@@ -31,13 +31,15 @@ class Axis(Leaf):
 class Partition(Leaf):
     """The shards of a batch, in the order of its rows: the device, number of rows and worker of each.
 
-    With micro-batches, the first has the first shard of every worker, the second the next, and so on.
+    With micro-batches, the first has the first shard of every worker, the second the next, and so on. Each
+    `degree` neighbouring shards are a group, whose workers have the same rows. A place in the groups is a *lane*.
     """
 
     devices: tuple[torch.device, ...]
     sizes: tuple[int, ...]
     workers: tuple[int, ...]
     microbatches: int = 1
+    degree: int = 1
 
     @staticmethod
     def of(rows: int, devices: tuple[torch.device, ...]) -> "Partition":
@@ -50,16 +52,25 @@ class Partition(Leaf):
         workers: Sequence[int],
         devices: Sequence[torch.device] | Mapping[int, torch.device],
         microbatches: int = 1,
+        degree: int = 1,
     ) -> "Partition":
         """The same for some of the workers of `devices`. There are fewer micro-batches if rows are too few."""
-        used = tuple(workers[: max(1, rows)])
-        count = max(1, min(microbatches, rows // len(used)))
-        sizes = tuple(size for part in even_sizes(rows, count) for size in even_sizes(part, len(used)))
-        return Partition(tuple(devices[worker] for worker in used) * count, sizes, used * count, count)
+        groups = min(max(1, rows), len(workers) // degree)
+        used, count = tuple(workers[: groups * degree]), max(1, min(microbatches, rows // groups))
+        shares = [size for part in even_sizes(rows, count) for size in even_sizes(part, groups)]
+        sizes = tuple(size for size in shares for _ in range(degree))
+        return Partition(tuple(devices[worker] for worker in used) * count, sizes, used * count, count, degree)
+
+    def lane(self, place: int) -> "Partition":
+        """The shards at one place in the groups, which have each row once."""
+        if self.degree == 1:
+            return self
+        own = slice(place, None, self.degree)
+        return Partition(self.devices[own], self.sizes[own], self.workers[own], self.microbatches)
 
     @property
     def rows(self) -> int:
-        return sum(self.sizes)
+        return sum(self.sizes) // self.degree
 
     @property
     def width(self) -> int:
