@@ -43,6 +43,7 @@ MACHINERY = tuple(
 # Operators that run in place of a public function, by name.
 PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"
 FLATTEN_RNN = "_cudnn_rnn_flatten_weight"
+CAST = torch.ops.aten._to_copy.default
 ADOPT = "aten::lift_fresh.default"
 DETACH_SAVED = "aten::detach.default"  # What autograd does to a result that an `autograd.Function` saves.
 ASSERT_ALL = "_is_all_true"  # How `torch.distributions` validates. If it fails on a shard, it would on the batch.
@@ -313,6 +314,11 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 def no_dispatch_modes() -> contextlib.AbstractContextManager[None]:
     return torch._C._DisableTorchDispatch()
+
+
+def outside_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Sets aside those that are active. Unlike under `no_dispatch_modes`, new ones work."""
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def is_custom_backward(node: Any) -> bool:

@@ -152,6 +152,7 @@ def test_lightning_trains_a_gan_by_hand_in_mixed_precision(tmp_path):
         )
         trainer.fit(gan := Gan(), rows())
         assert not dist.is_initialized() or max(share_held(gan.maker), share_held(gan.critic)) < 1
+        assert not dist.is_initialized() or "autocast to bfloat16" in str(trainer.strategy.plans["critic"])
         return gan.seen, gm.gather_state_dict(gan)
 
     expected = run()
@@ -242,6 +243,7 @@ def test_hugging_faces_trainer_tunes_lora_on_a_stream_in_mixed_precision(tmp_pat
         trainer.train()
         logits = torch.from_numpy(trainer.predict(texts()).predictions)
         assert torch.equal(logits, logits.bfloat16().float())
+        assert options is None or "autocast to bfloat16" in str(trainer.plans[""])
         return history(trainer), logits
 
     expected = run(None)

@@ -3,12 +3,12 @@
 import argparse
 import re
 from importlib import metadata
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from graphmod.parallel.options import STRATEGIES
+from graphmod.parallel.options import PRECISIONS, STRATEGIES
 
 _SOURCE = "a file from gm.save, a plan's .json, or file.py:name for a module or a function that returns one"
 _UNITS = {"": 1} | {
@@ -54,6 +54,12 @@ def _optimizer(name: str) -> Any:
     return kind
 
 
+def _precision(name: str) -> torch.dtype:
+    if (dtype := getattr(torch, name, None)) not in PRECISIONS:
+        raise argparse.ArgumentTypeError(f"expected bfloat16, float16 or float32, received {name!r}")
+    return cast(torch.dtype, dtype)
+
+
 def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentParser:
     """Planning options that are not given stay out of the result."""
     command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False)
@@ -75,6 +81,7 @@ def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentPar
     planning.add_argument("--microbatches", type=_whole)
     planning.add_argument("--loss", type=_loss, help="of torch.nn: CrossEntropyLoss")
     planning.add_argument("--optimizer", type=_optimizer, help="of torch.optim, or none for inference (default: Adam)")
+    planning.add_argument("--autocast", type=_precision, help="the dtype that steps will run in: bfloat16")
     return command
 
 

@@ -55,6 +55,7 @@ class _Assembly:
         for group in entangled(self.steps):
             self._groups.union(*(names := [step.origin.name for step in group]))
             self._entangled.update(names)
+        self.casts: dict[int, float] = {}  # For each weight, the size of autocast's copy as a share of its own.
         self._firsts: dict[str, int] = {}
         self._first_readers = {ref: step for step in reversed(self.steps) for ref in step.operands}
         self.tasks = [self._input(ref) for ref in survey.lowered.inputs]
@@ -102,6 +103,9 @@ class _Assembly:
         weights = self.parcels.used_by(step, [self.stored[ref] for ref in step.operands if ref in self.stored])
         tensors = [self.parcels.tensors[weight][0] for weight in weights]
         if trace := finding.traces.get(finding.rows):
+            trained = {at: each.nbytes for at, each in zip(weights, tensors, strict=True) if each.requires_grad}
+            for weight in trained if trace.cached else ():
+                self.casts[weight] = max(self.casts.get(weight, 0), trace.cached / sum(trained.values()))
             copies = trace.alias is not None and step.is_standard() and self.protection.needs_copy(step)
             if (key := (finding, step.recompute, copies)) not in self._curves:
                 self._curves[key] = self.prices.curve(finding.traces, recomputed=step.recompute, copies=copies)
@@ -155,16 +159,17 @@ def make_job(survey: Survey, parcels: Parcels, cluster: Cluster, prices: Estimat
     prices.prepare(dict.fromkeys(operations), trained)
     assembly = _Assembly(survey, parcels, cluster, prices, appetite is not None)
 
-    def weight(tensor: torch.Tensor, parcel: int) -> Weight:
+    def weight(index: int, tensor: torch.Tensor, parcel: int) -> Weight:
+        size, cast = tensor.nbytes, tensor.nbytes * assembly.casts.get(index, 0)
         if not appetite or not tensor.requires_grad:
-            return Weight(tensor.nbytes, parcel)
-        return Weight(tensor.nbytes, parcel, True, tensor.nbytes * appetite.state, prices.update(tensor, appetite))
+            return Weight(size, parcel, cast=cast)
+        return Weight(size, parcel, True, size * appetite.state, prices.update(tensor, appetite), cast)
 
     outputs = [assembly.places[ref] for ref in leaves(survey.lowered.outputs, Ref) if ref in assembly.places]
     last = survey.findings[assembly.steps[-1].ref] if assembly.steps else Finding()
     return Job(
         assembly.tasks,
-        [weight(*pair) for pair in parcels.tensors],
+        [weight(index, *pair) for index, pair in enumerate(parcels.tensors)],
         parcels.count,
         tuple(dict.fromkeys(outputs)),
         training=appetite is not None,

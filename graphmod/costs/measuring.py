@@ -27,6 +27,7 @@ from graphmod.devices import CPU
 from graphmod.distributed.world import World
 from graphmod.planner.hardware import Cluster
 from graphmod.tables import map_type
+from graphmod.tracing.autocast import casting
 
 _MOST_BYTES = 256 << 20
 _MOST_SECONDS = 0.5  # Of one operator, as estimated. A longer one keeps the device as busy as the probes do.
@@ -56,8 +57,8 @@ def _replay(operation: Operation, device: torch.device, room: int) -> float:
     return seconds + (time_once(results.clear) / piled if piled else 0)
 
 
-def _product(side: int, device: torch.device) -> float:
-    matrix = torch.ones(side, side, dtype=torch.float32, device=device)
+def _product(side: int, dtype: torch.dtype, device: torch.device) -> float:
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
     return time_work(lambda: matrix @ matrix, device)
 
 
@@ -85,9 +86,9 @@ class Measurements(Estimates):
 
     name = "measured"
 
-    def __init__(self, cluster: Cluster, world: World | None, optimizer: Any) -> None:
+    def __init__(self, cluster: Cluster, world: World | None, optimizer: Any, autocast: torch.dtype | None) -> None:
         super().__init__(cluster.hardware)
-        self._world, self._optimizer = world, optimizer
+        self._world, self._optimizer, self._dtype = world, optimizer, autocast or torch.float32
         devices = [torch.device(name) for name in cluster.devices]
         self._device = world.device if world else next((each for each in devices if each != CPU), CPU)
         self._room = min([_MOST_BYTES, *[each // 4 for each in cluster.capacities if each]])
@@ -107,9 +108,9 @@ class Measurements(Estimates):
     def _measure_hardware(self, links: Links) -> None:
         side = min(512 if self._device.type == "cpu" else 2048, max(8, int((self._room / 8) ** 0.5)))
         size = max(64, min(32 << 20, self._room // 2))
-        product, addition = f"product of side {side}", f"addition of {size} B"
+        product, addition = f"product of side {side} in {self._dtype}", f"addition of {size} B"
         self._run(links.probes(), "links", together=True)
-        own = {product: functools.partial(_product, side), addition: functools.partial(_addition, size)}
+        own = {product: functools.partial(_product, side, self._dtype), addition: functools.partial(_addition, size)}
         self._run({key: functools.partial(probe, self._device) for key, probe in own.items()}, "devices")
         figures: dict[str, Any] = links.figures(self._seconds)
         if product in self._seconds and addition in self._seconds:
@@ -163,6 +164,7 @@ class Measurements(Estimates):
             torch.random.fork_rng(others, device_type=self._device.type if others else "cuda"),
             torch.inference_mode(False),
             torch.no_grad(),
+            casting(self._device.type, None),  # The operators have their casts already.
             warnings.catch_warnings(action="ignore"),
         ):
             for key in bar:

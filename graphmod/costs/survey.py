@@ -18,7 +18,7 @@ from graphmod.sharding.batches import graph_batches, table_batch
 from graphmod.sharding.decision import Conditions
 from graphmod.sharding.propagation import Batch, Propagation
 from graphmod.sharding.shards import specs_of
-from graphmod.tables import leaves, map_type
+from graphmod.tables import leaves, map_type, refill
 from graphmod.tracing.specs import Count, Partition, TensorSpec, signature
 from graphmod.tracing.trace import Lessons
 
@@ -53,9 +53,11 @@ class Survey(Binding):
         alike: dict[Hashable, Finding],
         *,
         grad: bool,
+        autocast: torch.dtype | None = None,
     ) -> None:
         super().__init__(request, constraints=True)
-        self.device, self._workers, self._sizes, self._conditions = device, workers, sizes, Conditions(grad=grad)
+        self.device, self._workers, self._sizes = device, workers, sizes
+        self._conditions = Conditions(grad=grad, autocast=autocast)
         self._splitter = Propagation(self.lowered)
         self._alike, self._example = alike, Example(self.lowered, {})
         self.specs: dict[Ref, Any] = {}
@@ -140,14 +142,26 @@ class Survey(Binding):
                     TensorSpec, lambda spec: dataclasses.replace(spec, requires_grad=False), decision.outputs
                 )
                 finding.outputs = frozen
+            if traces:
+                finding.outputs = _with_dtypes(finding.outputs, traces[rows].specs)
         return finding
 
     def _trace(self, step: Step, operands: dict[Ref, Any], fewer: Sequence[int], rows: int) -> dict[int, Trace]:
+        grad, autocast = self._conditions.grad, self._conditions.autocast
         traces = {
-            size: trace_step(step, operands, size if size < rows else None, self.device, grad=self._conditions.grad)
+            size: trace_step(step, operands, size if size < rows else None, self.device, grad=grad, autocast=autocast)
             for size in sorted({*fewer, rows})
         }
         return {size: trace for size, trace in traces.items() if trace} if traces[rows] else {}
+
+
+def _with_dtypes(outputs: Any, traced: Any) -> Any:
+    """Only the traces have autocast's casts."""
+    specs, others = leaves(outputs, TensorSpec), leaves(traced, TensorSpec)
+    if len(specs) != len(others):
+        return outputs
+    cast = [dataclasses.replace(spec, dtype=other.dtype) for spec, other in zip(specs, others, strict=True)]
+    return refill(outputs, cast, TensorSpec)
 
 
 def _has_weights(step: Step) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from graphmod import internals
 from graphmod.costs.bounds import batch_sizes, largest_result, packed_rows
+from graphmod.costs.casts import call_with_casts
 from graphmod.costs.meter import Meter, Operation, describe_call
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, rebuild
 from graphmod.tracing import calls, losses
+from graphmod.tracing.autocast import cast_to, casting
 from graphmod.tracing.kernels import META, ReadsData, empty
 from graphmod.tracing.sandbox import try_call
 from graphmod.tracing.specs import Count, TensorSpec, spec_of
@@ -51,6 +54,7 @@ class Trace:
     saves: frozenset[int]
     alias: int | None
     needs_grad: bool
+    cached: int  # Of the casts of trained weights, which autocast keeps until it ends. No other size counts them.
 
 
 def _drops(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -61,8 +65,10 @@ def _drops(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 class _Metered(StandIns):
     """Stand-ins that take the kernels which the real device would, where that changes the memory needed."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, autocast: torch.dtype | None) -> None:
         super().__init__(device, guess=True)
+        self._autocast = autocast
+        self.cached: dict[int, torch.Tensor] = {}  # Autocast's copies, by the id of their weight.
         self.meter = Meter(composed=() if device.type in _TUNED else (torch.ops.aten.silu_backward.default,))
         self.weights: dict[int, torch.Tensor] = {}
         self.packed: set[int] = set()  # The storages that autograd saves.
@@ -71,6 +77,7 @@ class _Metered(StandIns):
         self._entered = contextlib.ExitStack()
 
     def __enter__(self) -> Any:
+        self._entered.enter_context(casting(self.device.type, self._autocast))
         self._entered.enter_context(self.meter)
         self._entered.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, lambda tensor: tensor))
         return super().__enter__()
@@ -100,6 +107,7 @@ class _Metered(StandIns):
 
     def release(self) -> None:
         self.weights.clear()
+        self.cached.clear()
         self._workspaces.clear()
         super().release()
 
@@ -122,13 +130,40 @@ class _Metered(StandIns):
                 return internals.body_of(func)(*args, **kwargs)
             finally:
                 TorchFunctionMode.__exit__(self, None, None, None)
+        if name == "scaled_dot_product_attention" or name in calls.RECURRENT:
+            # Fake tensors would not take the device's kernels for these, which work in the lower precision.
+            args, kwargs = map_type(torch.Tensor, self._lowered, (args, kwargs))
+            with casting(self.device.type, None):
+                return self._as_on_device(func, name, args, kwargs)
+        call = functools.partial(self._as_on_device, func, name)
+        if calls.is_in_place(func) or kwargs.get("inplace") or name in calls.READS:
+            return call(args, kwargs)
+        return call_with_casts(func, (args, kwargs), self.device, self._cast, call)
+
+    def _lowered(self, tensor: torch.Tensor) -> torch.Tensor:
+        dtype, eligible = cast_to(self.device.type), tensor.is_floating_point() and tensor.dtype != torch.float64
+        return self._cast(tensor, dtype) if dtype and eligible else tensor
+
+    def _cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        trained = id(tensor) in self.weights and tensor.requires_grad and tensor.dtype == torch.float32
+        if not trained or dtype != self._autocast:
+            return tensor.to(dtype)
+        if id(tensor) not in self.cached:
+            with internals.no_dispatch_modes():
+                self.cached[id(tensor)] = copy = tensor.to(dtype)
+            self.meter.operations[describe_call(internals.CAST, (tensor,), {"dtype": dtype}, copy)] += 1
+            self.meter.calls += 1
+        return self.cached[id(tensor)]
+
+    def _as_on_device(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "scaled_dot_product_attention" and self._fuses_attention(args, kwargs):
             return internals.fused_attention(*args[:3], on_cpu=self.device.type == "cpu")
         if name == "scaled_dot_product_attention" and self.device.type != "cpu" and _drops(args, kwargs):
             query, key, value = args[:3]
             if query.shape[:-2] == key.shape[:-2]:  # An accelerator's dropout keeps a byte for each score.
-                scores = ((query * 1) @ (key.mT * 1)).softmax(-1)
-                return torch.native_dropout(scores, 0.5, True)[0] @ value
+                wide = torch.promote_types(query.dtype, torch.float32)
+                scores = ((query.to(wide) * 1) @ (key.to(wide).mT * 1)).softmax(-1)
+                return (torch.native_dropout(scores, 0.5, True)[0] @ value.to(wide)).to(query.dtype)
         if func is functional.dropout and self.device.type != "cpu":
             given = losses.bind(func, args, kwargs)
             if given["training"] and 0 < given["p"] < 1 and not given["inplace"]:
@@ -167,10 +202,8 @@ def _storages(value: Any) -> set[int]:
 
 
 class _Tracer:
-    def __init__(
-        self, step: Step, operands: dict[Ref, Any], rows: int | None, device: torch.device, grad: bool
-    ) -> None:
-        self.step, self.specs, self.rows, self.grad, self.mode = step, operands, rows, grad, _Metered(device)
+    def __init__(self, step: Step, operands: dict[Ref, Any], rows: int | None, mode: _Metered, grad: bool) -> None:
+        self.step, self.specs, self.rows, self.grad, self.mode = step, operands, rows, grad, mode
         self.operands: list[Any] = []
         self.sources: list[torch.Tensor] = []
 
@@ -214,7 +247,8 @@ class _Tracer:
             backward.calls += 2 * mode.recurrent.total()
         output = sum(each.nbytes for each in tensors)
         sizes = (output, fresh, saved * self.grad)
-        return Trace(specs if plain else NotImplemented, forward, backward, *sizes, frozenset(saves), alias, bool(ends))
+        specs, cached = specs if plain else NotImplemented, sum(each.nbytes for each in mode.cached.values())
+        return Trace(specs, forward, backward, *sizes, frozenset(saves), alias, bool(ends), cached)
 
     def _backward(self, ends: list[torch.Tensor], forward: Usage) -> Usage:
         meter, before = self.mode.meter, self.mode.meter.held
@@ -247,10 +281,16 @@ def _count_at(count: Count, rows: int) -> Any:
 
 
 def trace_step(
-    step: Step, operands: dict[Ref, Any], rows: int | None, device: torch.device, *, grad: bool
+    step: Step,
+    operands: dict[Ref, Any],
+    rows: int | None,
+    device: torch.device,
+    *,
+    grad: bool,
+    autocast: torch.dtype | None = None,
 ) -> Trace | None:
     """For `rows` of the batch, or with None, for all of it. Gives None if the step cannot run without data."""
-    tracer = _Tracer(step, operands, rows, device, grad)
+    tracer = _Tracer(step, operands, rows, _Metered(device, autocast), grad)
     standard = step.is_standard() and all(isinstance(leaf, (Leaf, *LITERALS)) for leaf in leaves(operands))
     if leaves(operands, torch.Tensor):
         return None

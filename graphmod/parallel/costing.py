@@ -62,7 +62,8 @@ class Costing:
         arguments = [*zip(names, args, strict=True), *kwargs.items(), *[("target", target)] * (loss is not None)]
         request = Request(self._graph, arguments, len(args), declared, Mode(loss=loss, output=False, step=True), False)
         device, training = torch.device(self._cluster.devices[0]), self._options.optimizer is not None
-        survey = Survey(request, device, len(self._cluster.devices), self._prices.sizes, self._alike, grad=training)
+        workers, autocast = len(self._cluster.devices), self._options.cast_to(device.type)
+        survey = Survey(request, device, workers, self._prices.sizes, self._alike, grad=training, autocast=autocast)
         survey.follow([value for _, value in arguments] if bound else None)
         return survey
 

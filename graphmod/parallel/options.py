@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
-from graphmod.devices import Devices
+from graphmod.devices import Devices, device_kinds
 from graphmod.errors import PlanError
 from graphmod.planner.hardware import Hardware
+from graphmod.tracing.autocast import cast_to
 
 STRATEGIES = ("auto", "single", "data", "model", "pipeline")
+PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def _is_positive(value: Any, kind: type) -> bool:
@@ -31,6 +33,7 @@ class Options:
     costs: str | None
     example_kwargs: dict[str, Any] | None
     example_target: Any
+    autocast: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
@@ -52,7 +55,17 @@ class Options:
             raise PlanError(f"`microbatches` is a whole number of at least 1, not {self.microbatches!r}.")
         if self.hardware is not None and not isinstance(self.hardware, Hardware):
             raise PlanError(f"`hardware` is a graphmod.Hardware, not {type(self.hardware).__name__}.")
+        if self.autocast not in (None, *PRECISIONS):
+            raise PlanError(
+                f"`autocast` is torch.bfloat16, torch.float16, or torch.float32 for none; not {self.autocast!r}."
+            )
         if self.costs not in (None, "estimate", "measure"):
             raise PlanError(f"`costs` is 'estimate' or 'measure', not {self.costs!r}.")
         if self.costs == "measure" and self.hardware:
             raise PlanError("costs='measure' tries the real devices, and cannot be combined with `hardware`.")
+
+    def cast_to(self, kind: str) -> torch.dtype | None:
+        """What autocast is to cast to on a kind of device. For one that is only described, any active one counts."""
+        kinds = (kind, *device_kinds()) if self.hardware and self.devices == "auto" else (kind,)
+        dtype = self.autocast or next(filter(None, map(cast_to, kinds)), None)
+        return None if dtype == torch.float32 else dtype

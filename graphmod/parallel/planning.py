@@ -14,7 +14,7 @@ from graphmod.costs.prices import Estimates
 from graphmod.devices import Devices, find_devices
 from graphmod.distributed.votes import all_gather_values, together
 from graphmod.distributed.world import World, current_world
-from graphmod.errors import PlanError
+from graphmod.errors import PlanError, dtype_name
 from graphmod.importing.arguments import as_arguments
 from graphmod.ir.lowering import Openable
 from graphmod.parallel.costing import Costing
@@ -43,6 +43,7 @@ def plan(
     costs: str | None = None,
     example_kwargs: dict[str, Any] | None = None,
     example_target: Any = None,
+    autocast: torch.dtype | None = None,
 ) -> Plan:
     """Decide where a graph's weights live and its nodes run: in the fastest way that fits in memory.
 
@@ -62,13 +63,15 @@ def plan(
         costs: `"estimate"` from shapes, or `"measure"` on the devices, which is the default across ranks.
         example_kwargs: The example's keyword arguments.
         example_target: The example's target. By default its shape is guessed from the output's.
+        autocast: The dtype of the `torch.autocast` that steps will run under, or `torch.float32` for none. By default,
+            that of the one which is active now. It only informs the plan, and switches nothing on.
 
     Raises:
         PlanError: An option is not valid, a pin or a table names another device, or nothing fits.
     """
     chosen = (devices, strategy, loss, optimizer, memory, microbatches, hardware, costs, example_kwargs, example_target)
     world = current_world()
-    options = _checked(graph, chosen, world)
+    options = _checked(graph, (*chosen, autocast), world)
     if example is None and not example_kwargs:
         return _plan(graph, example, options, world)
     if not isinstance(graph, Openable):
@@ -111,11 +114,15 @@ def _plan(graph: nn.Module, example: Any, options: Options, world: World | None)
         cluster = clusters.described_cluster(hardware, memory)
     else:
         cluster = clusters.local_cluster(devices, hardware, memory)
-    prices = (
-        Measurements(cluster, None, options.optimizer) if options.costs == "measure" else Estimates(cluster.hardware)
-    )
+    prices = _prices(cluster, options, None, measured=options.costs == "measure")
     made = _decide(graph, Costing(graph, example, options, cluster, prices), options, cluster, prices)
     return dataclasses.replace(made, loss=loss)
+
+
+def _prices(cluster: Cluster, options: Options, world: World | None, *, measured: bool) -> Estimates:
+    if not measured:
+        return Estimates(cluster.hardware)
+    return Measurements(cluster, world, options.optimizer, options.cast_to(cluster.hardware.kind))
 
 
 def _checked(graph: Any, chosen: tuple[Any, ...], world: World | None) -> Options:
@@ -143,6 +150,10 @@ def _decide(graph: nn.Module, costing: Costing, options: Options, cluster: Clust
     microbatches = options.microbatches and int(options.microbatches)
     costs = prices.name if costing.bound else None
     made = decide(costing.job, cluster, options.strategy, microbatches, holders, costs, batch_known=not costing.made_up)
+    if costs and (dtype := options.cast_to(torch.device(cluster.devices[0]).type)):
+        made = dataclasses.replace(
+            made, notes=(f"Time and memory are for autocast to {dtype_name(dtype)}.", *made.notes)
+        )
     return dataclasses.replace(made, fingerprint=fingerprint(graph))
 
 
@@ -151,7 +162,7 @@ def _plan_for_ranks(graph: nn.Module, example: Any, options: Options, world: Wor
     cluster = clusters.ranked_cluster(world, options.hardware, options.memory)
     wanted = options.costs == "measure" or (options.costs is None and not options.hardware and world.size > 1)
     measures = world.broadcast_object(wanted)
-    prices = Measurements(cluster, world, options.optimizer) if measures else Estimates(cluster.hardware)
+    prices = _prices(cluster, options, world, measured=measures)
     if world.rank:
         if measures:  # Rank 0 is to be measured beside busy neighbours. It alone reports errors.
             with contextlib.suppress(Exception):

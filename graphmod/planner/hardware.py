@@ -18,7 +18,7 @@ class Hardware:
     Args:
         devices: How many there are in all.
         memory: Bytes on each. None for no limit.
-        flops: Floating-point operations a second, in large matrix products.
+        flops: Floating-point operations a second, in large matrix products of the precision that is planned for.
         memory_bandwidth: Bytes a second, within a device.
         link_bandwidth: Bytes a second, between two devices of one machine.
         link_latency: Seconds for the smallest message between them.

@@ -50,6 +50,7 @@ class Weight:
     trained: bool = False
     state: float = 0.0  # The optimizer's bytes.
     update: float = 0.0  # The optimizer's seconds.
+    cast: float = 0.0  # The bytes of the copy that autocast keeps of it while a step lasts.
 
 
 @dataclass(frozen=True, eq=False)

@@ -121,6 +121,7 @@ def memory_use(program: SimulatedProgram) -> list[Usage]:
     # Weights with state; their gradients; the largest; copies; their gradients; what ranks sum; its largest.
     held, grads, largest, copies, spare, reduced, bucket = numpy.zeros((7, len(pools)))
     idle = numpy.zeros(len(pools))  # Copies that backward has no use for.
+    casts, brief = numpy.zeros((2, len(pools)))  # Autocast's copies; those that are gone once gradients are summed.
     places = {mesh: numpy.unique(pool[list(mesh)]) for mesh in set(program.holders)}
     for index, weight in enumerate(job.weights):
         users, share = places[program.holders[index]], 1 / program.slices(index)
@@ -128,6 +129,7 @@ def memory_use(program: SimulatedProgram) -> list[Usage]:
         owner = users if cluster.ranks else pool[program.owners[weight.parcel]]
         held[owner] += (weight.size + weight.state) * share
         grads[owner] += trained
+        casts[users] += weight.cast * share
         largest[owner] = numpy.maximum(largest[owner], trained)
         if cluster.ranks:
             reduced[users] += trained * (len(users) > 1 and share == 1)
@@ -136,14 +138,15 @@ def memory_use(program: SimulatedProgram) -> list[Usage]:
             copies[users[users != owner]] += weight.size
             idle[users[users != owner]] += weight.size * (not any(job.tasks[at].needs_grad for at in job.users[index]))
             spare[users[users != owner]] += trained * (index not in turns)
+            brief[users[users != owner]] += weight.cast * (index in turns)
     passing, running = _passing(program, turns), numpy.zeros(len(pools))
     numpy.add.at(running, pool, [passing.peaks[role] for role in program.role])
     if cluster.ranks:
         running += numpy.maximum(bucket, numpy.minimum(reduced, BUCKET_BYTES))
     else:
-        running = copies + numpy.maximum(running, _summing(program, pool, passing, turns) - idle)
+        running = copies + numpy.maximum(running, _summing(program, pool, passing, turns) - idle - brief)
     inputs, outputs = _callers(program, pool)
-    running = running + outputs if job.training else numpy.maximum(running, outputs)
+    running = casts + (running + outputs if job.training else numpy.maximum(running, outputs))
     updating = grads + job.scratch[0] * largest + job.scratch[1] * grads
     peak, owned = held + inputs + numpy.maximum(running, updating), held + grads
     return [Usage(*each) for each in numpy.stack([peak, owned + copies + spare, owned], 1)[pool].tolist()]

@@ -95,6 +95,7 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
         return own._replace(
             forward=own.forward + gather,
             backward=own.backward + 2 * gather * bool(own.backward),
+            saved=own.saved + sum(job.weights[each].cast for each in task.weights) * job.training,
             forward_peak=own.forward_peak + 2 * bucket,
             backward_peak=own.backward_peak + 2 * bucket,
         )

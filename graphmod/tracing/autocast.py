@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from graphmod import internals
-from graphmod.tables import leaves, map_leaves, outline
+from graphmod.tables import leaves, map_type, outline
 
 _known: dict[Hashable, list[torch.dtype] | None] = {}
 
@@ -15,6 +15,9 @@ _known: dict[Hashable, list[torch.dtype] | None] = {}
 @contextlib.contextmanager
 def casting(kind: str, dtype: torch.dtype | None) -> Iterator[None]:
     """As `torch.autocast`, also for a kind of device that is not here. None switches it off."""
+    if not torch.amp.is_autocast_available(kind):
+        yield
+        return
     enabled, earlier = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
     torch.set_autocast_enabled(kind, dtype is not None)
     torch.set_autocast_dtype(kind, dtype or earlier)
@@ -27,30 +30,40 @@ def casting(kind: str, dtype: torch.dtype | None) -> Iterator[None]:
 
 def cast_to(kind: str) -> torch.dtype | None:
     """The dtype of this thread's autocast, if that is on."""
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
 
 
-def _promotes_like(leaf: Any) -> Hashable:
+def _promotes_like(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         return leaf.dtype, leaf.dim() > 0
     return leaf if isinstance(leaf, torch.dtype | str | bool) else type(leaf)
 
 
+def call_key(func: Any, arguments: Any, device: torch.device) -> Hashable:
+    """Equal for calls that this thread's autocast treats alike."""
+    with internals.no_function_modes():
+        return func, device.type, cast_to(device.type), outline(arguments, _promotes_like)
+
+
+@contextlib.contextmanager
+def faking() -> Iterator[None]:
+    """New tensors are fake. They need no gradient, for which PyTorch would want their device to exist."""
+    with internals.no_function_modes(), internals.outside_dispatch_modes(), internals.fake_tensors(), torch.no_grad():
+        yield
+
+
+def fake_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
 def result_dtypes(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> list[torch.dtype] | None:
     """Those of a call on `device` under this thread's autocast, or None if fake tensors cannot tell."""
-
-    def fake(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device=device)
-        return leaf
-
-    with internals.no_function_modes(), internals.no_dispatch_modes():
-        key = (func, device.type, cast_to(device.type), outline((args, kwargs), _promotes_like))
-        if key not in _known:
-            try:
-                with internals.fake_tensors(), torch.no_grad():
-                    fake_args, fake_kwargs = map_leaves(fake, (args, kwargs))
-                    _known[key] = [each.dtype for each in leaves(func(*fake_args, **fake_kwargs), torch.Tensor)]
-            except (RuntimeError, TypeError, ValueError, AssertionError):
-                _known[key] = None
-        return _known[key]
+    if (key := call_key(func, (args, kwargs), device)) not in _known:
+        try:
+            with faking():
+                args, kwargs = map_type(torch.Tensor, lambda each: fake_like(each, device), (args, kwargs))
+                _known[key] = [each.dtype for each in leaves(func(*args, **kwargs), torch.Tensor)]
+        except (RuntimeError, TypeError, ValueError, AssertionError):
+            _known[key] = None
+    return _known[key]

@@ -101,9 +101,9 @@ def test_a_plan_is_printed_written_and_drawn(command):
     line = (
         "plan net.py:graph --devices 2 --batch 64 --strategy pipeline --microbatches 4 --memory 1.5GiB --loss MSELoss"
     )
-    status, output, _ = command(f"{line} --optimizer SGD -o plan.json")
+    status, output, _ = command(f"{line} --optimizer SGD --autocast bfloat16 -o plan.json")
     plan = gm.Plan.from_json(Path("plan.json").read_bytes())
-    assert (status, output) == (0, f"{plan}\n")
+    assert (status, output) == (0, f"{plan}\n") and "for autocast to bfloat16" in output
     assert (plan.devices, plan.microbatches, plan.forecasts[0].capacity) == (("cuda:0", "cuda:1"), 4, 3 * 2**29)
     assert json.loads(command("plan plan.json --json")[1]) == json.loads(plan.to_json())
     assert command("draw plan.json time.svg --view timeline")[0] == 0 and "peak memory" in Path("time.svg").read_text(
