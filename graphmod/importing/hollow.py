@@ -1,8 +1,9 @@
 """Running a model at a cost that does not grow with its size.
 
 A large tensor that depends on the weights or inputs is *hollow*: it has a shape, a dtype and a device, but no memory.
-All else is really computed, such as positions, masks and the whole of a small model. A small result of hollow operands
-has made-up values, so that code which looks at its data still goes one way or another.
+So is a huge mask over all pairs of positions. All else is really computed, such as positions, other masks and the whole
+of a small model. A small result of hollow operands has made-up values, so that code which looks at its data still goes
+one way or another.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from graphmod.tables import leaves, map_type
 from graphmod.tracing.kernels import META
 
 SMALL = 1 << 15  # Elements.
+_HUGE = 32  # Times the limit.
 _CHEAP = 1 << 8  # No result of operands this small is large, unless an argument gives its size.
 
 
@@ -196,9 +198,11 @@ class Hollowing(internals.TorchDispatchMode):
             self._note_write(tensor)
         tensors = list(tensors_in((*args, *kwargs.values())))
         level = max(map(self.level, tensors), default=Values.CONSTANT)
-        if level is Values.NONE or (level and not self._is_cheap(operator, tensors)):
+        pairwise = any(each.dim() > 3 for each in tensors)
+        if level is Values.NONE or ((level or pairwise) and not self._is_cheap(operator, tensors)):
             shapes = None if operator.reads or not all(map(is_plain, tensors)) else self._on_meta(func, args, kwargs)
-            if shapes is not None and (level is Values.NONE or any(map(self._is_costly, tensors_in(shapes)))):
+            large = self._is_costly if level else self._is_huge
+            if shapes is not None and (level is Values.NONE or any(map(large, tensors_in(shapes)))):
                 return self._without_values(func, args, kwargs, shapes)
         if level is Values.NONE:  # The result's shape depends on the data, or the operator has no meta kernel.
             given = map_type(torch.Tensor, self._with_values, (args, kwargs))
@@ -219,6 +223,9 @@ class Hollowing(internals.TorchDispatchMode):
         if result.is_floating_point() or result.is_complex():
             return result.numel() > self._limit
         return result.dim() > 3 and result.numel() > self._limit
+
+    def _is_huge(self, result: torch.Tensor) -> bool:
+        return result.dim() > 3 and result.numel() > _HUGE * self._limit
 
     def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
         return _invented(tensor, 1) if self.level(tensor) is Values.NONE else tensor

@@ -3,6 +3,7 @@
 import collections
 import enum
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Collection, MutableMapping
@@ -50,7 +51,9 @@ class Saved:
 
     def changed(self) -> bool:
         now = self.read()
-        return len(now) != len(self.items) or not all(map(self.same, self.items, now))
+        if len(now) != len(self.items):
+            return True
+        return not all(map(operator.is_, self.items, now)) and not all(map(self.same, self.items, now))
 
     def only_logged(self) -> bool:
         """Whether it may be a log, and has gained no tensor."""
@@ -64,7 +67,10 @@ def as_dict(items: list[Any]) -> dict[Any, Any]:
 
 def of_mapping(mapping: MutableMapping[Any, Any], name: str, skipped: Collection[str] = ()) -> Saved:
     def read() -> list[Any]:
-        return [part for pair in list(mapping.items()) if pair[0] not in skipped for part in pair]
+        pairs = list(mapping.items())
+        if skipped and any(map(mapping.__contains__, skipped)):
+            pairs = [pair for pair in pairs if pair[0] not in skipped]
+        return list(itertools.chain.from_iterable(pairs))
 
     def write(items: list[Any]) -> None:
         for key in [key for key in mapping if key not in skipped]:

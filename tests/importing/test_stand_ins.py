@@ -55,6 +55,16 @@ def test_a_model_larger_than_the_host_is_imported_from_the_meta_device():
     assert all(tensor.is_meta for tensor in (*graph.parameters(), *graph.buffers()))
 
 
+def test_a_mask_larger_than_the_host_is_never_made():
+    def attend(m, x):
+        places = torch.arange(x.size(1))
+        mask, heads = places[None, None, :, None] >= places[None, None, None, :], m.a(x).unsqueeze(1)
+        return nn.functional.scaled_dot_product_attention(heads, heads, heads, mask)
+
+    graph, _ = imported(model := forwards.Model(attend), torch.empty(2, 1 << 20, 4, device="meta"))
+    assert_close(graph(x := torch.randn(2, 5, 4)), model(x))
+
+
 def test_a_graph_from_the_meta_device_runs_once_it_has_weights():
     reference, keywords = gpt2()
     graph, _ = imported(model := copy.deepcopy(reference).to("meta"), keywords(2, 5))
