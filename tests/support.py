@@ -71,10 +71,11 @@ def parallel_pair(module, devices, *example, **options):
     return gm.parallelize(module, example or None, devices=devices, strategy="data", **options), reference
 
 
-def seated(module, devices, seats, microbatches=1, example=None, compile=False, **options):
+def seated(module, devices, seats, microbatches=1, example=None, compile=False, changes=None, **options):
     """The module under a hand-made plan. `seats` gives each node's `workers`, or a dict of its `NodePlan`'s fields.
 
     It is a list that is gone through again and again, or a dict by name in which `...` stands for all others.
+    `changes` are further fields of the plan.
     """
     plan = gm.plan(module, example, devices=devices, strategy="data", costs="estimate", **options)
     nodes = []
@@ -88,7 +89,7 @@ def seated(module, devices, seats, microbatches=1, example=None, compile=False, 
         for path, device in plan.owners
     )
     plan = dataclasses.replace(plan, strategy="mixed", nodes=tuple(nodes), owners=owners, microbatches=microbatches)
-    return gm.parallelize(module, example, plan=plan, compile=compile)
+    return gm.parallelize(module, example, plan=dataclasses.replace(plan, **changes or {}), compile=compile)
 
 
 def latest_regions(model):

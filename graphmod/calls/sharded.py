@@ -4,6 +4,7 @@ columns   every rank computes its output features for all rows, then gets all fe
 rows      every rank computes its input features' part of the result for all rows, and parts are summed by row
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from graphmod.calls.unshard import FindHolding
 from graphmod.ir.standard import is_standard_layer
 from graphmod.ir.steps import Step
 from graphmod.sharding.collectives import all_to_all
-from graphmod.sharding.holdings import Holding
+from graphmod.sharding.holdings import Ranks, Sharding
 
 # The dimension along which each weight is sliced.
 _DIMS: dict[tuple[type, str | None], dict[str, int | None]] = {
@@ -45,24 +46,25 @@ def sliced_dims(step: Step, sharding: str | None) -> dict[str, int | None] | Non
     return {name: dim for name, dim in dims.items() if getattr(layer, name) is not None} if dims else None
 
 
-def sliced_layer(call: ShardCall, sharding: str | None, find: FindHolding) -> Callable[..., Any] | None:
+def sliced_layer(call: ShardCall, sharding: str | None, find: FindHolding, workers: Ranks) -> Callable[..., Any] | None:
     """What takes the place of a shard's call, if its weights are sliced by columns or rows."""
+    layer: Any = call.step.target
     dims = sliced_dims(call.step, sharding) or {}
-    holdings = {name: find(getattr(call.step.target, name)) for name in dims}
-    if (
-        (weight := holdings.get("weight"))
-        and weight.sliced
-        and all(each and each.dim == dims[name] for name, each in holdings.items())
-    ):
-        return _SlicedLayer(call, weight, sharding == "columns")
-    return None
+    for name, dim in dims.items():
+        holding, wanted = find(getattr(layer, name)), Sharding.of(workers, dim)
+        if not holding or dataclasses.replace(holding.sharding, ranks=workers) != wanted:
+            return None
+    if not dims or len(workers) == 1:
+        return None
+    sizes = Sharding.of(workers, dims["weight"]).sizes(layer.weight.shape, workers[0])
+    return _SlicedLayer(call, sizes, sharding == "columns")
 
 
 class _SlicedLayer:
     """Two all-to-alls in forward, and two in backward."""
 
-    def __init__(self, call: ShardCall, weight: Holding, by_columns: bool) -> None:
-        self._sizes, self._by_columns = weight.sizes, by_columns
+    def __init__(self, call: ShardCall, sizes: list[int], by_columns: bool) -> None:
+        self._sizes, self._by_columns = sizes, by_columns
         self._layer: Any = call.step.target
         self._axis = call.decision.outputs.axis
 

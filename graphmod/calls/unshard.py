@@ -21,13 +21,16 @@ Tensors = Sequence[torch.Tensor]
 class _Bucket:
     """Sliced weights of one dtype. Flat and whole, each has its sliced dimension first."""
 
-    def __init__(self, holdings: Sequence[Holding]) -> None:
+    def __init__(self, holdings: Sequence[Holding], rank: int) -> None:
+        self.peers = holdings[0].sharding.peers(rank)
         self.keys = [id(each.tensor) for each in holdings]
-        self._dims = [each.dim or 0 for each in holdings]
-        self.shapes = [each.tensor.shape for each in holdings]
+        self._dims = [each.sharding.dim or 0 for each in holdings]
+        self.shapes = [each.sharding.lane(rank).shape(each.tensor.shape) for each in holdings]
         self._wholes = self._sliced_first([torch.empty(shape, device="meta") for shape in self.shapes])
         pairs = zip(self._wholes, holdings, strict=True)
-        self._pieces = list(zip(*[whole.split(each.sizes) for whole, each in pairs], strict=True))  # By rank.
+        self._pieces = list(
+            zip(*[whole.split(each.sharding.sizes(each.tensor.shape, rank)) for whole, each in pairs], strict=True)
+        )  # By rank.
         ranks, count = len(self._pieces), len(holdings)
         self._by_rank = [piece.numel() for own in self._pieces for piece in own]
         self._totals = [sum(piece.numel() for piece in own) for own in self._pieces]
@@ -36,7 +39,7 @@ class _Bucket:
         self._by_weight = [self._by_rank[place] for place in self._to_weights]
 
     def all_gather(self, pieces: Tensors, group: Group, into: torch.Tensor | None = None) -> torch.Tensor:
-        own = internals.flatten_tensors(self._sliced_first(pieces))
+        own, group = internals.flatten_tensors(self._sliced_first(pieces)), group.subgroup(self.peers)
         parts = exchange(own.repeat(group.size), [len(own)] * group.size, self._totals, group).split(self._by_rank)
         return torch.cat(list(map(parts.__getitem__, self._to_weights)), out=into)
 
@@ -44,6 +47,7 @@ class _Bucket:
         return self._sliced_back(internals.unflatten_tensors(flat, self._wholes))
 
     def reduce_scatter(self, grads: Tensors, group: Group) -> Tensors:
+        group = group.subgroup(self.peers)
         parts, own = (
             internals.flatten_tensors(self._sliced_first(grads)).split(self._by_weight),
             self._totals[group.place],
@@ -132,8 +136,8 @@ class Unsharded:
     That takes one all-gather, and in backward another and a reduce-scatter.
     """
 
-    def __init__(self, state: State, function: Callable[..., Any], find: FindHolding) -> None:
-        self._state, self._function, self._find = state, function, find
+    def __init__(self, state: State, function: Callable[..., Any], find: FindHolding, rank: int) -> None:
+        self._state, self._function, self._find, self._rank = state, function, find, rank
         self._made: tuple[list[int], list[_Bucket]] | None = None
 
     def __call__(self, shard: ShardContext, *operands: Any) -> Any:
@@ -158,11 +162,13 @@ class Unsharded:
 
     def _buckets(self) -> list[_Bucket]:
         if self._made is None or self._made[0] is not self._state.keys:
-            kinds: dict[torch.dtype, dict[int, Holding]] = {}
+            kinds: dict[Any, dict[int, Holding]] = {}
             for holding in map(self._find, self._state.tensors):
-                if holding and holding.sliced:
-                    kinds.setdefault(holding.tensor.dtype, {})[id(holding)] = holding
-            self._made = self._state.keys, [_Bucket(list(each.values())) for each in kinds.values()]
+                if holding and holding.sharding.shards > 1:
+                    kinds.setdefault(
+                        (holding.tensor.dtype, holding.sharding.peers(self._rank), holding.sharding.degree), {}
+                    )[id(holding)] = holding
+            self._made = self._state.keys, [_Bucket(list(each.values()), self._rank) for each in kinds.values()]
         return self._made[1]
 
 

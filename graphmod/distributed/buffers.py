@@ -53,8 +53,7 @@ class BufferUpdates:
         differing = {key for call in body.calls if call.decision.asks for key in call.state.updated}
         kinds: dict[tuple[tuple[int, ...], tuple[int, ...], bool], list[torch.Tensor]] = {}
         for key, (tensor, workers) in updated_buffers(body).items():
-            holding = register.find(tensor)
-            holders = holding.ranks if holding else self.world.ranks
+            holders = register.sharding(tensor).ranks
             sent = len(holders) > 1 and (holders != workers or key in differing)
             kinds.setdefault((workers, holders, sent), []).append(tensor)
         self.broadcasts: list[Collective] = []

@@ -17,6 +17,7 @@ from graphmod.distributed.register import Register
 from graphmod.distributed.sharded_tensor import piece_of
 from graphmod.distributed.world import World
 from graphmod.errors import PlanError
+from graphmod.sharding.holdings import Sharding
 from graphmod.sharding.transfers import move
 from graphmod.tracing.specs import is_dense
 
@@ -30,7 +31,7 @@ _ROUNDING = 16  # Units in the last place of a tensor's largest element.
 class Copy(NamedTuple):
     name: str
     tensor: torch.Tensor
-    ranks: tuple[int, ...]
+    sharding: Sharding
 
 
 def words_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,7 +45,7 @@ class _Views:
     """Of this rank's copies."""
 
     def __init__(self, copies: Sequence[Copy], world: World) -> None:
-        own = [each for each in copies if world.rank in each.ranks]
+        own = [each for each in copies if world.rank in each.sharding.ranks]
         self.pieces = [piece_of(each.tensor) for each in own]
         self.aliases = [piece.data for piece in self.pieces]
         self.words = {id(each.tensor): words_of(alias) for each, alias in zip(own, self.aliases, strict=True)}
@@ -52,14 +53,18 @@ class _Views:
         share = max(16, _SAMPLED // max(1, len(copies)))
         for each in own:
             words = self.words[id(each.tensor)]
-            key = (each.ranks, words.dtype, words.device)
+            key = (each.sharding.replicas(world.rank), words.dtype, words.device)
             self.samples.setdefault(key, []).append(words[:: len(words) // share | 1])
-        self.windows = [(each, start) for each in copies for start in range(0, _length(each.tensor), _WINDOW)]
-        self.counted = [each.tensor for each in own if each.ranks == world.ranks and not each.tensor.is_inference()]
+        self.windows = [(each, start) for each in copies for start in range(0, _length(each), _WINDOW)]
+        plain = [each.tensor for each in own if each.sharding == Sharding(world.ranks)]
+        self.counted = [tensor for tensor in plain if not tensor.is_inference()]
 
 
-def _length(tensor: torch.Tensor) -> int:
-    return tensor.numel() * max(1, tensor.element_size() // 4)
+def _length(copy: Copy) -> int:
+    """The words of its largest piece, which is the first shard of some place in a group."""
+    _, tensor, sharding = copy
+    shares = filter(None, [sharding.share(tensor.shape, rank) for rank in sharding.ranks[: sharding.degree]])
+    return max(share.shape(tensor.shape).numel() for share in shares) * max(1, tensor.element_size() // 4)
 
 
 class Drift:
@@ -81,9 +86,9 @@ class Drift:
         parts = [(ranks, torch.cat(samples)) for (ranks, _, _), samples in views.samples.items()]
         parts += [(ranks, words.clamp(min=0)) for ranks, words in parts]  # Flipped signs could cancel out.
         if views.windows:
-            (_, tensor, ranks), start = views.windows[turn % len(views.windows)]
-            if world.rank in ranks:
-                parts.append((ranks, views.words[id(tensor)][start : start + _WINDOW]))
+            (_, tensor, sharding), start = views.windows[turn % len(views.windows)]
+            if world.rank in sharding.ranks:
+                parts.append((sharding.replicas(world.rank), views.words[id(tensor)][start : start + _WINDOW]))
         before, self._writes = self._writes, sum(map(internals.version, views.counted))
         totals = [torch.full((), start, device=world.device) for start in (self._writes - before, 0)]
         for ranks, words in parts:
@@ -101,25 +106,27 @@ class Drift:
             or self._moves != self._register.moves
             or not all(map(torch.Tensor.is_set_to, views.aliases, views.pieces))
         ):
-            copies = [Copy(each.names[0], each.tensor, each.ranks) for each in holdings if not each.sliced]
-            copies += [Copy(name, tensor, self._world.ranks) for name, tensor in self._others.items()]
-            self._tensors, self._copies = tensors, [each for each in copies if each.ranks[1:] and is_dense(each.tensor)]
+            copies = [Copy(each.names[0], each.tensor, each.sharding) for each in holdings]
+            copies += [Copy(name, tensor, self._register.replicated) for name, tensor in self._others.items()]
+            self._tensors = tensors
+            self._copies = [each for each in copies if each.sharding.copies[1:] and is_dense(each.tensor)]
             self._views, self._moves = _Views(self._copies, self._world), self._register.moves
         return self._views
 
     def compare(self) -> None:
         """Raise on all ranks if copies differ by more than rounding. Otherwise make them equal."""
         world, odd = self._world, []
-        for place, (_, tensor, ranks) in enumerate(self._copies):
-            if world.rank in ranks and not self._adopt(piece_of(tensor).data, ranks):
+        for place, (_, tensor, sharding) in enumerate(self._copies):
+            if world.rank in sharding.ranks and not self._adopt(piece_of(tensor).data, sharding.replicas(world.rank)):
                 odd.append(place)
         everyones = world.all_gather_object(odd)
         if places := sorted(set(itertools.chain(*everyones))):
-            name, _, ranks = self._copies[places[0]]
+            name, _, sharding = self._copies[places[0]]
             other = next(rank for rank, theirs in enumerate(everyones) if places[0] in theirs)
+            first = sharding.replicas(other)[0]
             more = f" and {len(places) - 1} more" if len(places) > 1 else ""
             raise PlanError(
-                f"ranks {ranks[0]} and {other} have drifted apart: they have different values for {name!r}{more}.\n"
+                f"ranks {first} and {other} have drifted apart: they have different values for {name!r}{more}.\n"
                 "  Load, edit and optimize weights on every rank, with the same values and settings."
             )
 

@@ -1,5 +1,6 @@
 """Recording an initialiser that only fills rows with constants or noise, so that any slice can be made alone."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.distributed.slots import Slots, replaced
-from graphmod.distributed.traffic import Share
+from graphmod.sharding.holdings import Share
 from graphmod.tables import leaves
 
 _aten = torch.ops.aten
@@ -29,16 +30,22 @@ class Fill:
     def apply(self, data: torch.Tensor, share: Share, seed: int) -> None:
         """Fill one rank's share."""
         shape, data = self.slots.tensor.shape[1:], torch.atleast_1d(data)
-        held = range(share.start, share.start + share.length) if share.dim == 0 else range(len(data))
+        held = share.ranges(0, row_count(self.slots.tensor))
+        places = list(itertools.accumulate(map(len, held), initial=0))
+        columns = Share(tuple(cut for cut in share.cuts if cut[0]))
         step = max(1, _BLOCK // max(1, math.prod(shape)))
         for start in self.rows[::step]:
-            stop = min(start + step, self.rows.stop)
-            first, last = max(start, held.start), min(stop, held.stop)
-            if first < last:
-                block = torch.empty(stop - start, *shape, dtype=data.dtype, device=CPU)
-                torch.default_generator.manual_seed(hash((seed, start)))
-                part = self.operator(block, *self.args)[first - start : last - start]
-                data[first - held.start : last - held.start] = share.of(part) if share.dim else part
+            stop, block = min(start + step, self.rows.stop), None
+            for run, place in zip(held, places, strict=False):
+                first, last = max(start, run.start), min(stop, run.stop)
+                if first >= last:
+                    continue
+                if block is None:
+                    torch.default_generator.manual_seed(hash((seed, start)))
+                    block = self.operator(torch.empty(stop - start, *shape, dtype=data.dtype, device=CPU), *self.args)
+                data.narrow(0, place + first - run.start, last - first).copy_(
+                    columns.of(block[first - start : last - start])
+                )
 
 
 def row_count(tensor: torch.Tensor) -> int:

@@ -31,9 +31,9 @@ def _units(module: nn.Module, seen: set[nn.Module]) -> Iterator[tuple[nn.Module,
     if module in seen:
         return
     seen.add(module)
-    sharded = [each.placement for each in module.parameters() if isinstance(each, ShardedTensor)]
-    holders = [set(each.ranks) if each.dim is None else set() for each in sharded]
-    holders += [set(each.placement.ranks) for each in module.buffers() if isinstance(each, ShardedTensor)]
+    sharded = [each.sharding for each in module.parameters() if isinstance(each, ShardedTensor)]
+    holders = [set() if each.sliced else set(each.ranks) for each in sharded]
+    holders += [set(each.sharding.ranks) for each in module.buffers() if isinstance(each, ShardedTensor)]
     common = set.intersection(*holders) if sharded else set()
     if common and type(module).forward is not nn.Module.forward:
         yield module, min(common)

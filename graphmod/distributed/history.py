@@ -56,7 +56,7 @@ class History:
         for place, box, device in self._terms:
             if (grad := grads[place]) is not None:
                 source = self._sources[place]
-                box.grad = move(source.placement.piece_of(grad) if isinstance(source, ShardedTensor) else grad, device)
+                box.grad = move(source.own_part(grad) if isinstance(source, ShardedTensor) else grad, device)
 
     def run(self, communicator: Communicator, loop: Loop, rank: int) -> None:
         def reverse(key: tuple[int, int, int] | None) -> None:

@@ -19,10 +19,10 @@ from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.distributed import fills
 from graphmod.distributed.slots import Slots, find_slots, replaced
-from graphmod.distributed.traffic import Share
 from graphmod.errors import PlanError
 from graphmod.pretrained.initialisers import Initialiser, constructed, initialisers, mark_initialised
 from graphmod.pretrained.stored import Stored
+from graphmod.sharding.holdings import Share
 from graphmod.tables import leaves
 
 Write = Callable[[torch.Tensor, Share], Any]  # Writes over a share of a tensor's values, or over some of its rows.
@@ -128,7 +128,7 @@ def _copy(values: torch.Tensor, data: torch.Tensor, share: Share) -> None:
 
 
 def _read(stored: Stored, slots: Slots, data: torch.Tensor, share: Share) -> None:
-    stored.read(slots.tensor, data, share.dim or 0, share.start)
+    stored.read(slots.tensor, data, share)
 
 
 def _refusal(slots: Slots) -> PlanError:

@@ -10,33 +10,28 @@ from torch import nn
 from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.distributed import initial, traffic
-from graphmod.distributed.placement import Placement
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of, wrap
 from graphmod.distributed.slots import Slots, find_slots
-from graphmod.distributed.traffic import Share, share_of
 from graphmod.distributed.votes import barrier, together
 from graphmod.distributed.world import World
 from graphmod.errors import PlanError, describe
 from graphmod.pretrained.stored import Stored
-from graphmod.sharding.holdings import Holding
+from graphmod.sharding.holdings import Holding, Sharding, Share
 from graphmod.tracing.specs import has_values, is_dense
-
-Place = tuple[tuple[int, ...], int | None]
 
 
 class _Source(NamedTuple):
     """Where rank 0 finds a tensor's values: nowhere yet, with the ranks of a `former` plan, or else in the tensor."""
 
     empty: bool
-    former: Place | None
+    former: Sharding | None
 
 
 def _source(slots: Slots, stored: Stored) -> _Source:
     tensor = slots.tensor
     if tensor in stored:
         return _Source(True, None)
-    former = (tensor.placement.ranks, tensor.placement.dim) if isinstance(tensor, ShardedTensor) else None
-    return _Source(tensor.is_meta, former)
+    return _Source(tensor.is_meta, tensor.sharding if isinstance(tensor, ShardedTensor) else None)
 
 
 def _account(slots: Slots) -> str:
@@ -73,52 +68,49 @@ def _overlapping(tensors: Sequence[Slots]) -> list[int]:
     return found
 
 
-def _place(slots: Slots, wanted: Mapping[str, Place], world: World) -> Place:
+def _sharding(slots: Slots, wanted: Mapping[str, Sharding], world: World) -> Sharding:
     if not is_dense(slots.tensor):  # No sharded tensor can stand for it.
-        return world.ranks, None
-    asked = {(tuple(wanted[name][0]), wanted[name][1]) for name in slots.names if name in wanted}
-    if all(dim is None for _, dim in asked):
-        return tuple(sorted({rank for ranks, _ in asked for rank in ranks})) or world.ranks, None
+        return Sharding(world.ranks)
+    asked = {wanted[name] for name in slots.names if name in wanted}
+    if not any(each.sliced for each in asked):
+        return Sharding(tuple(sorted({rank for each in asked for rank in each.ranks})) or world.ranks)
     if len(asked) > 1:
         raise PlanError(f"{' and '.join(map(repr, slots.names))} are one tensor, which cannot be sliced in two ways.")
     return asked.pop()
 
 
-def _supply(whole: torch.Tensor, place: Place, world: World) -> torch.Tensor | None:
+def _supply(whole: torch.Tensor, sharding: Sharding, world: World) -> torch.Tensor | None:
     """This rank's share of rank 0's `whole`. Another rank's `whole` gives the layout, and the room if it has any."""
-    ranks, dim = place
-    share, data = share_of(whole.shape, ranks, dim, world.rank), None
+    share, data = sharding.share(whole.shape, world.rank), None
     if whole.layout is not torch.strided or whole.is_quantized:
         whole = world.broadcast_object(None if world.rank else whole.to(CPU))
         return share.of(whole).to(world.device) if share else None
-    if share and dim is None and whole.device == world.device and 0 not in whole.stride():
+    if share and not sharding.sliced and whole.device == world.device and 0 not in whole.stride():
         data = whole
     elif share:
         data = torch.empty_like(share.of(whole), device=world.device)
         if world.rank == 0:
             data.copy_(share.of(whole))
-    if dim is None and ranks == world.ranks:
+    if sharding == Sharding(world.ranks):
         assert data is not None
         traffic.broadcast(data, world)
     elif world.rank and data is not None:
         traffic.receive(data, 0, world)
     elif world.rank == 0:
-        for rank in sorted(set(ranks) - {0}):
-            theirs = share_of(whole.shape, ranks, dim, rank)
-            assert theirs
-            traffic.send(theirs.of(whole), rank, world)
+        for rank in sorted(set(sharding.ranks) - {0}):
+            traffic.send(sharding.piece_of(whole, rank), rank, world)
     return data
 
 
-def _hold(slots: Slots, place: Place, data: torch.Tensor | None, world: World) -> Holding:
-    tensor, placement = slots.tensor, Placement.of(world, *place)
+def _hold(slots: Slots, sharding: Sharding, data: torch.Tensor | None, world: World) -> Holding:
+    tensor = slots.tensor
     if data is None:
         data = torch.empty(0, dtype=tensor.dtype, device=world.device)
-    if not placement.is_replicated:
-        data = wrap(data.data, torch.empty_like(tensor, device="meta"), placement)
+    if sharding != Sharding(world.ranks):
+        data = wrap(data.data, torch.empty_like(tensor, device="meta"), sharding, world)
         data.title = repr(slots.names[0])
     slots.fill(data)
-    return Holding(tuple(slots.names), *place, tensor)
+    return Holding(tuple(slots.names), sharding, tensor)
 
 
 def _make(
@@ -132,22 +124,22 @@ def _make(
 
 
 def place_weights(
-    module: nn.Module, wanted: Mapping[str, Place], world: World, stored: Stored | None = None
+    module: nn.Module, wanted: Mapping[str, Sharding], world: World, stored: Stored | None = None
 ) -> list[Holding]:
     """Leave this rank with its share of each parameter and buffer. All ranks call it together.
 
-    `wanted` gives, by name, the ranks that hold a tensor and the dimension along which they slice it, if they do. A
-    tensor that it leaves out is held by all. If this raises, the module is as it was.
+    `wanted` is by name. A tensor that it leaves out is held by all. If this raises, the module is as it was.
     """
     tensors, stored = find_slots(module), stored or Stored(module)
     _check_alike(tensors, world)
     shared = set(world.broadcast_object(_overlapping(tensors)))
-    places = {
-        slots: (world.ranks, None) if at in shared else _place(slots, wanted, world) for at, slots in enumerate(tensors)
+    shardings = {
+        slots: Sharding(world.ranks) if at in shared else _sharding(slots, wanted, world)
+        for at, slots in enumerate(tensors)
     }
     sources = dict(zip(tensors, world.broadcast_object([_source(slots, stored) for slots in tensors]), strict=True))
     shares: dict[Slots, Share | None] = {
-        slots: share_of(slots.tensor.shape, *places[slots], world.rank) for slots in tensors if sources[slots].empty
+        slots: shardings[slots].share(slots.tensor.shape, world.rank) for slots in tensors if sources[slots].empty
     }
     holdings = []
     with torch.inference_mode(False), torch.no_grad(), internals.no_function_modes():
@@ -156,12 +148,12 @@ def place_weights(
             whole = slots.tensor.detach()
             if former:
                 mine, whole = piece_of(whole), torch.empty_like(whole, device="meta")
-                collected = traffic.collect(mine, whole, former[0], former[1], world)
+                collected = traffic.collect(mine, whole, former, world)
                 whole = whole if world.rank else torch.empty_like(whole, device=CPU).copy_(collected)
             elif not has_values(whole):
                 whole = torch.empty_like(whole, device="meta")
-            data = made.pop(slots, None) if empty else _supply(whole, places[slots], world)
-            holdings.append(_hold(slots, places[slots], data, world))
+            data = made.pop(slots, None) if empty else _supply(whole, shardings[slots], world)
+            holdings.append(_hold(slots, shardings[slots], data, world))
     for each in module.modules():
         if isinstance(each, nn.RNNBase) and all(map(has_values, each.parameters())):
             each.flatten_parameters()

@@ -2,6 +2,7 @@
 
 A bucket's all-reduce comes right after the last pass that adds to it, if that pass has exactly the bucket's ranks. It
 may then start during that pass. All others come at the end, so that no rank starts one whose peers still need its work.
+A bucket of sliced weights has an all-reduce for each part, among the replicas of that part.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -27,6 +28,7 @@ from graphmod.planner.schedule import Collective, Instruction, Pass
 from graphmod.runtime.weights import tensors_of
 from graphmod.sharding.buckets import Bucket
 from graphmod.sharding.decision import held_tensors
+from graphmod.sharding.holdings import Ranks, Sharding
 from graphmod.sharding.transfers import move
 from graphmod.tables import leaves as leaves_in
 
@@ -50,7 +52,8 @@ class Held(Trained):
 
 @dataclass(eq=False)
 class GradientBucket:
-    collective: Collective
+    collectives: list[Collective]
+    ranks: Ranks  # Of the one in which this rank takes part.
     after: Position | None
     weights: list[Held]  # Empty on a rank that takes no part.
     layout: Bucket
@@ -97,33 +100,34 @@ class Reducer:
         world = register.world
         self.trained: list[Trained] = []
         self.weights: list[Held] = []
-        shared: list[tuple[Held | None, tuple[int, ...], Position | None]] = []
+        shared: list[tuple[Held | None, Sharding, Position | None]] = []
         kinds, sizes = [], []
         for number, (tensor, position, workers) in enumerate(_last_uses(regions, streamed, lowered, register)):
-            holding = register.find(tensor)
-            ranks = world.ranks if holding is None else holding.ranks
-            sliced = holding is not None and holding.sliced
+            sharding = register.sharding(tensor)
             if not tensor.requires_grad or not tensor.is_leaf:
                 continue
             self.trained.append(Trained(number, tensor))
-            trained = Held(number, tensor, leaves.lend(tensor)) if world.rank in ranks else None
+            trained = Held(number, tensor, leaves.lend(tensor)) if world.rank in sharding.ranks else None
             if trained:
                 self.weights.append(trained)
-            if len(ranks) > 1 and not sliced:
-                shared.append((trained, ranks, position if workers == ranks else None))
-                kinds.append((ranks, tensor.dtype, shared[-1][2] is None))
-                sizes.append(tensor.numel() * tensor.element_size())
-        self.buckets: dict[Collective, GradientBucket] = {}
+            if len(sharding.copies) > 1:
+                shared.append((trained, sharding, position if workers == sharding.ranks else None))
+                kinds.append((sharding.replica_sets, tensor.dtype, shared[-1][2] is None))
+                sizes.append(tensor.numel() * tensor.element_size() // sharding.parts)
+        self.buckets: list[GradientBucket] = []
         self.after: dict[Position | None, list[GradientBucket]] = {}
         for places in reduce_buckets(kinds, sizes):
-            _, ranks, position = shared[places[-1]]
+            _, sharding, position = shared[places[-1]]
             own = [trained for place in places if (trained := shared[place][0])]
             name = f"all_reduce gradient bucket {len(self.buckets)}"
-            bucket = GradientBucket(Collective(name, ranks), position, own, Bucket([each.leaf for each in own]))
-            self.buckets[bucket.collective] = bucket
+            collectives = [Collective(name, ranks) for ranks in sharding.replica_sets]
+            ranks = sharding.replicas(world.rank) if own else ()
+            bucket = GradientBucket(collectives, ranks, position, own, Bucket([each.leaf for each in own]))
+            self.buckets.append(bucket)
             self.after.setdefault(position, []).append(bucket)
+        self.bucket_of = {each: bucket for bucket in self.buckets for each in bucket.collectives}
         self.carrier = self._find_carrier(world.ranks) if streamed else None
-        summed = {each.number for bucket in self.buckets.values() for each in bucket.weights}
+        summed = {each.number for bucket in self.buckets for each in bucket.weights}
         self.elsewhere = [each for each in self.weights if each.tensor.device != world.device]
         self.sharded = [each for each in self.trained if isinstance(each.tensor, ShardedTensor)]
         self.unshared = [each for each in self.weights if each.number not in summed]
@@ -133,7 +137,7 @@ class Reducer:
 
     def _find_carrier(self, ranks: tuple[int, ...]) -> GradientBucket | None:
         """The bucket that also takes the loss, which saves a collective. It must start after the last forward pass."""
-        everyones = [bucket for bucket in self.buckets.values() if bucket.collective.workers == ranks]
+        everyones = [bucket for bucket in self.buckets if bucket.ranks == ranks]
         for bucket in reversed(everyones):
             leaves = [each.leaf for each in bucket.weights]
             packed = len(leaves) > 1 or leaves[0].nbytes < SMALL
@@ -149,11 +153,14 @@ class Reducer:
         for each in instructions:
             found.append(each)
             if isinstance(each, Pass) and each.backward:
-                found += [bucket.collective for bucket in self.after.get((region.layout.start, each), ())]
+                found += self._following((region.layout.start, each))
         return found
 
     def last(self) -> list[Collective]:
-        return [bucket.collective for bucket in self.after.get(None, ())]
+        return self._following(None)
+
+    def _following(self, position: Position | None) -> list[Collective]:
+        return [each for bucket in self.after.get(position, ()) for each in bucket.collectives]
 
 
 class Reduction:
@@ -179,13 +186,13 @@ class Reduction:
         if bucket := self._awaited.pop(id(leaf), None):
             self._counts[bucket] -= 1
             while self._waiting and not self._counts[self._waiting[0]]:
-                self.start(self._waiting.pop(0).collective)
+                self.start(self._waiting.pop(0).collectives[0])
 
     def start(self, collective: Collective) -> None:
-        bucket = self.reducer.buckets[collective]
+        bucket = self.reducer.bucket_of[collective]
         if bucket in self._started or not bucket.weights:
             return
-        group, grads = self._channel.data_group(collective.workers), []
+        group, grads = self._channel.data_group(bucket.ranks), []
         for weight in bucket.weights:
             grad, weight.leaf.grad = weight.leaf.grad, None
             if grad is None or grad.layout is not torch.strided:
@@ -216,7 +223,7 @@ class Reduction:
             grad = weight.leaf.grad
             if isinstance(weight.tensor, ShardedTensor) and (grad is None or grad.layout is not torch.strided):
                 self._note_odd(weight, grad)
-        for bucket in self.reducer.buckets.values():
+        for bucket in self.reducer.buckets:
             for weight in () if bucket in self._started else bucket.weights:
                 if (grad := weight.leaf.grad) is None or grad.layout is not torch.strided:
                     self._note_odd(weight, grad)
@@ -233,7 +240,7 @@ class Reduction:
         for bucket, (flat, work) in self._started.items():
             work.wait()
             scaled.append(flat)
-            numbers, ranks = [each.number for each in bucket.weights], bucket.collective.workers
+            numbers, ranks = [each.number for each in bucket.weights], bucket.ranks
             found.update(zip(numbers, bucket.layout.views(flat), strict=False))
             for number in self._missing.intersection(numbers):
                 if all(number in missing[rank] for rank in ranks):
@@ -288,12 +295,13 @@ def _sharded_gradient(
     """Every rank has one if any has. A sparse one of an unsliced weight is a plain tensor, whole on every rank."""
     tensor, number = weight.tensor, weight.number
     assert isinstance(tensor, ShardedTensor)
-    placement = tensor.placement
-    if all(number in missing[rank] for rank in placement.ranks):
+    if all(number in missing[rank] for rank in tensor.sharding.ranks):
         parts = [each[number].to(tensor.device) for each in sparse if number in each]
         if not parts:
             return None
-        if placement.dim is None:
+        if not tensor.sharding.sliced:
             total = sum(parts[1:], parts[0])
             return total if scale is None else total * scale
-    return wrap(torch.zeros_like(tensor.piece) if own is None else own.to_dense(), tensor, placement)
+    return wrap(
+        torch.zeros_like(tensor.piece) if own is None else own.to_dense(), tensor, tensor.sharding, tensor.world
+    )

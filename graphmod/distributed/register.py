@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
-from graphmod.distributed.placement import Placement
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of, shard, wrap
 from graphmod.distributed.slots import Slots, find_slots
 from graphmod.distributed.world import World
 from graphmod.errors import PlanError
-from graphmod.sharding.holdings import Holding
+from graphmod.sharding.holdings import Holding, Sharding
 from graphmod.tables import leaves
 
 
@@ -23,12 +22,12 @@ class Register:
         self._slots: list[Slots | None] = [None] * len(holdings)
         self._numbers: dict[int, int] = {}
         self.moves = 0
-        for ranks in dict.fromkeys(each.ranks for each in holdings if len(each.ranks) > 1):
-            world.group(ranks, "data")
+        self.replicated = Sharding(world.ranks)
+        for sharding in dict.fromkeys(each.sharding for each in holdings):
+            for ranks in dict.fromkeys([*sharding.replica_sets, *map(sharding.peers, sharding.ranks)]):
+                if len(ranks) > 1:
+                    world.group(ranks, "data")
         self.survey()
-
-    def placement(self, holding: Holding) -> Placement:
-        return Placement.of(self.world, holding.ranks, holding.dim)
 
     def current(self, number: int) -> torch.Tensor | None:
         """What the module has now in a holding's place."""
@@ -36,21 +35,20 @@ class Register:
         return slots.get() if slots else None
 
     def refresh(self) -> None:
-        """A tensor that has taken another's place in a module takes its placement too, unless it has a history."""
+        """A tensor that has taken another's place in a module takes its sharding too, unless it has a history."""
         for number, (holding, slots) in enumerate(zip(self.holdings, self._slots, strict=True)):
             tensor = self.current(number)
             if tensor is holding.tensor or tensor is None or slots is None or not tensor.is_leaf:
                 continue
             holding.tensor = slots.tensor = tensor
-            placement = self.placement(holding)
-            if isinstance(tensor, ShardedTensor) and not tensor.is_in(placement):
+            if isinstance(tensor, ShardedTensor) and not tensor.is_in(holding.sharding):
                 raise PlanError(
                     f"{holding.names[0]!r} was replaced by a tensor that other ranks hold.\n"
                     "  Assign its full_tensor(), or call parallelize again."
                 )
-            if not placement.is_replicated and not isinstance(tensor, ShardedTensor):
+            if not isinstance(tensor, ShardedTensor) and holding.sharding != self.replicated:
                 with torch.inference_mode(False):
-                    slots.fill(shard(tensor.detach(), placement))
+                    slots.fill(shard(tensor.detach(), holding.sharding, self.world))
         self._numbers = {id(holding.tensor): number for number, holding in enumerate(self.holdings)}
 
     def survey(self) -> None:
@@ -61,19 +59,18 @@ class Register:
         self._slots = [found.pop(id(holding.tensor), slots) for holding, slots in zip(self.holdings, lent, strict=True)]
         for slots in found.values():
             tensor = slots.tensor
-            placement = tensor.placement if isinstance(tensor, ShardedTensor) else None
-            ranks, dim = (placement.ranks, placement.dim) if placement else (self.world.ranks, None)
-            if isinstance(tensor, ShardedTensor) and not tensor.is_in(tensor.placement):
+            sharding = tensor.sharding if isinstance(tensor, ShardedTensor) else self.replicated
+            if isinstance(tensor, ShardedTensor) and not tensor.is_in(sharding):
                 raise PlanError(f"{slots.names[0]!r} is a view of a sharded tensor.\n  Assign its full_tensor().")
-            self.holdings.append(Holding(tuple(slots.names), ranks, dim, tensor))
+            self.holdings.append(Holding(tuple(slots.names), sharding, tensor))
             self._slots.append(slots)
         self.refresh()
 
     def follow(self) -> None:
         """Note where another model's plan has put tensors that this one holds, and does not use."""
         for holding in self.holdings:
-            if isinstance(tensor := holding.tensor, ShardedTensor) and tensor.placement != self.placement(holding):
-                holding.ranks, holding.dim = tensor.placement.ranks, tensor.placement.dim
+            if isinstance(tensor := holding.tensor, ShardedTensor) and tensor.sharding != holding.sharding:
+                holding.sharding = tensor.sharding
                 self.moves += 1
 
     def cast(self, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -85,13 +82,13 @@ class Register:
 
     def write(self, holding: Holding, whole: torch.Tensor) -> None:
         """Take this rank's share of a tensor's new values. A meta tensor gives the shape, to a rank with no share."""
-        tensor, placement = holding.tensor, self.placement(holding)
+        tensor, sharding = holding.tensor, holding.sharding
         if whole.is_meta:
             assert isinstance(tensor, ShardedTensor)
-            piece = tensor.piece.detach() if placement.is_whole_here else tensor.piece.to(whole.dtype)
-            tensor.data = wrap(piece, whole, placement)
+            piece = tensor.piece.detach() if tensor.is_whole_here else tensor.piece.to(whole.dtype)
+            tensor.data = wrap(piece, whole, sharding, self.world)
         elif tensor.shape == whole.shape and tensor.dtype == whole.dtype:
-            piece_of(tensor).data.copy_(placement.piece_of(whole))
+            piece_of(tensor).data.copy_(sharding.piece_of(whole, self.world.rank))
         else:
             tensor.data = whole.to(self.world.device, copy=True)
 
@@ -116,6 +113,6 @@ class Register:
         number = self._numbers.get(id(tensor))
         return None if number is None else self.holdings[number]
 
-    def is_whole_at(self, tensor: torch.Tensor, rank: int) -> bool:
+    def sharding(self, tensor: torch.Tensor) -> Sharding:
         holding = self.find(tensor)
-        return holding is None or holding.is_whole_at(rank)
+        return holding.sharding if holding else self.replicated

@@ -128,7 +128,9 @@ class RankRunner(Runner):
             {step.ref for step in self.lowered.steps},
             self._team.compile,
             register.world.rank,
-            lambda call: sliced_layer(call, shardings.get(call.step.ref), register.find),
+            lambda call: sliced_layer(
+                call, shardings.get(call.step.ref), register.find, placer.mesh(call.step).workers
+            ),
             functools.partial(lacking, register, self.lowered, self._reached),
             register.find,
         )
@@ -139,11 +141,11 @@ class RankRunner(Runner):
         if decision.strays or any(each.requires_grad and not each.is_leaf for each in held):
             return "reads a tensor from outside the graph that needs a gradient"
         for holding in filter(None, map(self._register.find, decision.outside)):
-            if not all(map(holding.is_whole_at, workers)):
+            if not all(map(holding.sharding.is_whole_at, workers)):
                 return f"reaches {holding.names[0]!r}, which other ranks hold"
         stored = [each.read() for each in self.lowered.stored if each.ref in step.operands]
         for holding in filter(None, map(self._register.find, [*held, *stored])):
-            if holding.ranks != workers if holding.sliced else not set(workers).issubset(holding.ranks):
+            if not holding.sharding.suits(workers) or holding.sharding.degree not in (1, partition.degree):
                 return f"needs {holding.names[0]!r}, which other ranks hold"
         return None
 

@@ -6,6 +6,7 @@ means the whole, the same on every rank.
 """
 
 import copy
+import datetime
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,12 +16,15 @@ import torch.distributed as dist
 from torch import nn
 
 from graphmod import internals
+from graphmod.distributed import votes
 from graphmod.distributed.operators import Need, need_of
-from graphmod.distributed.placement import Placement, all_gather_numbers, meet
+from graphmod.distributed.world import World, start_all_gather
 from graphmod.errors import GraphError, describe
+from graphmod.sharding.holdings import Sharding, Share
 from graphmod.tables import leaves, map_type
 from graphmod.tracing.specs import Distributed
 
+PATIENCE = datetime.timedelta(seconds=30)
 _DATA: Any = torch.Tensor.data
 _CURE = "  On all ranks, call gm.gather_state_dict(model), gm.save_checkpoint, or full_tensor() of the tensor."
 
@@ -34,11 +38,12 @@ class _View(NamedTuple):
 
 class ShardedTensor(torch.Tensor, Distributed):
     piece: torch.Tensor  # Empty on a rank that holds none of it. A view has its base's.
-    placement: Placement
+    sharding: Sharding
+    world: World
     _memory: object  # The same on aliases.
     _view: _View | None = None
     title = "a weight"
-    FIELDS = ("piece", "placement", "_memory", "_view", "title")
+    FIELDS = ("piece", "sharding", "world", "_memory", "_view", "title")
 
     __torch_function__ = internals.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
@@ -50,9 +55,21 @@ class ShardedTensor(torch.Tensor, Distributed):
             result = operator.decompose(*args, **kwargs) if internals.is_composite(operator) else NotImplemented
         return _on_wholes(operator, args, kwargs) if result is NotImplemented else result
 
-    def is_in(self, placement: Placement) -> bool:
-        """Whether `piece` is this rank's share under that placement."""
-        return self._view is None and self.placement == placement
+    def is_in(self, sharding: Sharding) -> bool:
+        """Whether `piece` is this rank's share under that sharding."""
+        return self._view is None and self.sharding == sharding
+
+    @property
+    def share(self) -> Share | None:
+        return self.sharding.share(self.shape, self.world.rank)
+
+    @property
+    def is_whole_here(self) -> bool:
+        return self.sharding.is_whole_at(self.world.rank)
+
+    def own_part(self, whole: torch.Tensor) -> torch.Tensor:
+        """What goes with `piece`, of a plain tensor of this shape."""
+        return self.sharding.piece_of(whole, self.world.rank)
 
     def full_tensor(self) -> torch.Tensor:
         """All of it, as a plain tensor. Every rank must call this."""
@@ -66,10 +83,10 @@ class ShardedTensor(torch.Tensor, Distributed):
     def data(self, value: torch.Tensor) -> None:
         if self._view:
             raise GraphError("a view of a sharded tensor cannot be given other data. Use copy_.")
-        if not isinstance(value, ShardedTensor) or not value.is_in(self.placement):
-            value = shard(whole_of(value.detach()), self.placement)
+        if not isinstance(value, ShardedTensor) or not value.is_in(self.sharding):
+            value = shard(whole_of(value.detach()), self.sharding, self.world)
         _DATA.__set__(self, value)
-        self.placement.world.writes += not self.placement.world.apart
+        self.world.writes += not self.world.apart
         self.piece.data, self._memory = value.piece, value._memory
 
     def resize_(self, *size: Any, **options: Any) -> Any:
@@ -106,9 +123,7 @@ class ShardedTensor(torch.Tensor, Distributed):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """With no values, so that one rank can print it alone."""
-        ranks, dim = list(self.placement.ranks), self.placement.dim
-        where = f"whole on ranks {ranks}" if dim is None else f"sliced along dim {dim} over ranks {ranks}"
-        return f"ShardedTensor({describe(self)}, {'a view of one ' if self._view else ''}{where})"
+        return f"ShardedTensor({describe(self)}, {'a view of one ' if self._view else ''}{self.sharding})"
 
 
 internals.allow_foreach(ShardedTensor)
@@ -124,18 +139,20 @@ class _Gather(torch.autograd.Function):
         return grad
 
 
-def wrap(piece: torch.Tensor, like: torch.Tensor, placement: Placement, memory: object = None) -> ShardedTensor:
+def wrap(
+    piece: torch.Tensor, like: torch.Tensor, sharding: Sharding, world: World, memory: object = None
+) -> ShardedTensor:
     """The tensor with the shape and strides of `like`, of which `piece` is this rank's part."""
     tensor = internals.wrapper_tensor(ShardedTensor, like, piece.dtype, piece.device)
-    tensor.piece, tensor.placement, tensor._memory = piece, placement, memory or object()
+    tensor.piece, tensor.sharding, tensor.world, tensor._memory = piece, sharding, world, memory or object()
     return tensor
 
 
-def shard(whole: torch.Tensor, placement: Placement) -> ShardedTensor:
+def shard(whole: torch.Tensor, sharding: Sharding, world: World) -> ShardedTensor:
     """A copy of a tensor that every rank has."""
     with torch.no_grad():
-        piece = placement.piece_of(whole).to(placement.world.device, copy=True).resolve_conj().resolve_neg()
-    return wrap(piece, torch.empty_like(whole, device="meta"), placement)
+        piece = sharding.piece_of(whole, world.rank).to(world.device, copy=True).resolve_conj().resolve_neg()
+    return wrap(piece, torch.empty_like(whole, device="meta"), sharding, world)
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
@@ -157,18 +174,40 @@ def _blank(like: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
 
 
+def _meet(world: World, operator: Any, shapes: Sequence[Sequence[int]]) -> None:
+    """A vote before the collectives of an operator, so that code which only some ranks run is an error, not a hang."""
+    more = f" and {len(shapes) - 1} more" if len(shapes) > 1 else ""
+    occasion = f"computing {operator} of a sharded tensor of shape {list(shapes[0])}{more}"
+    votes.Vote(world, occasion).result(patience=PATIENCE)
+
+
+def _all_gather(tensor: ShardedTensor, whole: torch.Tensor) -> None:
+    """Fill `whole` on every rank, by a broadcast from each supplier."""
+    for rank in tensor.sharding.suppliers:
+        share = tensor.sharding.share(whole.shape, rank)
+        assert share
+        direct = share.is_view and share.of(whole).is_contiguous()
+        room = share.of(whole) if direct else whole.new_empty(share.shape(whole.shape))
+        if rank == tensor.world.rank:
+            room.copy_(tensor.piece)
+        if room.numel():  # As bytes, since gloo knows only some dtypes.
+            dist.broadcast(room.reshape(room.numel()).as_strided([room.numel()], [1]).view(torch.uint8), rank)
+        if not direct:
+            share.put(room, whole)
+
+
 def _on_wholes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Gather the operands, run the operator on every rank, and keep this rank's part of what it wrote."""
     sharded = {id(each): each for each in leaves((args, kwargs), ShardedTensor)}
     bases = {id(each._memory): each._view.base if each._view else each for each in sharded.values()}
     wholes = {key: _blank(base, base.device) for key, base in bases.items()}
-    world = next(iter(bases.values())).placement.world
+    world = next(iter(bases.values())).world
     if not world.apart:
-        meet(world, operator, [base.shape for base in bases.values()])
+        _meet(world, operator, [base.shape for base in bases.values()])
     for key, base in bases.items():
         if not world.apart:
-            base.placement.all_gather(base.piece, wholes[key])
-        elif base.placement.is_whole_here:
+            _all_gather(base, wholes[key])
+        elif base.is_whole_here:
             wholes[key].copy_(base.piece)
         else:
             raise GraphError(
@@ -186,7 +225,7 @@ def _on_wholes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for each in written:
         if operands[id(each)] is not views[id(each)]:
             views[id(each)].copy_(operands[id(each)])
-        each.piece.copy_(each.placement.piece_of(wholes[id(each._memory)]))
+        each.piece.copy_(each.own_part(wholes[id(each._memory)]))
     originals = {id(operands[id(each)]): each for each in written}
     return map_type(torch.Tensor, lambda each: originals.get(id(each), each), result)
 
@@ -194,7 +233,7 @@ def _on_wholes(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _alias(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     (tensor,) = args
     with torch.inference_mode(tensor.is_inference()):
-        alias = wrap(tensor.piece.detach(), tensor, tensor.placement, tensor._memory)
+        alias = wrap(tensor.piece.detach(), tensor, tensor.sharding, tensor.world, tensor._memory)
     alias._view, alias.title = tensor._view, tensor.title
     return alias
 
@@ -213,7 +252,8 @@ def _view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
         with torch.inference_mode(tensor.is_inference()):
             view = internals.wrapper_tensor(ShardedTensor, like, like.dtype, tensor.device)
-        vars(view).update(piece=base.piece, placement=base.placement, _memory=base._memory, _view=_View(base, take))
+        vars(view).update(piece=base.piece, sharding=base.sharding, world=base.world, _memory=base._memory)
+        view._view = _View(base, take)
         return view
 
     return lazy(made, None) if isinstance(made, torch.Tensor) else [lazy(each, at) for at, each in enumerate(made)]
@@ -227,20 +267,20 @@ def _lead(operands: Sequence[Any], written: Sequence[Any]) -> ShardedTensor | No
     """The tensor on whose pieces an element-wise operator can run, if there is one."""
     tensors = [each for each in operands if isinstance(each, torch.Tensor)]
     lead = next((each for each in written or tensors if isinstance(each, ShardedTensor)), None)
-    if lead is None or lead._view or lead.placement.world.apart:
+    if lead is None or lead._view or lead.world.apart:
         return None
     if not all(_is_aligned(each, lead) for each in written or (tensors if lead.dim() == 0 else ())):
         return None
     shapes = [each.shape for each in tensors if each.dim() and each.shape != lead.shape]
     if shapes and torch.broadcast_shapes(lead.shape, *shapes) != lead.shape:
         return None
-    return lead if all(each.layout is torch.strided for each in tensors) or lead.placement.dim is None else None
+    return lead if all(each.layout is torch.strided for each in tensors) or not lead.sharding.sliced else None
 
 
 def _is_aligned(tensor: Any, lead: ShardedTensor) -> bool:
     if not isinstance(tensor, ShardedTensor) or tensor._view:
         return False
-    return tensor is lead or (tensor.shape == lead.shape and tensor.placement == lead.placement)
+    return tensor is lead or (tensor.shape == lead.shape and tensor.sharding == lead.sharding)
 
 
 def _beside(operand: Any, lead: ShardedTensor) -> Any:
@@ -251,16 +291,16 @@ def _beside(operand: Any, lead: ShardedTensor) -> Any:
         return piece_of(operand)
     if isinstance(operand, ShardedTensor):
         operand = _on_wholes(torch.ops.aten.clone.default, (operand,), {})
-    if operand.dim() == 0 or lead.placement.is_whole_here:
+    if operand.dim() == 0 or lead.is_whole_here:
         return operand
-    return lead.placement.piece_of(operand.expand(lead.shape) if operand.layout is torch.strided else operand)
+    return lead.own_part(operand.expand(lead.shape) if operand.layout is torch.strided else operand)
 
 
 def _result(piece: torch.Tensor, lead: ShardedTensor, kwargs: dict[str, Any]) -> ShardedTensor:
     order = kwargs.get("memory_format") or torch.preserve_format
     if order is torch.preserve_format:
-        return wrap(piece, lead, lead.placement)
-    return wrap(piece, torch.empty(lead.shape, device="meta", memory_format=order), lead.placement)
+        return wrap(piece, lead, lead.sharding, lead.world)
+    return wrap(piece, torch.empty(lead.shape, device="meta", memory_format=order), lead.sharding, lead.world)
 
 
 def _elements(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -273,24 +313,28 @@ def _elements(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     pieces = [_beside(each, lead) for each in args]
     options = {key: _beside(each, lead) for key, each in kwargs.items()}
-    if lead.placement.world.rank not in lead.placement.ranks:
+    if lead.world.rank not in lead.sharding.ranks:
         options.pop("memory_format", None)
     piece = operator(*pieces, **options)
     if not written:
         return _result(piece, lead, kwargs)
     torch.autograd.graph.increment_version(piece)
-    lead.placement.world.note_writes(1, [*args, *kwargs.values()])
+    lead.world.note_writes(1, [*args, *kwargs.values()])
     return lead
 
 
 def _alike_leads(columns: list[list[torch.Tensor]]) -> list[ShardedTensor | None]:
-    """Each row's lead, if all rows are as an optimizer's: plain throughout, or of one shape and placement."""
+    """Each row's lead, if all rows are as an optimizer's: plain throughout, or of one shape and sharding."""
 
     def kind(tensor: torch.Tensor) -> Any:
-        return (tensor.placement, tensor.shape, tensor._view is None) if type(tensor) is ShardedTensor else None
+        return (
+            (tensor.sharding, tensor.shape, tensor._view is None, tensor.world)
+            if type(tensor) is ShardedTensor
+            else None
+        )
 
     first, *others = [list(map(kind, column)) for column in columns]
-    if any(each != first for each in others) or any(not each[2] or each[0].world.apart for each in first if each):
+    if any(each != first for each in others) or any(not each[2] or each[3].apart for each in first if each):
         return []
     return [tensor if isinstance(tensor, ShardedTensor) else None for tensor in columns[0]]
 
@@ -322,7 +366,7 @@ def _lists(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if written:
         sharded = [lead for lead in leads if lead is not None]
         torch.autograd.graph.increment_version([lead.piece for lead in sharded])
-        sharded[0].placement.world.note_writes(len(sharded), [*args, *kwargs.values()])
+        sharded[0].world.note_writes(len(sharded), [*args, *kwargs.values()])
         return results
     return [each if lead is None else _result(each, lead, {}) for each, lead in zip(results, leads, strict=True)]
 
@@ -330,14 +374,14 @@ def _lists(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _in_pieces(tensors: Sequence[torch.Tensor]) -> list[ShardedTensor]:
     """The sharded ones, or none if any of them must be gathered."""
     sharded = [each for each in tensors if isinstance(each, ShardedTensor)]
-    return [] if any(each._view or each.placement.world.apart for each in sharded) else sharded
+    return [] if any(each._view or each.world.apart for each in sharded) else sharded
 
 
 def _unscale(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     grads, found_inf, inverse_scale = args
     if not (sharded := _in_pieces(grads)):
         return NotImplemented
-    meet(sharded[0].placement.world, operator, [each.shape for each in sharded])
+    _meet(sharded[0].world, operator, [each.shape for each in sharded])
     operator(list(map(piece_of, grads)), found_inf, inverse_scale)
     dist.all_reduce(found_inf, dist.ReduceOp.MAX)
     return None
@@ -350,15 +394,16 @@ def _norm(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     along = not many and len(args) > 2 and (args[2] is not None or any(args[3:]))
     if along or not (sharded := _in_pieces(tensors)) or not all(each.numel() for each in sharded):
         return NotImplemented
-    world = sharded[0].placement.world
-    meet(world, operator, [each.shape for each in sharded])
+    world = sharded[0].world
+    _meet(world, operator, [each.shape for each in sharded])
     neutral, operands = math.inf if order < 0 else 0.0, []
     for each in tensors:
-        counted = not isinstance(each, ShardedTensor) or (world.rank in each.placement.suppliers and each.piece.numel())
+        counted = not isinstance(each, ShardedTensor) or (world.rank in each.sharding.suppliers and each.piece.numel())
         operands.append(piece_of(each) if counted else each.piece.new_full([1], neutral))
     norms = operator(operands, *args[1:], **kwargs) if many else [operator(operands[0], *args[1:], **kwargs)]
     places = [at for at, each in enumerate(tensors) if isinstance(each, ShardedTensor)]
-    parts = all_gather_numbers(world, torch.stack([norms[at].double() for at in places]))
+    parts, work = start_all_gather(torch.stack([norms[at].double() for at in places]), world.default, world.size)
+    work.wait()
     totals = parts.sum(0) if order == 0 else torch.linalg.vector_norm(parts, order, 0)
     for at, total in zip(places, totals, strict=True):
         norms[at] = total.to(norms[at].dtype, copy=True)

@@ -1,36 +1,12 @@
 """Moving whole weights and their slices between ranks, through the host, one tensor at a time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import torch
 import torch.distributed as dist
 
 from graphmod.devices import CPU
 from graphmod.distributed.world import World
-from graphmod.planner.schedule import even_sizes
 from graphmod.scratch import scratch
-
-
-@dataclass(frozen=True)
-class Share:
-    """The part of a tensor that one rank holds: all of it, or `length` entries along `dim`."""
-
-    dim: int | None = None
-    start: int = 0
-    length: int = 0
-
-    def of(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole if self.dim is None else whole.narrow(self.dim, self.start, self.length)
-
-
-def share_of(shape: Sequence[int], ranks: Sequence[int], dim: int | None, rank: int) -> Share | None:
-    if rank not in ranks:
-        return None
-    if dim is None:
-        return Share()
-    sizes, place = even_sizes(shape[dim], len(ranks)), ranks.index(rank)
-    return Share(dim, sum(sizes[:place]), sizes[place])
+from graphmod.sharding.holdings import Sharding
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,23 +46,24 @@ def broadcast(tensor: torch.Tensor, world: World) -> None:
 
 
 def collect(
-    own: torch.Tensor, like: torch.Tensor, ranks: Sequence[int], dim: int | None, world: World, *, brief: bool = False
+    own: torch.Tensor, like: torch.Tensor, sharding: Sharding, world: World, *, brief: bool = False
 ) -> torch.Tensor:
-    """A tensor whose shares `ranks` hold, whole on rank 0's host. The others get an empty one.
+    """A tensor of which this rank has its `own` share, whole on rank 0's host. The others get an empty one.
 
     If it is `brief`, it is in scratch memory.
     """
-    sources = ranks if dim is not None else [min(ranks)]
     shape = (0,) if world.rank else like.shape
     whole = scratch(shape, like.dtype) if brief else torch.empty(shape, dtype=like.dtype, device=CPU)
-    if world.rank == 0:
-        for source in sources:
-            share = share_of(like.shape, ranks, dim, source)
-            assert share
-            if source == 0:
-                share.of(whole).copy_(own.detach())
-            else:
-                receive(share.of(whole), source, world)
-    elif world.rank in sources:
+    if world.rank in sharding.suppliers and world.rank:
         send(own, 0, world)
+    for source in () if world.rank else sharding.suppliers:
+        share = sharding.share(like.shape, source)
+        assert share
+        if source == 0:
+            share.put(own.detach(), whole)
+        elif share.is_view:
+            receive(share.of(whole), source, world)
+        else:
+            receive(piece := scratch(share.shape(like.shape), like.dtype), source, world)
+            share.put(piece, whole)
     return whole

@@ -59,8 +59,8 @@ def lacking(
     """The shares of weights and buffers that a rank must be sent, to run a step whole."""
     found = []
     for tensor in _tensors(step, lowered, reached):
-        if (holding := register.find(tensor)) and not holding.is_whole_at(rank):
-            others = [other for other in holding.suppliers if other != rank]
+        if (holding := register.find(tensor)) and not holding.sharding.is_whole_at(rank):
+            others = [other for other in holding.sharding.suppliers if other != rank]
             found += [(_share_ref(register, tensor, other), holding.names[0], other) for other in others]
     return found
 
@@ -109,7 +109,7 @@ class WholeRun:
         return {
             _share_ref(self._register, tensor, self._rank): self._leaves.lend(tensor)
             for tensor, holding in held
-            if holding and self._rank in holding.suppliers
+            if holding and self._rank in holding.sharding.suppliers
         }
 
     def run(self, stage: WholeStage, operands: list[Any], others: dict[Any, Any], trail: Trail | None) -> Any:
@@ -163,7 +163,7 @@ class WholeRun:
         for tensor in [*held_tensors(step.modules), *leaves(stored, torch.Tensor)]:
             if id(tensor) in self._latest:
                 own[id(tensor)] = self._latest[id(tensor)]
-            elif not self._register.is_whole_at(tensor, self._rank):
+            elif not self._register.sharding(tensor).is_whole_at(self._rank):
                 own[id(tensor)] = self._latest[id(tensor)] = self._put_together(tensor)
             elif isinstance(tensor, ShardedTensor) or (
                 tensor.requires_grad and tensor.is_leaf and torch.is_grad_enabled()
@@ -179,7 +179,7 @@ class WholeRun:
         holding, number = self._register.find(tensor), self._register.number(tensor)
         if holding is None or number is None or number in self._watched:
             return
-        if holding.ranks != (self._rank,):
+        if holding.sharding.ranks != (self._rank,):
             self._watched[number] = state_of(stand_in)
         elif stand_in is not tensor and tensor.layout is torch.strided:
             self._borrowed.setdefault(id(tensor), (number, stand_in))
@@ -194,16 +194,18 @@ class WholeRun:
         assert holding
         parts = [
             self._leaves.lend(tensor) if rank == self._rank else self._shares[_share_ref(self._register, tensor, rank)]
-            for rank in holding.suppliers
+            for rank in holding.sharding.suppliers
         ]
-        return torch.cat(parts, holding.dim or 0) if holding.sliced else parts[0]
+        return holding.sharding.join(parts)
 
     def stand_in(self, step: Step, tensor: torch.Tensor) -> torch.Tensor:
         """For a tensor that a step meets, and that its modules do not hold."""
         register = self._register
         if holding := register.find(tensor):
-            if id(tensor) not in self._latest and not holding.is_whole_at(self._rank):
-                others = [_share_ref(register, tensor, rank) for rank in holding.suppliers if rank != self._rank]
+            if id(tensor) not in self._latest and not holding.sharding.is_whole_at(self._rank):
+                others = [
+                    _share_ref(register, tensor, rank) for rank in holding.sharding.suppliers if rank != self._rank
+                ]
                 if not all(ref in self._shares for ref in others):
                     raise GraphError(
                         f"{step.title} reaches {holding.names[0]!r} by a way that cannot be followed, and rank"

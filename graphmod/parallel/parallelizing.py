@@ -29,7 +29,6 @@ from graphmod.parallel.examples import bind_example
 from graphmod.parallel.model import ParallelModel
 from graphmod.parallel.opening import is_for_opened, opened
 from graphmod.parallel.ranked import RankedModel
-from graphmod.passes.meshes import Meshes
 from graphmod.planner.plan import Plan
 from graphmod.pretrained.stored import Locations, Stored
 from graphmod.runtime.binding import Mode
@@ -158,10 +157,11 @@ def _across_ranks(
                 "  Pass the example too: parallelize(model, example, plan=plan)."
             )
         program, *_ = _lowered(Executor(inner, (world.device,) * world.size, plan), plan, *given)
-        holders = holders_of(inner, program.lowered, Meshes(plan.nodes, program.lowered), world.ranks)
+        holders = holders_of(inner, program.lowered, plan, world.ranks)
         steps = agreement.describe_steps(program.lowered.steps)
         stored = Stored(graph, weights)
-    placed = [plan.microbatches, [(node.name, node.workers, node.span, node.sharding) for node in plan.nodes]]
+    nodes = [(node.name, node.workers, node.span, node.sharding, node.shards) for node in plan.nodes]
+    placed = [plan.microbatches, plan.schedule, plan.degree, plan.parallelism, plan.slices, plan.shares, nodes]
     digests = all_gather_values(
         world, "in parallelize", [digest(each) for each in (placed, [text for _, text in steps], stored.summary)]
     )
@@ -177,7 +177,7 @@ def _across_ranks(
         if weights_digest != digests[0][2]:
             raise PlanError(f"rank {rank} has other `weights` than rank 0.\n  Give every rank the same files.")
     holders = world.broadcast_object(holders)
-    register = Register(graph, place_weights(graph, holders.places, world, stored), world)
+    register = Register(graph, place_weights(graph, holders.shardings, world, stored), world)
     stored.finish()
     return RankedModel(graph, plan, compile, register, holders)
 

@@ -91,7 +91,7 @@ def _save_pretrained(module: Any, world: World, /, *args: Any, **kwargs: Any) ->
     wholes = []
     for slots in find_slots(module):
         if isinstance(tensor := slots.tensor, ShardedTensor):
-            whole = traffic.collect(tensor.piece, tensor, tensor.placement.ranks, tensor.placement.dim, world)
+            whole = traffic.collect(tensor.piece, tensor, tensor.sharding, world)
             wholes.append((slots, slots.dressed(whole)))
     with votes.together(world):
         if world.rank == 0:

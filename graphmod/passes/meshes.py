@@ -21,11 +21,12 @@ class Meshes:
         self._within = {outer: node for node in reversed(nodes) for outer in _outer_names(node.name)}
         self.of: dict[Ref, Mesh] = {}
         self.shardings: dict[Ref, str] = {}
+        self.shards: dict[Ref, int | None] = {}
         first = (nodes[0].workers if nodes else ()) or (0,)
         for step in lowered.steps:
             if step.kind is Kind.CALL and (node := self._node(step.origin.name)):
                 if node.sharding:
-                    self.shardings[step.ref] = node.sharding
+                    self.shardings[step.ref], self.shards[step.ref] = node.sharding, node.shards
                 once = node.sharding or self._may_grow_a_table(step, lowered)
                 self.of[step.ref] = Mesh(node.workers or first, None if once else node.span)
                 continue

@@ -130,7 +130,7 @@ class SplitStage:
 
         def swap(value: Any) -> Any:
             if isinstance(value, Gathering):
-                return Unsharded(value.state, value.code.swapping(swap), self._context.holding)
+                return Unsharded(value.state, value.code.swapping(swap), self._context.holding, worker)
             return replica.of(value) if isinstance(value, nn.Module) else value
 
         return swap
@@ -145,7 +145,7 @@ class SplitStage:
         sizes = {}
         for step, call in self.calls.items():
             holdings = filter(None, map(self._context.holding, () if step in self._special else call.state.tensors))
-            if sliced := [each.tensor for each in holdings if each.sliced]:
+            if sliced := [each.tensor for each in holdings if each.sharding.shards > 1]:
                 sizes[step] = sum(each.numel() * each.element_size() for each in sliced)
         buckets: dict[Step, int] = {}
         limit, number, filled, between = gather_limit(sum(sizes.values())), 0, math.inf, list[Step]()

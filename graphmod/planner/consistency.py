@@ -42,6 +42,10 @@ def _problems(plan: "Plan") -> Iterator[str]:
         yield from _among(f"node {node.name!r} has the placement", [node.placement], PLACEMENTS)
         yield from _among(f"node {node.name!r} is on", dict.fromkeys(node.devices), devices)
         yield from _seat_problems(node, plan, scheduled)
+    for each in plan.slices:
+        yield from _among(f"{each.name!r} has a slice for place", dict(each.runs), range(plan.degree))
+        if not all(_is_whole(length, 0) for _, length in each.runs):
+            yield f"{each.name!r} has a slice of a negative length"
     for path, device in plan.owners:
         yield from _among(f"the weights of {path!r} are on", [device], devices)
     yield from _among("it counts weights on", [device for device, _ in plan.owned_bytes], devices)
@@ -60,6 +64,8 @@ def _seat_problems(node: "NodePlan", plan: "Plan", scheduled: bool) -> Iterator[
         yield f"{title} has the span {node.span!r}"
     if node.sharding is not None:
         yield from _among(f"{title} has the sharding", [node.sharding], SHARDINGS)
+        if node.shards is not None and (not _is_whole(node.shards, 1) or len(workers) % node.shards):
+            yield f"{title} has {node.shards!r} shards, which do not divide its {count(len(workers), 'worker')}"
         if not plan.ranks:
             yield f"{title} has sharded weights, which only a plan for several processes can have"
 

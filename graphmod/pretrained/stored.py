@@ -20,6 +20,7 @@ from graphmod.pretrained.conversions import Conversion
 from graphmod.pretrained.initialisers import initialisers
 from graphmod.pretrained.tensor_files import ADAPTER, INDEX, WEIGHTS, Entry, read_entries
 from graphmod.scratch import scratch
+from graphmod.sharding.holdings import Share
 
 Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location] | Mapping[str, Location]
@@ -29,7 +30,7 @@ Locations = Location | Sequence[Location] | Mapping[str, Location]
 class _Source:
     title: str
     like: torch.Tensor
-    read: Callable[[torch.Tensor, int, int], None]
+    read: Callable[[torch.Tensor, Share], None]
 
 
 def _find_file(location: Any) -> Path:
@@ -53,10 +54,10 @@ def _listed(words: Iterable[str]) -> str:
 
 
 def _read_converted(
-    conversion: Conversion, entries: Mapping[str, Entry], name: str, into: torch.Tensor, dim: int, start: int
+    conversion: Conversion, entries: Mapping[str, Entry], name: str, into: torch.Tensor, share: Share
 ) -> None:
     whole = conversion.apply(lambda key: entries[key].whole())[name]
-    into.copy_(whole.narrow(dim, start, into.shape[dim]) if into.dim() else whole)
+    into.copy_(share.of(whole))
 
 
 def _sources(conversion: Conversion, entries: Mapping[str, Entry]) -> Iterator[tuple[str, _Source]]:
@@ -101,12 +102,12 @@ class Stored:
     def __contains__(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._sources
 
-    def read(self, tensor: torch.Tensor, into: torch.Tensor, dim: int, start: int) -> None:
-        """Fill `into` with the slice of `tensor`'s stored values that begins at `start` along `dim`."""
+    def read(self, tensor: torch.Tensor, into: torch.Tensor, share: Share) -> None:
+        """Fill `into` with a share of `tensor`'s stored values."""
         first, *others = self._sources[id(tensor)]
-        first.read(into, dim, start)
+        first.read(into, share)
         for other in others:
-            other.read(twin := scratch(into.shape, into.dtype), dim, start)
+            other.read(twin := scratch(into.shape, into.dtype), share)
             if not torch.equal(own := into.to(CPU), twin) and not torch.allclose(own, twin, 0, 0, equal_nan=True):
                 raise GraphError(
                     f"{first.title} and {other.title} differ in the weights, and are one tensor in the model.\n"
@@ -151,7 +152,7 @@ class Stored:
             for name, source in _sources(step, entries):
                 tensor = state.get(name)
                 if name.endswith(internals.EXTRA_STATE) and name in state:
-                    source.read(value := torch.empty_like(source.like, device=CPU), 0, 0)
+                    source.read(value := torch.empty_like(source.like, device=CPU), Share())
                     owner = model.get_submodule(name.rpartition(".")[0])
                     self._last_steps.append(functools.partial(owner.set_extra_state, value))
                     del state[name]

@@ -7,9 +7,10 @@ for a model that is larger than the host's memory.
 import itertools
 import json
 import math
+import operator
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +19,7 @@ import torch
 
 from graphmod.errors import GraphError, describe
 from graphmod.scratch import scratch
+from graphmod.sharding.holdings import Share
 
 WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
@@ -69,24 +71,30 @@ class Entry:
     like: torch.Tensor  # On the meta device.
     sample: int  # A checksum of its first bytes, by which ranks see that they have the same file.
 
-    def read(self, into: torch.Tensor, dim: int = 0, start: int = 0) -> None:
-        """Fill `into` with the slice that begins at `start` along `dim`. No other byte is read."""
-        strides = [each * self.like.element_size() for each in self.like.stride() or [1]]
+    def read(self, into: torch.Tensor, share: Share) -> None:
+        """Fill `into` with a share of it. No other byte is read."""
         with self.path.open("rb", buffering=0) as file:
-            for row, target in _blocks(into):
-                block = _plain(target, self.like.dtype)
-                first = self.offset + row * strides[0] + start * strides[dim]
-                for number, run in enumerate(_memory(block).reshape(math.prod(block.shape[:dim]), -1)):
-                    file.seek(first + number * strides[dim - 1])
-                    while len(run) and (size := file.readinto(run)):
-                        run = run[size:]
-                if block is not target:
-                    target.copy_(block)
+            for offsets, part in share.blocks(into):
+                self._read_at(file, offsets or [0], part, max(dict(share.cuts), default=0))
             if _stamp(file) != self.stamp:
                 raise GraphError(f"{str(self.path)!r} changed while it was being read.")
 
+    def _read_at(self, file: Any, offsets: Sequence[int], into: torch.Tensor, dim: int) -> None:
+        """`into` has all of each dimension after `dim`."""
+        strides = [each * self.like.element_size() for each in self.like.stride() or [1]]
+        for row, target in _blocks(into):
+            block = _plain(target, self.like.dtype)
+            first = self.offset + row * strides[0] + sum(map(operator.mul, offsets, strides))
+            runs = _memory(block).reshape(math.prod(block.shape[:dim]), -1)
+            for index, run in zip(itertools.product(*map(range, block.shape[:dim])), runs, strict=True):
+                file.seek(first + sum(map(operator.mul, index, strides)))
+                while len(run) and (size := file.readinto(run)):
+                    run = run[size:]
+            if block is not target:
+                target.copy_(block)
+
     def whole(self) -> torch.Tensor:
-        self.read(tensor := scratch(self.like.shape, self.like.dtype))
+        self.read(tensor := scratch(self.like.shape, self.like.dtype), Share())
         return tensor
 
 

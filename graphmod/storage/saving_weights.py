@@ -27,12 +27,11 @@ def _on_first(tensor: torch.Tensor) -> torch.Tensor:
     """Only rank 0's result means anything."""
     if not isinstance(tensor, ShardedTensor):
         return tensor
-    placement = tensor.placement
-    if not tensor.is_in(placement):
+    if not tensor.is_in(tensor.sharding):
         return tensor.full_tensor()
-    if placement.dim is None and 0 in placement.ranks:
+    if tensor.sharding.is_whole_at(0):
         return tensor.piece
-    return traffic.collect(tensor.piece, tensor, placement.ranks, placement.dim, placement.world, brief=True)
+    return traffic.collect(tensor.piece, tensor, tensor.sharding, tensor.world, brief=True)
 
 
 def _write_file(file: Path, model: nn.Module, state: dict[str, Any], team: Team) -> None:

@@ -48,7 +48,7 @@ def _size(weights: Any) -> int:
 
 def _placed_by(model: ParallelModel) -> set[int]:
     """A plan leaves alone the weights that `forward` does not use, such as a GAN's discriminator."""
-    used = model._holders.places if isinstance(model, RankedModel) else None
+    used = model._holders.shardings if isinstance(model, RankedModel) else None
     return {id(each.tensor) for each in find_slots(model.module) if used is None or each.names[0] in used}
 
 

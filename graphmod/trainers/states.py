@@ -6,8 +6,8 @@ import torch
 
 from graphmod.distributed import traffic
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of, shard, whole_of
-from graphmod.distributed.traffic import Share
 from graphmod.pretrained.stored import Location, Stored
+from graphmod.sharding.holdings import Share
 from graphmod.storage.checkpoints.team import Team
 from graphmod.storage.checkpoints.weights import Weights
 from graphmod.tables import map_type
@@ -18,10 +18,10 @@ def gathered(state: Any) -> Any:
     wholes: dict[int, torch.Tensor] = {}
 
     def gather(tensor: ShardedTensor) -> torch.Tensor:
-        if not tensor.is_in(placement := tensor.placement):
+        if not tensor.is_in(tensor.sharding):
             return tensor.full_tensor()
         if (key := id(tensor._memory)) not in wholes:  # Tied weights are stored once.
-            wholes[key] = traffic.collect(tensor.piece, tensor, placement.ranks, placement.dim, placement.world)
+            wholes[key] = traffic.collect(tensor.piece, tensor, tensor.sharding, tensor.world)
         return wholes[key]
 
     return map_type(ShardedTensor, gather, state)
@@ -37,8 +37,8 @@ def extra_states(model: torch.nn.Module) -> dict[str, Any]:
 def beside(weight: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """A weight's gradient or running average, wherever that weight now is."""
     if isinstance(weight, ShardedTensor) and tensor.shape == weight.shape:
-        in_place = isinstance(tensor, ShardedTensor) and tensor.is_in(weight.placement)
-        return tensor if in_place else shard(whole_of(tensor), weight.placement)
+        in_place = isinstance(tensor, ShardedTensor) and tensor.is_in(weight.sharding)
+        return tensor if in_place else shard(whole_of(tensor), weight.sharding, weight.world)
     return whole_of(tensor).to(weight.device)
 
 
@@ -73,7 +73,7 @@ def load_weights(model: torch.nn.Module, path: Location) -> None:
     stored = Stored(model, path)
     with torch.no_grad():
         for tensor in [*model.parameters(), *model.buffers()]:
-            share = tensor.placement.share(tensor.shape) if isinstance(tensor, ShardedTensor) else Share()
+            share = tensor.share if isinstance(tensor, ShardedTensor) else Share()
             if share and tensor in stored:
-                stored.read(tensor, piece_of(tensor).detach(), share.dim or 0, share.start)
+                stored.read(tensor, piece_of(tensor).detach(), share)
     stored.finish()

@@ -8,7 +8,7 @@ def assert_same_piece(name, ours, theirs, tolerance):
     """With no communication, so that it checks the pieces and not the gather."""
     if isinstance(ours, ShardedTensor):
         assert theirs is not None and ours.shape == theirs.shape, name
-        ours, theirs = ours.piece, ours.placement.piece_of(theirs.to_dense())
+        ours, theirs = ours.piece, ours.own_part(theirs.to_dense())
     assert_close({name: ours}, {name: theirs}, tolerance)
 
 

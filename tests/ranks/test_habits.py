@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from torch.optim import swa_utils
 
 import graphmod as gm
-from graphmod.distributed import placement
+from graphmod.distributed import sharded_tensor
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of, whole_of
 from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
@@ -317,7 +317,7 @@ def test_a_norm_on_one_rank_alone_is_an_error_on_all():
 
 def test_nor_does_it_hang_while_the_others_wait_elsewhere():
     def job():
-        placement.PATIENCE = datetime.timedelta(seconds=1)
+        sharded_tensor.PATIENCE = datetime.timedelta(seconds=1)
         place("auto", net := declare(), [(0,), (1,)] * 3)
         if dist.get_rank() == 0:
             net[0].weight.norm()

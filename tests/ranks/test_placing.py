@@ -14,17 +14,18 @@ from graphmod.distributed.initial import materialise
 from graphmod.distributed.placing import place_weights
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of
 from graphmod.distributed.world import current_world
+from graphmod.sharding.holdings import Sharding
 from tests.ranks.support import on_ranks
 
 WANTED = {
-    "table.weight": ((0, 1, 2), 0),
-    "wide.weight": ((2, 0), 1),
-    "wide.bias": ((1,), None),
-    "norm.running_mean": ((1, 2), None),
-    "rnn.weight_ih_l0": ((0, 1, 2), 0),
-    "conv.weight": ((0, 1, 2), 0),
+    "table.weight": Sharding.of((0, 1, 2), 0),
+    "wide.weight": Sharding.of((2, 0), 1),
+    "wide.bias": Sharding((1,)),
+    "norm.running_mean": Sharding((1, 2)),
+    "rnn.weight_ih_l0": Sharding.of((0, 1, 2), 0),
+    "conv.weight": Sharding.of((0, 1, 2), 0),
 }
-OTHER = {"head.weight": ((1, 2), 1), "wide.weight": ((1,), None), "wide.bias": ((0, 2), 0)}
+OTHER = {"head.weight": Sharding.of((1, 2), 1), "wide.weight": Sharding((1,)), "wide.bias": Sharding.of((0, 2), 0)}
 
 
 def mixed(seed=0):
@@ -46,15 +47,19 @@ def mixed(seed=0):
 def assert_shares(holdings, whole, wanted):
     rank = dist.get_rank()
     for holding in holdings:
-        everyone = (tuple(range(dist.get_world_size())), None)
-        ranks, dim = next((wanted[name] for name in holding.names if name in wanted), everyone)
-        expected = whole[holding.names[0]]
-        assert (holding.ranks, holding.dim, holding.tensor.shape) == (ranks, dim, expected.shape)
-        assert isinstance(holding.tensor, ShardedTensor) == ((ranks, dim) != everyone)
+        everyone = Sharding(tuple(range(dist.get_world_size())))
+        sharding = next((wanted[name] for name in holding.names if name in wanted), everyone)
+        expected, ranks = whole[holding.names[0]], sharding.ranks
+        assert (holding.sharding, holding.tensor.shape) == (sharding, expected.shape)
+        assert isinstance(holding.tensor, ShardedTensor) == (sharding != everyone)
         if rank not in ranks:
             expected = expected.new_empty(0)
-        elif dim is not None:
-            expected = expected.tensor_split(len(ranks), dim)[ranks.index(rank)]
+        elif cut := sharding.group_slice:
+            places = torch.tensor([place for place, length in cut.runs for _ in range(length)])
+            expected = expected.index_select(cut.dim, (places == ranks.index(rank) % sharding.degree).nonzero()[:, 0])
+        if rank in ranks and sharding.dim is not None:
+            shard = ranks.index(rank) // sharding.degree % sharding.shards
+            expected = expected.tensor_split(sharding.shards, sharding.dim)[shard]
         torch.testing.assert_close(piece_of(holding.tensor).detach(), expected, rtol=0, atol=0)
         assert piece_of(holding.tensor).untyped_storage().nbytes() == expected.nbytes
 
@@ -92,7 +97,7 @@ def test_a_slice_gets_its_gradient_while_an_earlier_output_lives():
     def check():
         layer = nn.Linear(4, 6)
         earlier = layer(torch.ones(4))
-        weight = place_weights(layer, {"weight": ((0, 1, 2), 0)}, current_world())[0].tensor
+        weight = place_weights(layer, {"weight": Sharding.of((0, 1, 2), 0)}, current_world())[0].tensor
         weight.sum().backward()
         assert earlier.grad_fn and torch.equal(weight.grad, torch.ones(6, 4))
 
@@ -104,7 +109,7 @@ def test_a_module_with_sliced_weights_can_be_called_and_copied_but_not_saved(tmp
         x = gm.Input(4)
         graph = gm.Graph(x, x >> nn.Linear(4, 6, bias=False))
         expected, whole = graph(torch.ones(2, 4)), copy.deepcopy(graph.state_dict())
-        place_weights(graph, {"linear.weight": ((0, 1), 0)}, current_world())
+        place_weights(graph, {"linear.weight": Sharding.of((0, 1), 0)}, current_world())
         for module in (graph, graph.linear):
             torch.testing.assert_close(module(torch.ones(2, 4)), expected)
         assert_shares(place_weights(copy.deepcopy(graph), {}, current_world()), whole, {})
@@ -162,7 +167,7 @@ def test_meta_weights_get_each_modules_own_initial_values():
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_meta_weights_are_the_same_under_every_plan(dim):
-    wanted = WANTED | {"big.weight": ((0, 1, 2), dim), "own.first.weight": ((1, 2), dim)}
+    wanted = WANTED | {"big.weight": Sharding.of((0, 1, 2), dim), "own.first.weight": Sharding.of((1, 2), dim)}
     materialise(expected := on_meta())
 
     def check():
@@ -188,7 +193,9 @@ def test_no_rank_ever_allocates_a_whole_sliced_weight():
         with torch.device("meta"):
             model = nn.Sequential(nn.Embedding(3000, 600, padding_idx=0), nn.Linear(600, 3000))
         with Largest() as mode:
-            place_weights(model, {"0.weight": ((0, 1, 2), 0), "1.weight": ((0, 1, 2), 1)}, current_world())
+            place_weights(
+                model, {"0.weight": Sharding.of((0, 1, 2), 0), "1.weight": Sharding.of((0, 1, 2), 1)}, current_world()
+            )
         return mode.size
 
     assert on_ranks(3, largest) == [3000 * 600 * 4 // 3] * 3
@@ -217,7 +224,7 @@ def test_ranks_with_different_weights_all_get_an_error():
     def check():
         model = nn.Linear(3, 4 if dist.get_rank() == 2 else 5)
         with pytest.raises(gm.PlanError, match=r"rank 0 has 'weight' \(float32\[5, 3\]\), rank 2 has .*\[4, 3\]"):
-            place_weights(model, {"weight": ((0,), None)}, current_world())
+            place_weights(model, {"weight": Sharding((0,))}, current_world())
         assert model.weight.shape[1] == 3
 
     on_ranks(3, check)

@@ -108,7 +108,7 @@ def test_a_pipeline_trains_takes_other_calls_generates_and_saves(tmp_path):
         assert all(isinstance(each, ShardedTensor) for each in weights)
         model.save_pretrained(tmp_path)
         assert_close(hf.LlamaForCausalLM.from_pretrained(tmp_path).state_dict(), twin.state_dict(), 0)
-        here = [each.placement.ranks == (dist.get_rank(),) for each in weights]
+        here = [each.sharding.ranks == (dist.get_rank(),) for each in weights]
         return here, [not layer.keys.is_meta for layer in results[0].past_key_values.layers]
 
     for here, cached in on_ranks(2, check, timeout=240):

@@ -20,13 +20,24 @@ from torch import nn
 import graphmod as gm
 from graphmod.distributed.placing import place_weights
 from graphmod.distributed.world import current_world
+from graphmod.sharding.holdings import Sharding
 from graphmod.storage.checkpoints import folder, pieces
 from tests.ranks.support import on_ranks
 from tests.support import assert_close
 
 SLICINGS = {
-    3: {"0.weight": ((0, 1, 2), 0), "1.weight": ((2, 0), 1), "1.bias": ((0, 1, 2), 0), "2.weight": ((1,), None)},
-    2: {"0.weight": ((0, 1), 1), "1.weight": ((1,), None), "1.bias": ((1,), None), "2.running_mean": ((1,), None)},
+    3: {
+        "0.weight": Sharding.of((0, 1, 2), 0),
+        "1.weight": Sharding.of((2, 0), 1),
+        "1.bias": Sharding.of((0, 1, 2), 0),
+        "2.weight": Sharding((1,)),
+    },
+    2: {
+        "0.weight": Sharding.of((0, 1), 1),
+        "1.weight": Sharding((1,)),
+        "1.bias": Sharding((1,)),
+        "2.running_mean": Sharding((1,)),
+    },
 }
 
 

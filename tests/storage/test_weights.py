@@ -16,6 +16,7 @@ from torch import nn
 import graphmod as gm
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of
 from graphmod.pretrained import tensor_files
+from graphmod.sharding.holdings import Sharding
 from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
 from tests.support import assert_close
@@ -220,7 +221,7 @@ def test_ranks_convert_experts_and_keep_the_generation_config(tmp_path):
 
     def check():
         net = transformer("MixtralForCausalLM", "meta").bfloat16()
-        wanted = {name: (BOTH, each.dim() - 1) for name, each in net.named_parameters()}
+        wanted = {name: Sharding.of(BOTH, each.dim() - 1) for name, each in net.named_parameters()}
         place_weights(net, wanted, current_world(), stored := Stored(net, tmp_path / "in"))
         stored.finish()
         assert all(isinstance(each, ShardedTensor) for each in net.parameters())

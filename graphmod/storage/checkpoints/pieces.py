@@ -30,11 +30,12 @@ def _blocks(piece: Piece) -> Iterator[tuple[torch.Size, torch.Tensor]]:
     data = piece.data.detach()
     if not data.numel() or not data.dim():
         if data.shape == piece.shape:
-            yield piece.offsets, data
+            yield torch.Size([0] * data.dim()), data
         return
-    step = max(1, _BLOCK // (math.prod(data.shape[1:]) * data.element_size()))
-    for start in range(0, len(data), step):
-        yield torch.Size((piece.offsets[0] + start, *piece.offsets[1:])), data[start : start + step]
+    for offsets, block in piece.share.blocks(data):
+        step = max(1, _BLOCK // (math.prod(block.shape[1:]) * block.element_size()))
+        for start in range(0, len(block), step):
+            yield torch.Size((offsets[0] + start, *offsets[1:])), block[start : start + step]
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
@@ -61,11 +62,12 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
     def __init__(self, pieces: Mapping[str, Piece], stored: Mapping[str, Any]) -> None:
         super().__init__(flatten_state_dict=False)
         self._pieces, self._stored = pieces, stored
+        self._blocks = {key: dict(piece.share.blocks(piece.data)) for key, piece in pieces.items()}
 
     def create_local_plan(self) -> dcp.LoadPlan:
         items = []
         for key, piece in self._pieces.items():
-            wanted = [ChunkStorageMetadata(piece.offsets, piece.data.shape)] if piece.data.numel() else []
+            wanted = [ChunkStorageMetadata(offsets, block.shape) for offsets, block in self._blocks[key].items()]
             found = create_read_items_for_chunk_list(key, self._stored[key], wanted)
             if sum(math.prod(item.lengths) for item in found) != piece.data.numel():
                 raise Refusal(f"it is damaged: part of {key!r} is missing.")
@@ -73,7 +75,8 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
         return dcp.LoadPlan(items)
 
     def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
-        return self._pieces[index.fqn].data
+        assert index.offset is not None
+        return self._blocks[index.fqn][index.offset]
 
 
 class _IndexReader(pickle.Unpickler):

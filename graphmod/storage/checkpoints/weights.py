@@ -10,11 +10,11 @@ from graphmod import internals
 from graphmod.devices import CPU
 from graphmod.distributed import traffic
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of, wrap
-from graphmod.distributed.traffic import Share
 from graphmod.distributed.world import World
 from graphmod.errors import GraphError, describe
 from graphmod.parallel.model import ParallelModel
 from graphmod.parallel.ranked import RankedModel
+from graphmod.sharding.holdings import Sharding, Share
 from graphmod.storage.checkpoints.team import Team
 from graphmod.tables import map_type
 from graphmod.tracing.specs import is_dense
@@ -28,34 +28,25 @@ class Piece:
     shape: torch.Size
     share: Share
 
-    @staticmethod
-    def blank(shape: torch.Size, dtype: torch.dtype, share: Share) -> "Piece":
-        like = share.of(torch.empty(shape, dtype=dtype, device="meta"))
-        return Piece(torch.empty(like.shape, dtype=dtype, device=CPU), shape, share)
-
-    @property
-    def offsets(self) -> torch.Size:
-        return torch.Size(self.share.start * (dim == self.share.dim) for dim in range(len(self.shape)))
-
 
 def written_piece(tensor: torch.Tensor, rank: int) -> Piece | None:
     """What this rank writes of a tensor, so that all together write it once."""
     if not isinstance(tensor, ShardedTensor):
         return None if rank else Piece(tensor, tensor.shape, Share())
-    share = tensor.placement.share(tensor.shape)
-    return Piece(tensor.piece, tensor.shape, share) if share and rank in tensor.placement.suppliers else None
+    share = tensor.share
+    return Piece(tensor.piece, tensor.shape, share) if share and rank in tensor.sharding.suppliers else None
 
 
 def room_for(like: Any, key: str, stored: Any, pieces: dict[str, Piece]) -> torch.Tensor:
     """A tensor that has the values under `key` once `pieces` are read, sharded if `like` is and has that shape."""
     shape, dtype = stored.size, stored.properties.dtype
     if not isinstance(like, ShardedTensor) or like.shape != shape:
-        pieces[key] = Piece.blank(shape, dtype, Share())
+        pieces[key] = Piece(torch.empty(shape, dtype=dtype, device=CPU), shape, Share())
         return pieces[key].data
     piece = torch.empty_like(like.piece, dtype=dtype)
-    if share := like.placement.share(shape):
+    if share := like.share:
         pieces[key] = Piece(piece, shape, share)
-    return wrap(piece, like, like.placement)
+    return wrap(piece, like, like.sharding, like.world)
 
 
 class Weights:
@@ -74,12 +65,12 @@ class Weights:
         self.module = model.module if isinstance(model, ParallelModel) else model
         self.state = self.module.state_dict(keep_vars=True)
         for key, value in self.state.items():  # A hook may have put a view in a weight's place.
-            if isinstance(value, ShardedTensor) and not value.is_in(value.placement):
+            if isinstance(value, ShardedTensor) and not value.is_in(value.sharding):
                 self.state[key] = value.full_tensor()
         self.parameters = dict(self.module.named_parameters())
         for tensor in self.state.values():
             if isinstance(tensor, ShardedTensor):
-                self.world = tensor.placement.world
+                self.world = tensor.world
         if absent := [key for key, value in self.state.items() if isinstance(value, torch.Tensor) and value.is_meta]:
             raise GraphError(
                 f"{user} found {absent[0]!r} on the meta device.\n  Pass the model that parallelize returned."
@@ -116,7 +107,7 @@ class Weights:
 def _copy_here(tensor: torch.Tensor) -> torch.Tensor:
     """By one rank alone. Pickling refuses a tensor of which it has only a part."""
     if isinstance(tensor, ShardedTensor):
-        tensor = tensor.piece if tensor.is_in(tensor.placement) and tensor.placement.is_whole_here else tensor
+        tensor = tensor.piece if tensor.is_in(tensor.sharding) and tensor.is_whole_here else tensor
     return tensor if isinstance(tensor, ShardedTensor) else tensor.detach().to(CPU, copy=True)
 
 
@@ -124,8 +115,8 @@ def _whole(tensor: torch.Tensor, world: World | None, everywhere: bool) -> torch
     if world is None:
         return tensor.detach().to(CPU, copy=True)
     like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    ranks, dim = (tensor.placement.ranks, tensor.placement.dim) if isinstance(tensor, ShardedTensor) else ((0,), None)
-    whole = traffic.collect(piece_of(tensor), like, ranks, dim, world)
+    sharding = tensor.sharding if isinstance(tensor, ShardedTensor) else Sharding((0,))
+    whole = traffic.collect(piece_of(tensor), like, sharding, world)
     if everywhere:
         whole = torch.empty_like(like, device=CPU) if world.rank else whole
         traffic.broadcast(whole, world)
