@@ -42,7 +42,7 @@ from graphmod.parallel.verification import verify
 from graphmod.planner import Hardware, Plan
 from graphmod.runtime.run import Run
 from graphmod.storage import gather_state_dict, load, load_checkpoint, save, save_checkpoint, save_weights
-from graphmod.tracing.declarations import per_shard_statistics, rowwise
+from graphmod.tracing.declarations import dimensions, per_shard_statistics, rowwise
 
 __all__ = [
     "MM",
@@ -83,6 +83,7 @@ __all__ = [
     "apply",
     "debug",
     "declare",
+    "dimensions",
     "draw",
     "from_module",
     "gather_state_dict",

@@ -34,6 +34,11 @@ def _over_all_shards(shard: ShardContext, step: Step, func: Any, args: tuple[Any
     given = bind(func, args, kwargs)
     if func is functional.batch_norm:
         return batch_norm(given, shard.group)
+    return loss_of_rows(shard, step, func, given)
+
+
+def loss_of_rows(shard: ShardContext, step: Step, func: Any, given: dict[str, Any]) -> torch.Tensor:
+    """This shard's term if the step is the region's loss, and otherwise all of it."""
     if shard.loss is step:
         part, shard.counted = losses.partial(func, given, shard.rows, shard.partition.rows)
         return part

@@ -151,6 +151,18 @@ class RandomStream:
     def __init__(self, seed: Seed, device: torch.device, *place: int) -> None:
         self._on_host = _Stream(seed, CPU, place)
         self.on_device = self._on_host if device == CPU else _Stream(seed, device, place)
+        self._apart: RandomStream | None = None
+
+    @staticmethod
+    def in_group(seed: Seed, device: torch.device, lane: int, *place: int) -> "RandomStream":
+        """The workers of a group draw the same numbers for what is replicated, and others `apart` for their pieces."""
+        stream = RandomStream(seed, device, *place)
+        stream._apart = RandomStream(seed, device, *place, lane)
+        return stream
+
+    @property
+    def apart(self) -> "RandomStream":
+        return self._apart or self
 
     @property
     def is_active(self) -> bool:
@@ -170,4 +182,5 @@ class RandomStream:
         other._on_host = other.on_device = self._on_host.fork()
         if self.on_device is not self._on_host:
             other.on_device = self.on_device.fork()
+        other._apart = self._apart and self._apart.fork()
         return other

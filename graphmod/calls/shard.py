@@ -31,6 +31,7 @@ class ShardContext:
     autocast: bool
     guarded: bool  # Settled nodes run under the guard too.
     loss: Step | None  # The step whose result is a partial sum.
+    lanes: Group | None = None  # Its group, if it is in one. Then `partition` and `group` are those of its lane.
     counted: Counted | None = None  # What that step's mean is over.
     checkpointed: bool = False
 

@@ -34,6 +34,7 @@ class Finding:
     meets: bool = False
     additive: bool = False
     strays: bool = False
+    declared: bool = False
     outputs: Any = NotImplemented
     operands: list[Any] = field(default_factory=list)  # Their specs, with the axes along which they are cut.
 
@@ -135,7 +136,7 @@ class Survey(Binding):
             finding.outputs = traces[rows].specs if traces else NotImplemented
         else:
             finding.copied, finding.meets = rows > 1 and not placement.splits, decision.meets
-            finding.additive, finding.strays = decision.additive, decision.strays
+            finding.additive, finding.strays, finding.declared = decision.additive, decision.strays, decision.declared
             finding.outputs = decision.outputs
             if traces and not traces[rows].needs_grad:  # A decision allows for frozen weights being thawed.
                 frozen = map_type(

@@ -217,7 +217,7 @@ class _Tracer:
             data, (steps,) = self._stand_in(leaf.data), leaf.batch_sizes.shape
             return rebuild(leaf, [data, batch_sizes(steps, len(data) // steps), *map(self._stand_in, leaf[2:])])
         if isinstance(leaf, Count):
-            return _count_at(leaf, self.rows or leaf.partition.rows)
+            return count_at(leaf, self.rows or leaf.partition.rows)
         if not isinstance(leaf, TensorSpec):
             return leaf
         tensor = empty(leaf.shape if self.rows is None else leaf.shape_at(self.rows), leaf.dtype, leaf.order)
@@ -267,7 +267,7 @@ class _Tracer:
         return Usage(operations, number, peak - before, lean - before)
 
 
-def _count_at(count: Count, rows: int) -> Any:
+def count_at(count: Count, rows: int) -> Any:
     """A value that follows the number of rows, for a number that it may not have been seen at."""
     known = dict(count.values)
     if rows in known:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from graphmod.devices import CPU
 from graphmod.distributed.world import World, start_all_gather
+from graphmod.planner.buckets import SMALL
 from graphmod.sharding.collectives import Abandoned, Diverged, Group
 
 _BARRIER, _ENDED, _FAILED = -1, -2, -3
@@ -92,10 +93,13 @@ class RankGroup(Group):
         return result
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cpu or self.size == 1:  # On gloo, that is the cheaper way.
+        if (tensor.is_cpu and tensor.nbytes < SMALL) or self.size == 1:  # On gloo, that is the cheaper way.
             return super().all_reduce(tensor)
         self._announce(tensor)
-        dist.all_reduce(total := tensor.clone(), group=self._channel.data_group(self._ranks))
+        dist.all_reduce(
+            total := tensor.resolve_conj().clone(memory_format=torch.contiguous_format),
+            group=self._channel.data_group(self._ranks),
+        )
         return total
 
     def all_to_all(self, flat: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> torch.Tensor:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from graphmod.calls import losses
 from graphmod.calls.call import Call
 from graphmod.calls.guard import GuardFailure
+from graphmod.calls.randomness import Seed, next_draw
 from graphmod.calls.replicas import Weights
 from graphmod.distributed import agreement, packing, votes
 from graphmod.distributed.buffers import BufferRun
@@ -49,6 +50,7 @@ from graphmod.tables import leaves, map_type, refill
 from graphmod.tracing.specs import TensorSpec
 
 Grads = Sequence[torch.Tensor | None]
+_EXACT = 1 << 52  # A vote has room for whole numbers up to this.
 Gradients = list[tuple[torch.Tensor, torch.Tensor | None]]
 
 
@@ -84,6 +86,7 @@ class RankCommunicator(Communicator):
         self._buffers: BufferRun | None = None
         self._whole: WholeRun | None = None
         self._history: History | None = None
+        self._first_seed = 0
 
     def home(self, ref: Ref) -> int:
         return self.homes.get(ref, ANYWHERE)
@@ -247,6 +250,12 @@ class RankCommunicator(Communicator):
         if stage and stage.has_collectives:
             self.channel.open()
             self.channel.end_pass(stage.outline.mesh.workers, failed=self._failure is not None)
+            if (
+                during
+                and (partition := self._region.wiring.ports[during.stage].partition)
+                and 1 < partition.degree < partition.width
+            ):
+                self.channel.end_pass(partition.group_of(self.world.rank), failed=self._failure is not None)
 
     def group(self, during: Pass, workers: tuple[int, ...], worker: int) -> Group:
         return RankGroup(self.channel, workers)
@@ -275,7 +284,10 @@ class RankCommunicator(Communicator):
             votes.digest((self.share.digest, kind, inputs, self.share.layout_of(region))),
             serial,
             ready,
+            next_draw() % _EXACT if (grouped := isinstance(body, SplitStages) and body.groups) else 0,
         ]
+        if grouped:
+            self.call.seed = Seed(self._seed_of_first_rank)
         if first:
             numbers += self.share.checksums.take(self._named(), now=not ready, weights=True)
         vote = votes.Vote(self.world, "starting a call" if first else "starting a region", numbers)
@@ -287,13 +299,14 @@ class RankCommunicator(Communicator):
     def _agree(self, vote: votes.Vote, region: Region, streamed: bool, kind: str, inputs: str) -> None:
         answers = vote.result()
         digests, serials, ready = zip(*[numbers[:3] for numbers in answers], strict=True)
+        self._first_seed = int(answers[0][3])
         self._key = (serials, streamed) if all(serials) else None
         self._findings = self.share.findings(self._key) if len(set(digests)) == 1 else None
         try:
             intents = [] if self._findings else self.world.all_gather_object(self.share.intent(kind, inputs, region))
             if intents:
                 agreement.check(intents)
-            self.share.checksums.compare([numbers[3:] for numbers in answers])
+            self.share.checksums.compare([numbers[4:] for numbers in answers])
             if len({intent.layout for intent in intents}) > 1:  # What only one rank has can lead to another proof.
                 raise Replan
             agreement.check_settings(intents)
@@ -305,8 +318,12 @@ class RankCommunicator(Communicator):
             return
         for stage in region.body.stages:
             if stage.has_collectives:
-                self.world.group(stage.outline.mesh.workers, "data")
-                self.world.group(stage.outline.mesh.workers, "control")
+                self.world.make_groups(stage.outline.mesh.workers, region.layout.partition.degree)
+
+    def _seed_of_first_rank(self) -> int:
+        """The workers of a group must draw the same numbers, however each rank was seeded."""
+        self.channel.open()
+        return self._first_seed
 
     def _named(self) -> Named:
         names = self.share.context.names

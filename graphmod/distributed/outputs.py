@@ -4,6 +4,7 @@ Every rank then computes the same gradient for them, and each takes only that of
 sent back, and nothing is counted twice.
 """
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,7 @@ from graphmod.sharding.redistribute import Tie
 from graphmod.sharding.shards import Shards
 from graphmod.sharding.transfers import move
 from graphmod.tables import Leaf, leaves, refill
-from graphmod.tracing.specs import Count, TensorSpec
+from graphmod.tracing.specs import Count, Partition, TensorSpec
 
 
 @dataclass
@@ -68,12 +69,30 @@ def broadcast_value(value: Any, specs: Any, home: int, channel: Channel) -> Any:
     return value if here else refill(specs, found, TensorSpec)
 
 
+def _from_first_lanes(shards: Shards, spec: TensorSpec, partition: Partition, channel: Channel) -> torch.Tensor:
+    """The first worker of each group takes the gradient. If all ranks are one group, nothing has to be sent."""
+    world, degree = channel.world, partition.degree
+    lane, pieces = dataclasses.replace(spec, partition=partition.lane(0)), shards.pieces[::degree]
+    others = [piece for place, piece in enumerate(shards.pieces) if piece is not None and place % degree]
+    if degree < world.size:
+        tensor = all_gather_shards(Shards(pieces, lane), channel)
+    elif others:
+        tensor = foreign(Shards(others, lane).whole(world.device), spec.requires_grad)
+    else:
+        tensor = Shards(pieces, lane).whole(world.device)
+        others = [] if spec.axis else list(pieces[1:])
+    empties = [piece.reshape(-1)[:0] for piece in others if piece.requires_grad]
+    return Tie.apply(tensor, *empties) if empties else tensor
+
+
 def all_gather_shards(shards: Shards, channel: Channel) -> Any:
     """Rows come through one all-gather if every rank has some, and otherwise through a broadcast from each that has."""
     spec, world = shards.spec, channel.world
     if isinstance(spec, Count):
         return shards.whole()
     assert spec.partition
+    if spec.partition.degree > 1:
+        return _from_first_lanes(shards, spec, spec.partition, channel)
     workers, own = spec.partition.workers, [piece for piece in shards.pieces if piece is not None]
     if not spec.axis:
         tensor = _broadcast(shards.pieces[0], Dense(spec.shape, spec.dtype, spec.order), workers[0], channel)

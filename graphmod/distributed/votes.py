@@ -22,7 +22,7 @@ from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.tracing.trace import Lessons
 
-NUMBERS = 18  # That a vote can carry. Each is exact up to 2 ** 53.
+NUMBERS = 19  # That a vote can carry. Each is exact up to 2 ** 53.
 _SHARED = "_graphmod_shared"
 _PATIENCE = datetime.timedelta(seconds=60)  # For ranks that may still be in a step which this one has left.
 

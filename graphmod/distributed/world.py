@@ -60,6 +60,15 @@ class World:
             self._groups[key] = group
         return self._groups[key]
 
+    def make_groups(self, ranks: tuple[int, ...], degree: int) -> None:
+        """For the collectives inside a stage: among its ranks, and along both axes of its mesh."""
+        groups = [ranks[first : first + degree] for first in range(0, len(ranks), degree) if degree > 1]
+        for each in [ranks, *groups]:
+            self.group(each, "data")
+            self.group(each, "control")
+        for lane in range(degree if len(groups) > 1 else 0):
+            self.group(ranks[lane::degree], "data")
+
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         if timeout != self.timeout:
             self.timeout = timeout

@@ -73,9 +73,14 @@ class RankedModel(ParallelModel):
         )
 
     def _partition(self, rows: int) -> Partition:
-        widest = max((len(node.workers) for node in self.plan.nodes), default=1)
+        """The first worker of a group reads its rows, so that all have the same even if they are drawn at random."""
+        first, degree = self._holders.first, self.plan.degree
+        sizes = [len(node.workers) for node in self.plan.nodes]
+        widest = max((size if size % degree else size // degree for size in sizes), default=1)
         microbatches = min(self.plan.microbatches, max(1, rows // widest))
-        return Partition.over(rows, self._holders.first, self._own_executor().devices, microbatches)
+        return Partition.over(
+            rows, first if len(first) % degree else first[::degree], self._own_executor().devices, microbatches
+        )
 
     def _executors(self) -> Callable[[nn.Module], Executor]:
         return functools.partial(RankExecutor, plan=self.plan, register=self._register, compile=self._compile)

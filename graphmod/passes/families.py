@@ -66,6 +66,8 @@ class Family:
         self.region, self._base, self._layout = latest.region, latest.sizes, latest.region.layout
         assert isinstance(latest.region.body, SplitStages)
         self.body, self._serial = latest.region.body, latest.region.body.serial
+        if self.body.groups:
+            raise NotGeneral("its groups' code has sizes in it")
         if any(tells_symbols_from_numbers(call.step) for call in self.body.calls if call.trust is not Trust.KNOWN):
             raise NotGeneral("its code may test the type or identity of a size, or make text of it")
         self._outside = self._outside_operands()

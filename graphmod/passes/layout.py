@@ -35,6 +35,7 @@ class Layout:
 
     start: int
     specs: dict[Ref, Any]
+    conditions: Conditions
     stop: int = 0
     before: list[Step] = field(default_factory=list)
     batches: dict[Ref, Batch] = field(default_factory=dict)  # The values of its ENTER steps.
@@ -65,6 +66,7 @@ class Placer(abc.ABC):
         self.pins: dict[str, torch.device] = {}
         self.tables: dict[Table, tuple[torch.device, ...]] = {}
         self.enough_rows = 1  # With so many, every step has all its workers and micro-batches.
+        self.parallelism: str | None = None  # Within groups.
         self._steps = lowered.steps
         self._loss = None if any(loss in step.operands for step in lowered.steps) else loss
 
@@ -73,6 +75,9 @@ class Placer(abc.ABC):
 
     @abc.abstractmethod
     def mesh(self, step: Step) -> Mesh: ...
+
+    def sharding(self, step: Step) -> str | None:
+        return None
 
     @abc.abstractmethod
     def pin(self, step: Step) -> torch.device | None:
@@ -83,7 +88,7 @@ class Placer(abc.ABC):
         """None if the step is not to join the region, and there is nothing to say against splitting it."""
 
     def lay_out(self, start: int, specs: dict[Ref, Any], conditions: Conditions, *, split: bool = True) -> Layout:
-        layout, position = Layout(start, dict(specs)), start
+        layout, position = Layout(start, dict(specs), conditions), start
         while position < len(self._steps) and self._add(self._steps[position], layout, conditions, split):
             position += 1
         if not layout.split:
@@ -145,10 +150,7 @@ class Placer(abc.ABC):
             if not layout.split:
                 layout.refused = placement
             return False
-        if layout.split and (partition.rows, partition.microbatches) != (
-            layout.partition.rows,
-            layout.partition.microbatches,
-        ):
+        if layout.split and _manner(partition) != _manner(layout.partition):
             return False
         if any(
             ref in layout.partitions and _needs_other_rows(specs[ref], placement.operands[ref]) for ref in step.operands
@@ -165,7 +167,9 @@ class Placer(abc.ABC):
     def _is_partial(self, decision: ShardingDecision, layout: Layout) -> bool:
         result = decision.outputs
         scalar = isinstance(result, TensorSpec) and result.shape == () and result.dtype.is_floating_point
-        return decision.step.ref == self._loss and (decision.additive or (layout.alone and scalar))
+        partition = layout.partitions[decision.step.ref]
+        has_all_rows = layout.alone or len(partition.sizes) == partition.degree > 1
+        return decision.step.ref == self._loss and (decision.additive or (has_all_rows and scalar))
 
     @staticmethod
     def _clashes(
@@ -225,6 +229,11 @@ class TablePlacer(Placer):
                 f" ({', '.join(map(str, self.devices))}). Add it to `devices`, or change the node."
             )
         return device
+
+
+def _manner(partition: Partition) -> tuple[int, int, int]:
+    """What all the steps of a region have in common."""
+    return partition.rows, partition.microbatches, partition.degree
 
 
 def as_whole(specs: Any) -> Any:

@@ -32,6 +32,8 @@ def _heading(stage: SplitStage | WholeStage, port: Ports) -> Iterator[str]:
         named = [f"{device} (worker {worker}, {count(rows, 'row')})" for device, worker, rows in shards]
         if len(named) > _MOST_NAMED:
             named[_MOST_NAMED:] = [f"and {len(named) - _MOST_NAMED} more"]
+        if partition.degree > 1:
+            named.append(f"in groups of {partition.degree}")
         yield f"# On {', '.join(named)}" + (
             f", for each of {partition.microbatches} micro-batches" if partition.microbatches > 1 else ""
         )
@@ -39,6 +41,14 @@ def _heading(stage: SplitStage | WholeStage, port: Ports) -> Iterator[str]:
         yield "# Runs again in backward"
     for step, reason in stage.watched.items():
         yield printable(f"# {step.title} is watched, because it {reason}")
+
+
+def _local_steps(stage: SplitStage) -> Iterator[str]:
+    """As the first worker of a group runs them."""
+    for step, call in stage.grouped.items():
+        rows, local = next(iter(call.locals.items()))
+        source = call.code(rows, 0).source.replace("def forward", f"def {identifier(step.origin.name)}", 1)
+        yield f"# Gives {local.layout or 'no tensor'}\n{source}"
 
 
 def _sends(messages: Sequence[Message], *, gradients: bool) -> Iterator[str]:
@@ -81,6 +91,7 @@ def listing(regions: Sequence[Region], parts: Sequence[tuple[Region | None, Sequ
             blocks.append("\n".join([*_heading(stage, port), source]))
             for each in stage.gatherings.values() if isinstance(stage, SplitStage) else ():
                 blocks.append(each.code.source.replace("def forward", f"def {identifier(each.name)}", 1))
+            blocks += _local_steps(stage) if isinstance(stage, SplitStage) else []
             number += 1
     lines: list[str] = []
     entered: set[Region] = set()

@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 from graphmod.ir.structure import Ref
 from graphmod.passes.context import Context
+from graphmod.passes.groups import Groups
 from graphmod.passes.layout import Layout
 from graphmod.passes.stages import SplitStages, Wanted
 from graphmod.passes.whole_stages import WholeStages
@@ -74,7 +75,11 @@ class Emitter:
 
         streams = self._may_stream(layout, body)
         return Region(
-            layout, body, wire_split(body, layout, wanted, context, home_of), streams, _structure(layout, streams)
+            layout,
+            body,
+            wire_split(body, layout, wanted, context, home_of),
+            streams,
+            _structure(layout, streams, body.groups),
         )
 
     def _whole_stages(self, layout: Layout) -> WholeStages:
@@ -101,7 +106,7 @@ class Emitter:
         return not any(spec.requires_grad for spec in earlier) and not any(each.strays for each in decisions)
 
 
-def _structure(layout: Layout, streams: bool) -> int:
+def _structure(layout: Layout, streams: bool, groups: Groups | None = None) -> int:
     steps = []
     for step, placement in layout.split:
         if placement:
@@ -110,4 +115,5 @@ def _structure(layout: Layout, streams: bool) -> int:
             axes = [(spec.order, spec.axis and spec.axis.dim) for spec in specs]
             steps.append((step.ref.index, placement.partition.workers, decision.meets, len(decision.buffers), axes))
     reason = layout.refused and layout.refused.decision.step.ref
-    return zlib.crc32(repr((len(layout.before), layout.stop, steps, bool(layout.loss), streams, reason)).encode())
+    outline = (len(layout.before), layout.stop, steps, bool(layout.loss), streams, reason)
+    return zlib.crc32(repr(outline).encode(), groups.digest if groups else 0)

@@ -14,7 +14,7 @@ from graphmod.planner.plan import Plan
 from graphmod.planner.schedule import Mesh
 from graphmod.sharding.decision import Conditions, ShardingDecision, held_tensors
 from graphmod.sharding.propagation import Batch, NodePlacement
-from graphmod.tables import leaves, map_leaves
+from graphmod.tables import leaves, map_leaves, map_type
 from graphmod.tracing.specs import Count, Partition, TensorSpec
 
 Objection = Callable[
@@ -61,6 +61,16 @@ def _seen_from(specs: Any, partition: Partition) -> Any:
     return map_leaves(moved, specs)
 
 
+def _on_all_lanes(placement: NodePlacement, partition: Partition) -> NodePlacement:
+    """What has been proved for the rows of one lane holds for each."""
+
+    def widened(leaf: TensorSpec | Count) -> TensorSpec | Count:
+        return dataclasses.replace(leaf, partition=partition) if leaf.partition == placement.partition else leaf
+
+    operands, outputs = map_type((TensorSpec, Count), widened, (placement.operands, placement.decision.outputs))
+    return NodePlacement(dataclasses.replace(placement.decision, outputs=outputs), partition, operands)
+
+
 def _refusing(placement: NodePlacement, reason: str) -> NodePlacement:
     return dataclasses.replace(placement, decision=dataclasses.replace(placement.decision, reason=reason))
 
@@ -79,7 +89,11 @@ class PlanPlacer(Placer):
         self.meshes = Meshes(plan.nodes, lowered)
         self._tables, self._stored = lowered.table_dims, {each.ref for each in lowered.stored}
         self._microbatches, self._objection = plan.microbatches, objection
-        self._widest = max((len(mesh.workers) for mesh in self.meshes.of.values()), default=1)
+        self._degree, self.parallelism = plan.degree, plan.parallelism
+        self._widest = max((len(each) // self._degree_of(each) for each, _ in self.meshes.of.values()), default=1)
+        if plan.degree > 1 and objection is None:  # In one autograd graph, groups can neither stream nor run again.
+            self._microbatches = 1
+            self.meshes.of = {ref: Mesh(mesh.workers) for ref, mesh in self.meshes.of.items()}
         self.enough_rows = self._widest * self._microbatches
 
     def may_split(self, step: Step) -> bool:
@@ -87,6 +101,12 @@ class PlanPlacer(Placer):
 
     def mesh(self, step: Step) -> Mesh:
         return self.meshes.of[step.ref]
+
+    def sharding(self, step: Step) -> str | None:
+        return self.meshes.shardings.get(step.ref)
+
+    def _degree_of(self, workers: tuple[int, ...]) -> int:
+        return 1 if len(workers) % self._degree else self._degree
 
     def pin(self, step: Step) -> torch.device | None:
         return self.devices[self.mesh(step).workers[0]]
@@ -163,15 +183,19 @@ class PlanPlacer(Placer):
             held |= {ref: as_whole(held[ref]) for ref in held if ref in layout.partitions}
 
         def decide(microbatches: int) -> NodePlacement | None:
-            partition = Partition.over(rows, workers, self.devices, microbatches)
+            partition = Partition.over(rows, workers, self.devices, microbatches, self._degree_of(workers))
             if len(partition.sizes) == 1:
                 return None
-            operands = {ref: _seen_from(specs, partition) for ref, specs in held.items()}
+            lane = partition.lane(0)
+            operands, reason = {ref: _seen_from(specs, lane) for ref, specs in held.items()}, None
             if leaves(operands, Unknown):
-                return NodePlacement(
-                    ShardingDecision(step, [], reason="takes an object that another rank holds"), partition, operands
-                )
-            return self.propagation.decide(step, operands, dataclasses.replace(batch, partition=partition), conditions)
+                reason = "takes an object that another rank holds"
+            elif partition.degree > 1 and conditions.serial:
+                reason = "needs its whole group at once, and saved-tensor hooks or a dispatch mode keep workers in turn"
+            if reason:
+                return NodePlacement(ShardingDecision(step, [], reason=reason), partition, operands)
+            placement = self.propagation.decide(step, operands, dataclasses.replace(batch, partition=lane), conditions)
+            return placement if lane is partition else _on_all_lanes(placement, partition)
 
         placement = decide(min(most, max(1, rows // self._widest)))
         if placement is None or placement.decision.reason:

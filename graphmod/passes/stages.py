@@ -12,6 +12,7 @@ import torch
 from torch import fx, nn
 
 from graphmod.calls.inline import inline, stays_with_operands
+from graphmod.calls.lanes import GroupCall
 from graphmod.calls.replicas import Replica, State
 from graphmod.calls.shard import ShardContext
 from graphmod.calls.split import ShardCall, Trust, own_rows, recomputed_shard, with_reduce
@@ -21,6 +22,7 @@ from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.compiling import CompiledShards, Subgraph, subgraphs
 from graphmod.passes.context import Context
+from graphmod.passes.groups import Groups
 from graphmod.passes.layout import Layout
 from graphmod.planner.buckets import gather_limit
 from graphmod.planner.schedule import Mesh, Stage, form_stages
@@ -62,7 +64,13 @@ class SplitStage:
     """Steps that each worker of a mesh runs on its own shard, as one generated function."""
 
     def __init__(
-        self, outline: Stage, layout: Layout, context: Context, exported: Collection[Ref], replicas: dict[int, Replica]
+        self,
+        outline: Stage,
+        layout: Layout,
+        context: Context,
+        exported: Collection[Ref],
+        replicas: dict[int, Replica],
+        groups: Groups | None,
     ) -> None:
         self.outline, self._context, self._replicas = outline, context, replicas
         self._placements = dict(layout.split[place] for place in outline.nodes)
@@ -75,6 +83,12 @@ class SplitStage:
         self.results = [step.ref for step in self.steps if step.ref in exported]
         self.calls = {step: self._shard_call(placement) for step, placement in self._placements.items() if placement}
         self._special = {step: made for step, call in self.calls.items() if (made := context.specialise(call))}
+        self.grouped = {
+            step: GroupCall(call, self._special.get(step), groups.locals[step.ref])
+            for step, call in self.calls.items()
+            if groups and not all(local.is_plain for local in groups.locals[step.ref].values())
+        }
+        self._in_groups = groups is not None
         self._gathers = self._gather_buckets()
         self.gatherings: dict[int, Gathering] = {}
         self.stored = [each.ref for each in self.operands if each.ref in context.stored]
@@ -84,7 +98,7 @@ class SplitStage:
         self.has_collectives = (
             bool({*meeting, *self._special, *self._gathers} - {layout.loss}) and len(outline.mesh.workers) > 1
         )
-        self.has_collectives |= layout.loss in self._special or layout.loss in self._gathers
+        self.has_collectives |= layout.loss in self._special or layout.loss in self._gathers or bool(self.grouped)
         self.is_here = any(map(context.is_here, outline.mesh.workers))
         self._compiled: dict[tuple[Step, ...], CompiledShards] = {}
         self._variants: dict[tuple[Hashable, int], Code] = {}
@@ -103,7 +117,7 @@ class SplitStage:
     def review(self) -> None:
         """Note which steps are to be compiled. None is, until all have had their run under the guard."""
         trust = {call.trust for call in self.calls.values()}
-        compiles = self._context.compile is not None and Trust.AUDITED not in trust
+        compiles = self._context.compile is not None and not self._in_groups and Trust.AUDITED not in trust
         self._compilable = tuple(step for step in self.calls if compiles and self._can_compile(step))
 
     def run(self, shard: ShardContext, values: Sequence[Any]) -> Any:
@@ -246,7 +260,9 @@ class SplitStage:
         name, call = step.origin.name, self.calls.get(step)
         if call is None:
             return builder.function(tap, *operands, name=name) if step.kind is Kind.TAP else operands[0]
-        if self._is_inlined(call):
+        if step in self.grouped:
+            node = builder.call(self.grouped[step], name, shard, *operands)
+        elif self._is_inlined(call):
             node = inline(builder, step, dict(zip(step.operands, operands, strict=True)))
         elif step in self._special or (call.decision.meets and step is not self._loss):
             callee = builder.attribute(self._special.get(step, call), name)
@@ -285,7 +301,9 @@ class SplitStages:
                 used = [module for place in outline.nodes for module in steps[place].modules]
                 modules.setdefault(worker, {}).update(dict.fromkeys(used))
         self.replicas = {worker: Replica(own) for worker, own in modules.items()}
-        self.stages = [SplitStage(each, layout, context, {*self.outputs, *shared}, self.replicas) for each in outlines]
+        self.groups = Groups(layout, context, self.outputs) if layout.partition.degree > 1 else None
+        exported = {*self.outputs, *shared}
+        self.stages = [SplitStage(each, layout, context, exported, self.replicas, self.groups) for each in outlines]
         self.calls = [call for stage in self.stages for call in stage.calls.values()]
         self._own_calls = [call for stage in self.stages if stage.is_here for call in stage.calls.values()]
         self._stored = [each for each in context.lowered.stored if each.ref in self.inputs]
@@ -295,7 +313,7 @@ class SplitStages:
         """Whether the proofs still stand. If something was only replaced by its equal, the replicas take that over."""
         if self._check.holds() and all(each.read() is self.stored[each.ref] for each in self._stored):
             return not self.watched or all(call.decision.holds() for call in self.watched)
-        if not self._layout.holds():
+        if self.groups or not self._layout.holds():  # Their code has in it whatever the steps' code has read.
             return False
         for stage in self.stages:
             stage.read()

@@ -89,16 +89,17 @@ def wire_split(
             if ref in context.stored:
                 continue
             specs = wanted(operand)
+            pieces = body.groups.piece_shapes(ref, layout.partitions[ref]) if body.groups and ref in makers else []
             if key in received:  # It has come to these workers already.
                 source, first = received[key]
                 held = map_type((TensorSpec, Count), functools.partial(dataclasses.replace, partition=partition), specs)
                 inlet.route = wiring.add(
-                    Redistribution(wiring.ends(name, source, index, ANYWHERE), held, specs, partition)
+                    Redistribution(wiring.ends(name, source, index, ANYWHERE), held, specs, partition, pieces)
                 )
                 first.onward.append(inlet.route)
                 continue
             ends = wiring.ends(name, makers.get(ref), index, home(ref))
-            inlet.route = wiring.add(Redistribution(ends, layout.specs[ref], specs, partition))
+            inlet.route = wiring.add(Redistribution(ends, layout.specs[ref], specs, partition, pieces))
             if inlet.outside:
                 wiring.entries.append((ref, inlet.route))
             else:

@@ -117,30 +117,47 @@ class Loop:
         return self._call.trail if record is None or self._call.trail is None else record.trail
 
     def _forward(self, communicator: Communicator, worker: int, during: Pass, stage: SplitStage) -> None:
-        call, body, port = self._call, self.region.body, self.region.wiring.ports[during.stage]
-        assert isinstance(body, SplitStages) and port.partition
-        workers, record = stage.outline.mesh.workers, self._record((during.stage, during.microbatch, worker))
+        port, workers = self.region.wiring.ports[during.stage], stage.outline.mesh.workers
+        record = self._record((during.stage, during.microbatch, worker))
         index = during.microbatch * len(workers) + workers.index(worker)
-        shard = ShardContext(
-            index,
-            port.partition,
-            body.replicas[worker],
-            communicator.weights(worker, during.microbatch),
-            communicator.group(during, workers, worker),
-            RandomStream(call.seed, port.partition.devices[index], stage.steps[0].ref.index, index),
-            self._trail(record),
-            bool(call.conditions.autocast),
-            call.guarded,
-            self.region.layout.loss,
-        )
+        shard = self._shard(communicator, during, stage, index, self._trail(record))
         operands = [self._receive(communicator, record, inlet, index) for inlet in port.inlets]
         for place, inlet in enumerate(port.inlets):
             if inlet.route is None:
                 operands[place] = shard.weights.get(id(operands[place]), operands[place])
         results = dict(zip(stage.results, stage.run(shard, operands), strict=True))
         if shard.loss and shard.loss.ref in results:
-            self._note_loss(record, shard, results.pop(shard.loss.ref))
+            part = results.pop(shard.loss.ref)  # Each worker of a group has all of the group's.
+            self._note_loss(record, index, part / shard.lanes.size if shard.lanes else part, shard.counted)
         self._hand_on(communicator, record, during, index, results)
+
+    def _shard(
+        self, communicator: Communicator, during: Pass, stage: SplitStage, index: int, trail: Trail | None
+    ) -> ShardContext:
+        call, body, partition = self._call, self.region.body, self.region.wiring.ports[during.stage].partition
+        assert isinstance(body, SplitStages) and partition
+        worker, device, workers = partition.workers[index], partition.devices[index], stage.outline.mesh.workers
+        group, lanes = communicator.group(during, workers, worker), None
+        (number, lane), first = divmod(index, partition.degree), stage.steps[0].ref.index
+        if partition.degree > 1:
+            lanes = group.subgroup(partition.group_of(worker), apart=True)
+            group = group.subgroup(workers[lane :: partition.degree])
+            random = RandomStream.in_group(call.seed, device, lane, first, number)
+        else:
+            random = RandomStream(call.seed, device, first, number)
+        return ShardContext(
+            number,
+            partition.lane(lane),
+            body.replicas[worker],
+            communicator.weights(worker, during.microbatch),
+            group,
+            random,
+            trail,
+            bool(call.conditions.autocast),
+            call.guarded,
+            self.region.layout.loss,
+            lanes,
+        )
 
     def _forward_whole(self, communicator: Communicator, during: Pass, stage: WholeStage) -> None:
         inlets, count = self.region.wiring.ports[during.stage].inlets, len(stage.operands)
@@ -150,7 +167,7 @@ class Loop:
         made = communicator.run_whole(stage, values[:count], others, self._trail(record))
         self._hand_on(communicator, record, during, 0, dict(zip(stage.results, made, strict=True)))
 
-    def _note_loss(self, record: Record | None, shard: ShardContext, part: torch.Tensor) -> None:
+    def _note_loss(self, record: Record | None, index: int, part: torch.Tensor, counted: losses.Counted | None) -> None:
         differentiable = part.requires_grad
         if record and self.streamed:
             factor = self._call.factor
@@ -161,7 +178,7 @@ class Loop:
             part = part.detach()
         elif record:
             part = record.keep(part)
-        self.terms[shard.index] = term = losses.term_of(part, shard.counted)
+        self.terms[index] = term = losses.term_of(part, counted)
         self.loss_kind = part.dtype, len(term), differentiable
 
     def _hand_on(

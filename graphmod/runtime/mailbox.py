@@ -1,7 +1,7 @@
 """Messages and collectives between the threads of one process."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +55,11 @@ class ThreadGroup(Group):
         if any(part is None or part.shape != tensor.shape for part in parts):
             raise Diverged
         return torch.stack([move(part, tensor.device) for part in parts])
+
+    def swap(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        same = all(part is parts[0] for part in parts)
+        found = self._exchange(fan_out(parts[0], self.size) if same else list(parts))
+        return [move(part, parts[0].device) for part in found]
 
     def barrier(self) -> None:
         if any(part is not None for part in self._exchange([None] * self.size)):

@@ -37,6 +37,15 @@ def _grad_of(leaf: Any) -> torch.Tensor | None:
     return leaf.grad if leaf.requires_grad and leaf.grad is not None else torch.zeros_like(leaf)
 
 
+def _grads_by_rows(value: Shards) -> list[Any]:
+    """One for each group, which is the sum of its workers'."""
+    grads: list[Any] = [_grad_of(piece) for piece in value.pieces]
+    if grads[0] is None:
+        return grads[:: value.degree]
+    groups = [grads[first : first + value.degree] for first in range(0, len(grads), value.degree)]
+    return [sum((move(each, first.device) for each in others), first) for first, *others in groups]
+
+
 def _pair_up(output: Any, grad: Any, path: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each output tensor with its gradient. None stands for no gradient, at any depth."""
     if grad is None:
@@ -123,7 +132,7 @@ class Run:
         def whole(leaf: Any) -> Any:
             if not isinstance(leaf, Shards):
                 return _grad_of(leaf)
-            grads: list[Any] = [_grad_of(piece) for piece in leaf.pieces]
+            grads = _grads_by_rows(leaf)
             if grads[0] is None or not isinstance(leaf.spec, TensorSpec):
                 return None
             if leaf.spec.axis:
@@ -150,11 +159,12 @@ class Run:
             for leaf in leaves(self._value_of(ref)):
                 axis = next(supply, None) if isinstance(leaf, torch.Tensor | Shards) else None
                 if isinstance(leaf, Shards):
-                    columns.append([_grad_of(piece) for piece in leaf.pieces])
+                    columns.append(_grads_by_rows(leaf))
                 elif (grad := _grad_of(leaf)) is not None and partition and len(partition.sizes) == 1:
                     columns.append([move(grad, partition.devices[0])])
                 elif grad is not None and partition and axis:
-                    columns.append(list(map(move, cut_up(grad, axis, partition.sizes), partition.devices)))
+                    lane = partition.lane(0)
+                    columns.append(list(map(move, cut_up(grad, axis, lane.sizes), lane.devices)))
                 else:
                     columns.append([grad])
         held, count = self._held(node), max(map(len, columns), default=1)

@@ -40,6 +40,10 @@ class Group(abc.ABC):
         """Give each worker its part of a flat tensor, and return the parts from all. Only ranks shard weights."""
         raise NotImplementedError
 
+    def swap(self, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """A differentiable all-to-all, if the group `shares_autograd`."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def barrier(self) -> None:
         """Raise `Diverged` if another worker is in a collective instead."""

@@ -229,7 +229,7 @@ class _Trial:
         if decision.meets and self.conditions.serial:
             raise _Unsplittable("needs all shards at once, and saved-tensor hooks or a dispatch mode keep them in turn")
         decision.declared = any(op.name == UNIT and op.function is False for op in whole.ops)
-        decision.declared |= whole.custom_backward is not None and not self.alone
+        decision.declared |= whole.custom_backward is not None
         decision.asks = any(op.name == UNIT or op.name in calls.READS for op in whole.ops)
         if decision.meets or decision.asks or any(op.random for op in whole.ops) or not self.standard:
             for rows in self.partition.sizes:

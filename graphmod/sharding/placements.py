@@ -52,6 +52,13 @@ class Shard(Leaf):
     def shape(self, whole: Sequence[int], part: int) -> tuple[int, ...]:
         return (*whole[: self.dim], self.sizes[part], *whole[self.dim + 1 :])
 
+    def piece(self, whole: torch.Tensor, part: int) -> torch.Tensor:
+        blocks, lengths = self._blocks
+        if blocks:
+            own = whole.unflatten(self.dim, (blocks, -1)).narrow(self.dim + 1, sum(lengths[:part]), lengths[part])
+            return own.flatten(self.dim, self.dim + 1)
+        return torch.cat([whole.narrow(self.dim, run.start, len(run)) for run in self.ranges(part)], self.dim)
+
     def split(self, whole: torch.Tensor) -> Sequence[torch.Tensor]:
         """Every piece. It is a view if its part has one run."""
         blocks, lengths = self._blocks

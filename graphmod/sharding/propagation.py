@@ -51,7 +51,8 @@ class NodePlacement(Leaf):
     @property
     def splits(self) -> bool:
         """Whether shards get different work, as opposed to a copy each of the same."""
-        return self.decision.reason is None and any(spec.axis for spec in leaves(self.operands, TensorSpec))
+        has_rows = any(spec.axis for spec in leaves(self.operands, TensorSpec))
+        return self.decision.reason is None and (has_rows or self.partition.degree > 1)
 
 
 @dataclass(frozen=True, slots=True)

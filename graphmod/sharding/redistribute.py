@@ -22,6 +22,7 @@ ANYWHERE = -1  # The home of a value that every worker can read.
 
 Sending = Iterator[tuple[Message, int, Any]]  # Each message with the shard that it comes from, and its payload.
 Receive = Callable[[Message], Any]
+PieceShapes = Sequence[tuple[int, ...]] | None  # Of a tensor that groups shard. Each piece goes to the like shard.
 
 
 @dataclass(eq=False, slots=True)
@@ -74,14 +75,17 @@ def _starts(sizes: Sequence[int]) -> list[int]:
 class _TensorRoute:
     """Of one tensor. `held` has no partition if the tensor is in one piece."""
 
-    def __init__(self, ends: Ends, held: TensorSpec, wanted: TensorSpec, partition: Partition) -> None:
+    def __init__(
+        self, ends: Ends, held: TensorSpec, wanted: TensorSpec, partition: Partition, pieces: PieceShapes
+    ) -> None:
         self._ends, self._held, self._axis, self._partition = ends, held, wanted.axis, partition
         same_rows = held.partition is not None and held.partition.rows == partition.rows
         self._slices = bool(self._axis) and (not held.axis or (held.axis == self._axis and same_rows))
-        self._starts, self._source_starts = (
-            _starts(partition.sizes),
-            _starts(held.partition.sizes if held.partition else ()),
-        )
+        self._pieces, self._sizes = pieces, partition.lane(0).sizes
+        self._starts = _starts(self._sizes)
+        self._source_starts = _starts(held.partition.lane(0).sizes if held.partition else ())
+        if pieces:
+            self._axis, self._slices = None, False
         self._to: dict[int, list[Rows]] = {}
         self._from: dict[int, list[tuple[_Link, Rows]]] = {}
         self._ties: dict[int, list[Rows]] = {}
@@ -96,7 +100,7 @@ class _TensorRoute:
                 self._to.setdefault(target, []).append(message)
                 self._from.setdefault(link.source, []).append((link, message))
         differentiable = held.dtype.is_floating_point or held.dtype.is_complex
-        if ends.rank is not None and held.partition and not held.axis and differentiable:
+        if ends.rank is not None and held.partition and (not held.axis or held.partition.degree > 1) and differentiable:
             self._tie_unread_replicas(held.partition)
 
     def send(self, source: int, piece: torch.Tensor) -> Sending:
@@ -121,7 +125,9 @@ class _TensorRoute:
         tensor = join(parts, self._held, self._partition.devices[target]) if len(parts) > 1 else parts[0]
         if target in self._ties:
             tensor = Tie.apply(tensor, *map(receive, self._ties[target]))
-        return cut_up(tensor, self._axis, self._partition.sizes)[target] if self._axis and not self._slices else tensor
+        if self._axis and not self._slices:
+            return cut_up(tensor, self._axis, self._sizes)[target // self._partition.degree]
+        return tensor
 
     def _tie_unread_replicas(self, held: Partition) -> None:
         """Ranks make a stage's collectives together, so in backward all its replicas must get a gradient, or none."""
@@ -142,18 +148,23 @@ class _TensorRoute:
         return message
 
     def _shape(self, link: _Link) -> tuple[int, ...]:
+        if self._pieces:
+            return self._pieces[link.source]
         axis, shape = self._held.axis or (self._axis if self._slices else None), self._held.shape
         return (*shape[: axis.dim], axis.size(link.stop - link.start), *shape[axis.dim + 1 :]) if axis else shape
 
     def _links(self, target: int) -> list[_Link]:
-        start, stop, partition = self._starts[target], self._starts[target + 1], self._held.partition
+        if self._pieces:
+            return [_Link(target, target, 0, 0)]
+        (group, lane), partition = divmod(target, self._partition.degree), self._held.partition
+        start, stop = self._starts[group], self._starts[group + 1]
         if partition is None or not self._held.axis:
             return [_Link(self._nearest(target), target, start, stop)]
+        sources, marks = range(lane % partition.degree, len(partition.sizes), partition.degree), self._source_starts
         if not self._slices:
-            return [_Link(source, target, 0, size) for source, size in enumerate(partition.sizes)]
-        marks = self._source_starts
+            return [_Link(source, target, 0, partition.sizes[source]) for source in sources]
         return [
-            _Link(at, target, max(start, marks[at]) - marks[at], min(stop, marks[at + 1]) - marks[at])
+            _Link(sources[at], target, max(start, marks[at]) - marks[at], min(stop, marks[at + 1]) - marks[at])
             for at in range(bisect.bisect_right(marks, start) - 1, bisect.bisect_left(marks, stop))
         ]
 
@@ -171,11 +182,14 @@ class _TensorRoute:
 class Redistribution:
     """Takes a value of the specs `held` to the shards of `partition`, as `wanted`. With one shard, it gathers."""
 
-    def __init__(self, ends: Ends, held: Any, wanted: Any, partition: Partition) -> None:
+    def __init__(
+        self, ends: Ends, held: Any, wanted: Any, partition: Partition, pieces: Sequence[PieceShapes] = ()
+    ) -> None:
         self.wanted, self.partition = wanted, partition
         self._wanted = leaves(wanted)
+        shapes = iter(pieces)
         self._tensors = {
-            place: _TensorRoute(ends._replace(key=(ends.key, place)), old, new, partition)
+            place: _TensorRoute(ends._replace(key=(ends.key, place)), old, new, partition, next(shapes, None))
             for place, (old, new) in enumerate(zip(leaves(held), self._wanted, strict=True))
             if isinstance(old, TensorSpec)
         }

@@ -17,6 +17,7 @@ from torch.nn import functional
 from graphmod.tables import leaves
 from graphmod.tracing import losses
 from graphmod.tracing.calls import RECURRENT, words
+from graphmod.tracing.declarations import signature_of
 from graphmod.tracing.specs import Axis
 from graphmod.tracing.trace import UNIT, Op, Slot
 
@@ -78,7 +79,7 @@ def _avoids(op: Op, slot: Slot, dims: Any) -> None:
     _require(op, listed and all(isinstance(dim, int) and dim % slot.ndim != _dim(slot) for dim in listed))
 
 
-def _dim_argument(op: Op, position: int, default: Any = None) -> Any:
+def dim_argument(op: Op, position: int, default: Any = None) -> Any:
     keyword = next((word for word in ("dim", "dims", "axis", "dimension") if word in op.kwargs), "dim")
     return op.get(position, keyword, default)
 
@@ -133,7 +134,7 @@ def _compare(op: Op) -> None:
 
 
 # The position of the `dim` argument, and its default.
-_ALONG: dict[str, tuple[int, Any]] = {
+ALONG: dict[str, tuple[int, Any]] = {
     **dict.fromkeys(words("softmax log_softmax softmin cumsum cumprod cummax cummin logcumsumexp"), (1, None)),
     **dict.fromkeys(words("sort argsort glu"), (1, -1)),
     **dict.fromkeys(words("fft_fft fft_ifft fft_rfft fft_irfft fft_hfft fft_ihfft"), (2, -1)),
@@ -145,16 +146,16 @@ _ALONG: dict[str, tuple[int, Any]] = {
 }
 
 
-@_rule(_ALONG)
+@_rule(ALONG)
 def _along(op: Op) -> None:
-    _avoids(op, _only_first(op)[0], _dim_argument(op, *_ALONG[op.name]))
+    _avoids(op, _only_first(op)[0], dim_argument(op, *ALONG[op.name]))
 
 
 @_rule("diff")
 def _diff(op: Op) -> None:
     """What is put before or after the operand must have its rows."""
     _join(op)
-    _avoids(op, op.operands[0], _dim_argument(op, 2, -1))
+    _avoids(op, op.operands[0], dim_argument(op, 2, -1))
 
 
 @_rule("flip")
@@ -193,7 +194,7 @@ def _leading(op: Op) -> None:
 
 @_rule("unfold")
 def _unfold(op: Op) -> None:
-    _leading(op) if op.function is functional.unfold else _avoids(op, _only_first(op)[0], _dim_argument(op, 1))
+    _leading(op) if op.function is functional.unfold else _avoids(op, _only_first(op)[0], dim_argument(op, 1))
 
 
 @_rule("grid_sample max_unpool1d max_unpool2d max_unpool3d bmm")
@@ -314,7 +315,7 @@ def _cell(op: Op) -> None:
 @_rule("gather take_along_dim scatter scatter_add scatter_reduce")
 def _gather(op: Op) -> None:
     _require(op, len({_dim(slot) for slot in op.operands}) == 1)
-    _avoids(op, op.operands[0], _dim_argument(op, 2 if op.name == "take_along_dim" else 1))
+    _avoids(op, op.operands[0], dim_argument(op, 2 if op.name == "take_along_dim" else 1))
 
 
 @_rule("index_select index_add index_copy index_fill")
@@ -323,7 +324,7 @@ def _index_along(op: Op) -> None:
     if op.name != "index_select" or source.axis:  # Otherwise each row looks something up in a shared table.
         _require(op, source.axis and _dim(op.get(2, "index")) is None)
         _require(op, all(_dim(added) == _dim(source) for added in op.operands[2:] if added.ndim))
-        _avoids(op, source, _dim_argument(op, 1))
+        _avoids(op, source, dim_argument(op, 1))
 
 
 def _spans(item: Any) -> int:
@@ -401,7 +402,21 @@ def _loss(op: Op) -> None:
 
 @_rule([UNIT])
 def _declared(op: Op) -> None:
-    """The user's word is the rule."""
+    """The user's word is the rule. With labels, the rows must lie along one that may be split."""
+    if (signature := signature_of(op.declared)) is None:
+        return
+    slots = [*op.operands, *op.results]
+    try:
+        spelled = signature.spell(signature.operands, [slot.shape for slot in op.operands])
+        spelled += signature.spell(signature.results, [slot.shape for slot in op.results])
+    except ValueError as error:
+        raise NotRowWise(f"has dimension labels that do not fit: {error}") from None
+    label, *others = {labels[slot.axis.dim] for slot, labels in zip(slots, spelled, strict=True) if slot.axis}
+    sizes = [
+        slot.shape[own.index(label)] for slot, own in zip(slots, spelled, strict=True) if label in own and not slot.axis
+    ]
+    if label is None or others or set(sizes) - {1} or any(label in term for _, term in signature.weights):
+        raise NotRowWise("has dimension labels that keep the rows together")
 
 
 def needs_all_shards(op: Op) -> bool:
@@ -411,6 +426,12 @@ def needs_all_shards(op: Op) -> bool:
     if op.name in losses.ALL and op.function is getattr(functional, op.name):
         return losses.bind(op.function, op.args, op.kwargs)["reduction"] != "none"
     return False
+
+
+def is_elementwise(op: Op) -> bool:
+    if op.name in ("max", "min"):
+        return len(op.operands) == 2
+    return _RULES[op.name] is _elementwise if op.name in _RULES else is_tagged_pointwise(op.name)
 
 
 def rule_for(op: Op) -> Rule:

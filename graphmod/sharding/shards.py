@@ -31,6 +31,11 @@ class Shards(Leaf):
     def shape(self) -> tuple[int, ...]:
         return getattr(self.spec, "shape")  # noqa: B009 - A size has none.
 
+    @property
+    def degree(self) -> int:
+        """How many neighbouring pieces are copies of the same rows."""
+        return self.spec.partition.degree if self.spec.partition else 1
+
     def whole(self, device: torch.device | None = None) -> Any:
         """Put together on `device`, or where the batch came from. Asking twice copies once."""
         if isinstance(self.spec, Count):
@@ -38,7 +43,7 @@ class Shards(Leaf):
         device = device or self.spec.device
         if device not in self._whole:
             if self.spec.axis:
-                self._whole[device] = join(self.pieces, self.spec, device)
+                self._whole[device] = join(self.pieces[:: self.degree], self.spec, device)
             else:
                 near = next((piece for piece in self.pieces if piece.device == device), self.pieces[0])
                 self._whole[device] = move(near, device)

@@ -56,6 +56,7 @@ _FORBIDDEN_ATTRIBUTES = words("""
     _version grad grad_fn is_leaf is_meta data_ptr storage_offset untyped_storage is_pinned is_shared is_conj is_neg
     stride is_contiguous dim_order is_inference retains_grad
 """)
+_TEXT_MAKERS = ("str", "repr", "format", "format_map")
 _OF_ENUMS = words("__objclass__ _sort_order_")
 _MAKING = words("__init__ __new__ __post_init__")
 _NEVER_CALLED = words("__getstate__ __setstate__ __reduce__ __reduce_ex__ __deepcopy__ __init_subclass__")
@@ -90,7 +91,8 @@ def _makes_text(code: types.CodeType) -> bool:
             formatting = False
         elif formatting and each.opname.startswith(("STORE_", "POP_", "RETURN_", "JUMP_", "YIELD_")):
             return True
-        formatting |= each.opname.startswith(("FORMAT_", "MATCH_CLASS")) or each.argval in ("str", "repr", "format")
+        formatting |= each.opname.startswith(("FORMAT_", "MATCH_CLASS")) or each.argval in _TEXT_MAKERS
+        formatting |= isinstance(each.argval, str) and each.opname == "LOAD_CONST" and "%" in each.argval
     return False
 
 
@@ -287,7 +289,7 @@ class _Audit:
         if name in _MAKING:
             return made
         if name == "__repr__":  # One that a library has written, as for a dataclass, shows only the attributes.
-            return not _is_librarys(value)
+            return self._makes_text and not _is_librarys(value)
         if name.startswith("__"):
             return name not in _NEVER_CALLED and (callable(value) or isinstance(value, property))
         return name in self._names or (self._reflects and name != "_abc_impl")

@@ -10,8 +10,11 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.errors import GraphError
+from graphmod.tracing.signatures import Signature, parse
 
 ROWWISE, PER_SHARD = "_graphmod_rowwise", "_graphmod_per_shard_statistics"
+DIMENSIONS = "_graphmod_dimensions"
+_EXPERTS = "... d^, ... k^, ... k^ -> ... d^"
 Target = TypeVar("Target", bound=Callable[..., Any])
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -49,11 +52,60 @@ def rowwise(target: Target) -> Target:
     """
     if isinstance(target, nn.Module):
         setattr(target, ROWWISE, True)
+        vars(target).pop(DIMENSIONS, None)
         return target
     if not callable(target):
         raise GraphError(f"rowwise takes a module or a function, not {type(target).__name__}.")
     wrapped: Any = functools.update_wrapper(functools.partial(call_declared, target, False), target)
     return wrapped
+
+
+def dimensions(target: Target, labels: str) -> Target:
+    """Declare along which dimensions a module or function may be split, as in `"... k+, weight: n k+ -> ... n"`.
+
+    Each tensor argument has a label for each of its dimensions, and so has each result after the `->`. `...` stands for
+    any number of them, and `name:` for a module's parameter. graphmod may cut every tensor that has a label in the same
+    way, call the target on the pieces, and join the results. For a label with a `+` it adds them up. A label with a
+    `^`, or that a result lacks, stays whole. `rowwise` says this of the batch's dimension alone.
+
+    graphmod takes your word, for backward too: check with `verify`. Returns the module itself, or a wrapped function.
+    """
+    if not callable(target) or not isinstance(labels, str):
+        given = f"{type(target).__name__} and {type(labels).__name__}"
+        raise GraphError(f"dimensions takes a module or a function, and then a line of labels, not {given}.")
+    own = dict(target.named_parameters(remove_duplicate=False)) if isinstance(target, nn.Module) else {}
+    for name, term in (signature := parse(labels)).weights:
+        if name not in own:
+            raise GraphError(f"the labels {labels!r} name {name!r}, which is no parameter of {type(target).__name__}.")
+        try:
+            signature.spell([term], [own[name].shape])
+        except ValueError as error:
+            raise GraphError(f"the labels {labels!r} do not fit {name!r}: {error}.") from None
+    if not isinstance(target, nn.Module):
+        return rowwise(functools.update_wrapper(functools.partial(call_labelled, labels, target), target))  # type: ignore[return-value]
+    setattr(rowwise(target), DIMENSIONS, labels)
+    return target
+
+
+def call_labelled(labels: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def signature_of(function: Any) -> Signature | None:
+    """The labels of what `call_declared` was given, if it has any."""
+    if isinstance(function, functools.partial) and function.func is call_labelled:
+        return parse(function.args[0])
+    if not isinstance(module := getattr(function, "__self__", None), nn.Module):
+        return None
+    labels = vars(module).get(DIMENSIONS, _EXPERTS if is_experts(module) else None)
+    return parse(labels) if labels else None
+
+
+def signature_of_target(target: Any) -> Signature | None:
+    """The labels of a module, or of what `dimensions` has returned for a function."""
+    if isinstance(target, functools.partial) and target.func is call_declared and len(target.args) == 2:
+        return None if target.keywords else signature_of(target.args[0])
+    return signature_of(target.forward) if isinstance(target, nn.Module) else None
 
 
 def per_shard_statistics(module: Module) -> Module:

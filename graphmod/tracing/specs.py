@@ -68,6 +68,10 @@ class Partition(Leaf):
         own = slice(place, None, self.degree)
         return Partition(self.devices[own], self.sizes[own], self.workers[own], self.microbatches)
 
+    def group_of(self, worker: int) -> tuple[int, ...]:
+        first = self.workers.index(worker) // self.degree * self.degree
+        return self.workers[first : first + self.degree]
+
     @property
     def rows(self) -> int:
         return sum(self.sizes) // self.degree

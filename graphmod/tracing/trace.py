@@ -54,6 +54,8 @@ class Op:
     random: bool
     written: set[int]  # Storages.
     checkpointed: bool  # It runs inside `torch.utils.checkpoint`, and so again in backward, unguarded.
+    declared: Any = None  # For a `UNIT`, what was called.
+    returns_table: bool = False
 
     def get(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
@@ -190,22 +192,25 @@ class Recorder(StandIns):
 
     def call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._recording(func, name, args, kwargs) as results:
-            in_place = calls.is_in_place(func) or kwargs.get("inplace")
-            if self._autocast and not in_place and name not in calls.READS:
-                result = self._as_under_autocast(func, name, args, kwargs)
-            else:
-                result = super().call(func, name, args, kwargs)
+            in_place, result = calls.is_in_place(func) or kwargs.get("inplace"), self.compute(func, name, args, kwargs)
             if not in_place and args and result is args[0] and isinstance(result, torch.Tensor):
                 # Whether `contiguous()` and the like copy depends on sizes, and must not change the numbering.
                 result = result.view_as(result)
             results += [args[0]] if name == "setitem" else leaves(result, torch.Tensor)
+        (self.trace.inner_ops if self._inside else self.trace.ops)[-1].returns_table = isinstance(result, list | tuple)
         return result
 
-    def _as_under_autocast(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def with_mixed_precisions(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call whose operands may have dtypes that only autocast can mix."""
         try:
-            result = super().call(func, name, args, kwargs)
-        except (RuntimeError, ValueError):  # Precisions that only autocast may mix.
-            result = super().call(func, name, *map_type(torch.Tensor, _widened, (args, kwargs)))
+            return super().call(func, name, args, kwargs)
+        except (RuntimeError, ValueError):
+            return super().call(func, name, *map_type(torch.Tensor, _widened, (args, kwargs)))
+
+    def compute(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._autocast or calls.is_in_place(func) or kwargs.get("inplace") or name in calls.READS:
+            return super().call(func, name, args, kwargs)
+        result = self.with_mixed_precisions(func, name, args, kwargs)
         tensors, learnt = leaves(result, torch.Tensor), self._dtypes.get(dtypes_key(name, args, kwargs), [])
         if len(tensors) != len(learnt):
             return result
@@ -258,6 +263,7 @@ class Recorder(StandIns):
             with internals.no_function_modes():
                 result = map_type(torch.Tensor, self._vouched_for, result)
             results += leaves(result, torch.Tensor)
+        self.trace.ops[-1].declared = function
         return result
 
     def _vouched_for(self, tensor: torch.Tensor) -> torch.Tensor:

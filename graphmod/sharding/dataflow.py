@@ -1,0 +1,243 @@
+"""The steps that a group runs, as one graph of operators and tensors."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from graphmod.errors import GraphError
+from graphmod.ir.standard import is_intercepted
+from graphmod.ir.steps import Kind, Step
+from graphmod.ir.structure import Ref
+from graphmod.sharding.decision import held_tensors
+from graphmod.sharding.labels import rule_of
+from graphmod.sharding.placements import REPLICATE, Placement, Shard
+from graphmod.sharding.strategies import Labelled, Rule, Strategy
+from graphmod.tables import Leaf, leaves, map_type, refill
+from graphmod.tracing.audit import audit
+from graphmod.tracing.declarations import signature_of_target
+from graphmod.tracing.entry_check import EntryCheck
+from graphmod.tracing.operators import Modes, trace_operators
+from graphmod.tracing.specs import TensorSpec, signature
+from graphmod.tracing.trace import Op, Slot
+
+CALL = "<the step itself>"
+
+
+class Member(NamedTuple):
+    """A step as a group sees it. Its specs have the group's rows, and no `Count`."""
+
+    step: Step
+    operands: dict[Ref, Any]
+    outputs: Any
+    closed: bool = False  # It must be called as it is.
+    own_backward: bool = False  # That need not be linear.
+
+
+@dataclass(eq=False)
+class Body:
+    """A step's operators, or one that is the `CALL` of it. Steps that are alike can share one."""
+
+    inputs: list[Slot]
+    weights: dict[Slot, int]  # With their places among the step's `held_tensors`.
+    ops: list[Op]
+    rules: list[Rule | None]
+    outputs: Any
+    modes: dict[Op, Modes] = field(default_factory=dict)
+    measured: set[Slot] = field(default_factory=set)  # The inputs of a `CALL` whose numbers it is not seen to read.
+    followed: dict[tuple[Op, int, Shard], Strategy | None] = field(default_factory=dict)
+
+    @property
+    def is_call(self) -> bool:
+        return bool(self.ops) and self.ops[0].name == CALL
+
+
+@dataclass(eq=False)
+class Value(Leaf):
+    """A tensor. It is `static` if no input has a part in it, and `heavy` if a weight has: then it is worth sharding."""
+
+    slot: Slot
+    heavy: bool
+    static: bool
+    weight: torch.Tensor | None = None
+    producer: "tuple[Node, int] | None" = None
+    readers: "list[tuple[Node, int]]" = field(default_factory=list)
+    exported: bool = False  # What is no part of this graph reads it.
+
+
+@dataclass(eq=False)
+class Node:
+    """An operator. `values` are its operands and then its results."""
+
+    op: Op
+    rule: Rule | None
+    values: list[Value]
+    member: Member
+    body: Body
+    strategy: Strategy | None = None
+
+    @property
+    def operands(self) -> list[Value]:
+        return self.values[: len(self.values) - len(self.op.results)]
+
+    @property
+    def results(self) -> list[Value]:
+        return self.values[len(self.values) - len(self.op.results) :]
+
+    @property
+    def in_effect(self) -> Strategy:
+        """A tap has a strategy, so that it changes no choice around it. But whoever looks at it sees all of it."""
+        if self.strategy is None or self.member.step.kind is Kind.TAP:
+            return _replicated(len(self.values))
+        return self.strategy
+
+    @property
+    def placements(self) -> Sequence[Placement]:
+        return self.in_effect.placements
+
+    def follow(self, position: int, shard: Shard, degree: int) -> Strategy | None:
+        """Every worker must get a piece, and a tensor that is given twice has one placement."""
+        if (key := (self.op, position, shard)) not in self.body.followed:
+            self.body.followed[key] = self.rule.follow(position, shard) if self.rule else None
+        if (strategy := self.body.followed[key]) is None:
+            return None
+        shards = [each for each in strategy.placements if isinstance(each, Shard)]
+        if any(len(each.sizes) != degree or 0 in each.sizes for each in shards):
+            return None
+        pairs = set(zip(self.values, strategy.placements, strict=True))
+        return strategy if len(pairs) == len(set(self.values)) else None
+
+
+@functools.cache
+def _replicated(count: int) -> Strategy:
+    return Strategy((REPLICATE,) * count)
+
+
+def _slot(spec: TensorSpec | torch.Tensor) -> Slot:
+    order = spec.order if isinstance(spec, TensorSpec) else None
+    return Slot(-1, tuple(spec.shape), spec.dtype, order, spec.requires_grad, 0)
+
+
+def _labelled(op: Op, step: Step, inputs: list[Slot], held: list[torch.Tensor]) -> Rule | None:
+    """The rule that the user has given. A hook would see the pieces."""
+    target = step.target
+    if (line := signature_of_target(target)) is None or any(map(is_intercepted, step.modules)):
+        return None
+    if len(inputs) != len(leaves((step.args, step.kwargs), Ref)) or len(step.modules) > isinstance(target, nn.Module):
+        return None
+    terms = {id(target.get_parameter(name)): term for name, term in line.weights}  # type: ignore[attr-defined]
+    try:
+        labels = line.spell(line.operands, [slot.shape for slot in inputs])
+        for tensor in held:
+            labels += line.spell([terms[id(tensor)]], [tensor.shape]) if id(tensor) in terms else [[None] * tensor.ndim]
+        labels += line.spell(line.results, [slot.shape for slot in op.results])
+    except ValueError as error:
+        raise GraphError(f"{step.title} has dimension labels that do not fit: {error}.") from None
+    return Labelled(op, labels, line.summed)
+
+
+def _as_one_call(member: Member, operands: dict[Ref, Any], traced: Any) -> Body:
+    """Under autocast, only a trace has the dtypes of its results."""
+    step, held = member.step, held_tensors(member.step.modules)
+    inputs, outputs = list(map(_slot, leaves(operands, TensorSpec))), map_type(TensorSpec, _slot, member.outputs)
+    results, found = leaves(outputs, Slot), leaves(traced, Slot)
+    for slot, other in zip(results, found, strict=True) if len(found) == len(results) else ():
+        slot.dtype = other.dtype
+    distinct = list({id(tensor): tensor for tensor in held}.values())
+    weights = {_slot(tensor): list(map(id, held)).index(id(tensor)) for tensor in distinct}
+    op = Op(None, CALL, (*inputs, *weights), {}, None, results, True, set(), False)
+    if step.kind is Kind.TAP and len(inputs) == 1:
+        return Body(inputs, weights, [op], [Labelled(op, [list(range(inputs[0].ndim))] * 2)], outputs)
+    return Body(inputs, weights, [op], [_labelled(op, step, inputs, distinct)], outputs)
+
+
+def _body(member: Member, operands: dict[Ref, Any], device: torch.device, modes: Modes) -> Body:
+    step = member.step
+    if step.kind is not Kind.CALL:
+        return _as_one_call(member, operands, list(map(_slot, leaves(operands, TensorSpec))))
+    places = {id(tensor): place for place, tensor in enumerate(held_tensors(step.modules))}
+    if (found := trace_operators(step, operands, set(places), device, modes)) is None:
+        return _as_one_call(member, operands, None)
+    trace = found.trace
+    shapes = [[each.shape for each in leaves(table, (Slot, TensorSpec))] for table in (trace.outputs, member.outputs)]
+    trusted = found.repeatable and not member.closed and not member.own_backward and shapes[0] == shapes[1]
+    trusted &= all(slot.real is None for slot in leaves(trace.outputs, Slot))
+    if not trusted or (not step.is_standard() and audit(step, EntryCheck())):
+        body = _as_one_call(member, operands, trace.outputs)
+        read = {slot for op in trace.ops for slot in op.operands}.union(leaves(trace.outputs, Slot))
+        body.measured = {own for own, slot in zip(body.inputs, trace.inputs, strict=True) if slot not in read}
+        return body
+    weights = {slot: places[id(slot.real)] for slot in trace.slots if slot.real is not None}
+    return Body(trace.inputs, weights, trace.ops, list(map(rule_of, trace.ops)), trace.outputs, found.modes)
+
+
+class Dataflow:
+    """`stored` are the operands that are a graph's own tensors. `bodies` may be kept, by what `likeness` gives."""
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        stored: Collection[Ref],
+        device: torch.device,
+        modes: Modes,
+        likeness: Callable[[Step], Hashable] = lambda step: step,
+        bodies: dict[Hashable, Body] | None = None,
+    ) -> None:
+        self.nodes: list[Node] = []
+        self.made: dict[Ref, list[Value]] = {}
+        self.weights: dict[int, Value] = {}
+        self.parts: dict[Step, tuple[Body, dict[Slot, Value], list[Node]]] = {}
+        self._stored, self._given = stored, dict[Hashable, Value]()
+        bodies = {} if bodies is None else bodies
+        for member in members:
+            given = {ref: self._operand(ref, specs) for ref, specs in member.operands.items()}
+            operands = {ref: _with_dtypes(member.operands[ref], values) for ref, values in given.items()}
+            key = (likeness(member.step), signature(list(operands.values())), member[3:], modes)
+            if key not in bodies:
+                bodies[key] = _body(member, operands, device, modes)
+            self._add(member, bodies[key], [value for values in given.values() for value in values])
+
+    def _operand(self, ref: Ref, specs: Any) -> list[Value]:
+        """One that has other rows than it was made with is another tensor."""
+        wanted, made = leaves(specs, TensorSpec), self.made.get(ref)
+        if made is not None and [value.slot.shape for value in made] == [spec.shape for spec in wanted]:
+            return made
+        for value in made or ():
+            value.exported = True
+        values = []
+        for place, spec in enumerate(wanted):
+            inexact = spec.dtype.is_floating_point or spec.dtype.is_complex
+            new = Value(_slot(spec), inexact and (spec.requires_grad or ref in self._stored), ref in self._stored)
+            if made:
+                new.heavy, new.static, new.slot.dtype = made[place].heavy, made[place].static, made[place].slot.dtype
+            values.append(self._given.setdefault((ref, place, spec.shape), new))
+        return values
+
+    def _add(self, member: Member, body: Body, inputs: list[Value]) -> None:
+        values, held, nodes = dict(zip(body.inputs, inputs, strict=True)), held_tensors(member.step.modules), []
+        for slot, place in body.weights.items():
+            weight = Value(slot, isinstance(held[place], nn.Parameter), True, held[place])
+            values[slot] = self.weights.setdefault(id(held[place]), weight)
+        for op, rule in zip(body.ops, body.rules, strict=True):
+            operands = [values[slot] for slot in (rule.operands if rule else op.operands)]
+            read = [values[slot] for slot in op.operands if slot not in body.measured] if body.measured else operands
+            heavy, static = any(each.heavy for each in read), all(each.static for each in read)
+            results = [values.setdefault(slot, Value(slot, heavy, static)) for slot in op.results]
+            nodes.append(node := Node(op, rule, [*operands, *results], member, body))
+            for position, value in enumerate(node.values):
+                if position < len(operands):
+                    value.readers.append((node, position))
+                else:
+                    value.producer = node, position
+        self.nodes += nodes
+        self.parts[member.step] = body, values, nodes
+        self.made[member.step.ref] = [values[slot] for slot in leaves(body.outputs, Slot)]
+
+
+def _with_dtypes(specs: Any, values: list[Value]) -> Any:
+    pairs = zip(leaves(specs, TensorSpec), values, strict=True)
+    return refill(specs, [dataclasses.replace(spec, dtype=value.slot.dtype) for spec, value in pairs], TensorSpec)
