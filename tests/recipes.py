@@ -225,6 +225,7 @@ def recipes(draw, counts, strategies, shardings=(None,)):
         "loss": draw(st.sampled_from(list(LOSSES))),
         "habits": draw(st.lists(st.sampled_from(list(HABITS)), max_size=3)),
         "calls": draw(st.one_of(any_calls(), any_calls(), repeated_calls(), repeated_calls(), growing_calls())),
+        "shares": draw(st.just(()) | st.tuples(*[st.sampled_from([0.1, 1.0, 1.5, 4.0])] * count)),
     }
 
 
@@ -299,7 +300,9 @@ def check(recipe, devices, compare=same_state):
     twins = copy.deepcopy(modules)
     model = declare(recipe, modules, devices)
     if recipe["strategy"] == "seats":
-        model = seated(model, devices, recipe["seats"], recipe["microbatches"], loss=loss)
+        model = seated(
+            model, devices, recipe["seats"], recipe["microbatches"], changes={"shares": recipe["shares"]}, loss=loss
+        )
     elif recipe["strategy"]:
         model = gm.parallelize(model, devices=devices, strategy=recipe["strategy"], loss=loss, costs="estimate")
     tolerance = 2e-3 if dtype is torch.float32 else 1e-9

@@ -11,7 +11,7 @@ import torch
 from graphmod.devices import CPU, Devices, find_devices
 from graphmod.distributed.world import World
 from graphmod.errors import PlanError
-from graphmod.planner.hardware import Cluster, Hardware
+from graphmod.planner.hardware import Cluster, Hardware, per_device
 
 _GPUS = ("cuda", "xpu")
 
@@ -49,9 +49,14 @@ def _cluster(
     described: bool,
 ) -> Cluster:
     limit = memory or hardware.memory
-    capacities = tuple(int(limit) if limit else each for each in reported)
+    capacities = tuple(map(int, per_device(limit, len(names)))) if limit else tuple(reported)
     if described:  # Each worker is taken to have a device to itself.
-        return Cluster(hardware, tuple(names), capacities, ranks, len(names))
+        speeds = [per_device(each, len(names)) for each in (hardware.flops, hardware.memory_bandwidth)]
+        flops, bandwidth = map(max, speeds)
+        slowness = tuple((flops / first, bandwidth / second) for first, second in zip(*speeds, strict=True))
+        return Cluster(
+            hardware, tuple(names), capacities, ranks, len(names), slowness=slowness if len(set(slowness)) > 1 else ()
+        )
     if hardware.kind != "cpu":
         return Cluster(hardware, tuple(names), capacities, ranks)
     # On the CPU, workers and the threads that send compete for the same cores.

@@ -9,7 +9,7 @@ import functools
 import statistics
 import warnings
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from graphmod.costs.links import Links, Probes
 from graphmod.costs.meter import Operand, Operation
 from graphmod.costs.optimizers import Appetite, make_optimizer
 from graphmod.costs.prices import Estimates
+from graphmod.costs.speeds import best_times, identity
 from graphmod.costs.stopwatch import is_calm, time_once, time_work, typical
 from graphmod.costs.store import Store, digest
 from graphmod.devices import CPU
@@ -35,6 +36,7 @@ _BAR_DELAY = 0.5
 # A shared machine's speed drifts from second to second, and a plan must not win because its operators were timed at a
 # lucky moment. So all that take a while are timed in turn, several times over.
 _ROUNDS, _A_WHILE = 3, 2e-4
+_GLANCE = 3e-3  # Seconds of the work by which devices are compared.
 _MOST_DRIFT = 0.25  # More than this is a disturbance that will pass.
 
 
@@ -87,7 +89,7 @@ class Measurements(Estimates):
     name = "measured"
 
     def __init__(self, cluster: Cluster, world: World | None, optimizer: Any, autocast: torch.dtype | None) -> None:
-        super().__init__(cluster.hardware)
+        super().__init__(cluster)
         self._world, self._optimizer, self._dtype = world, optimizer, autocast or torch.float32
         devices = [torch.device(name) for name in cluster.devices]
         self._device = world.device if world else next((each for each in devices if each != CPU), CPU)
@@ -99,15 +101,20 @@ class Measurements(Estimates):
         if world:
             self._seconds, self._room = world.broadcast_object((self._seconds, self._room))
         self._measure_hardware(Links(cluster, world, self._room))
+        self._measure_slowness(devices)
 
     @staticmethod
     def sizes(rows: int) -> list[int]:
         halves = [-(-rows >> shift) for shift in range(1, rows.bit_length() + 1)]
         return [1, *halves[:3], *halves[3::2]]
 
-    def _measure_hardware(self, links: Links) -> None:
+    def _probe_sizes(self) -> tuple[int, int]:
+        """The side of a product, and the bytes of an addition."""
         side = min(512 if self._device.type == "cpu" else 2048, max(8, int((self._room / 8) ** 0.5)))
-        size = max(64, min(32 << 20, self._room // 2))
+        return side, max(64, min(32 << 20, self._room // 2))
+
+    def _measure_hardware(self, links: Links) -> None:
+        side, size = self._probe_sizes()
         product, addition = f"product of side {side} in {self._dtype}", f"addition of {size} B"
         self._run(links.probes(), "links", together=True)
         own = {product: functools.partial(_product, side, self._dtype), addition: functools.partial(_addition, size)}
@@ -118,7 +125,43 @@ class Measurements(Estimates):
                 "flops": 2 * side**3 / self._seconds[product],
                 "memory_bandwidth": 3 * size / self._seconds[addition],
             }
-        self.hardware = dataclasses.replace(self.hardware, **figures)
+        self._use(dataclasses.replace(self.hardware, **figures))
+
+    def _measure_slowness(self, devices: list[torch.device]) -> None:
+        """A device may be slow only for today, so this is not kept for later runs."""
+        world, (side, size) = self._world, self._probe_sizes()
+        side = min(side, 8 * max(1, int((self.flops * _GLANCE / 2) ** (1 / 3) / 8)))
+        size = min(size, 64 * max(1, int(self.bandwidth * _GLANCE / 3 / 64)))
+        dtype, identities = self._dtype, list(map(identity, devices))
+        if world:
+            reports = world.all_gather_object((identity(self._device), (side, size, dtype)))
+            identities, (side, size, dtype) = [each for each, _ in reports], reports[0][1]
+        if len(set(identities)) == 1:
+            return
+        probes = {
+            f"{dtype} product": functools.partial(_product, side, dtype),
+            "addition": functools.partial(_addition, size),
+        }
+        first, columns = 0 if world else devices.index(self._device), []
+        for name, probe in probes.items():
+            keys = [f"{name} on worker {at} of {digest(repr(identities))}" for at in range(len(identities))]
+            if not all(key in self._seconds for key in keys):
+                times = best_times(identities, functools.partial(self._time_all, probe, devices))
+                self._seconds |= (found := dict(zip(keys, times, strict=True)))
+                if self._leads:
+                    self._store.write(found, lasting=False)
+            columns.append([self._seconds[key] / self._seconds[keys[first]] for key in keys])
+        slowness = tuple(zip(*columns, strict=True))
+        self.slowness = slowness if len(set(slowness)) > 1 else ()
+
+    def _time_all(self, probe: Callable[[torch.device], float], devices: list[torch.device]) -> list[float]:
+        """If one fails, all count as equal."""
+        times: dict[torch.device, float] = {}
+        for device in [self._device] if self._world else dict.fromkeys(devices):
+            with contextlib.suppress(RuntimeError), casting(device.type, None):
+                times[device] = probe(device)
+        found = self._world.all_gather_object(times.get(self._device)) if self._world else list(map(times.get, devices))
+        return list(filter(None, found)) if all(found) else [1e-9] * len(found)
 
     def prepare(self, operations: Collection[Operation], weights: Collection[torch.Tensor]) -> None:
         probes: Probes = {

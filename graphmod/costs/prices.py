@@ -7,7 +7,7 @@ import torch
 from graphmod.costs.meter import Operation
 from graphmod.costs.optimizers import Appetite
 from graphmod.costs.tracing import Trace, Usage
-from graphmod.planner.hardware import Hardware
+from graphmod.planner.hardware import Cluster, Hardware, fastest
 from graphmod.planner.job import Cost, Curve
 
 CALL_SECONDS = 4e-6  # The interpreter's and the dispatcher's, for each operator.
@@ -19,8 +19,16 @@ class Estimates:
     name = "estimated"
     drift = 0.0
 
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
+    def __init__(self, cluster: Cluster) -> None:
+        self.slowness = cluster.slowness
+        self._use(cluster.hardware)
+
+    def _use(self, hardware: Hardware) -> None:
+        self.hardware, self.flops, self.bandwidth = (
+            hardware,
+            fastest(hardware.flops),
+            fastest(hardware.memory_bandwidth),
+        )
 
     @staticmethod
     def sizes(rows: int) -> list[int]:
@@ -31,15 +39,23 @@ class Estimates:
         """Hear of all that will be asked about."""
 
     def seconds(self, operation: Operation) -> float:
-        return operation.flops / self.hardware.flops + operation.touched / self.hardware.memory_bandwidth
+        return operation.flops / self.flops + operation.touched / self.bandwidth
 
     def update(self, weight: torch.Tensor, appetite: Appetite) -> float:
         """The seconds of an optimizer's step on one weight."""
-        return appetite.touched * weight.nbytes / self.hardware.memory_bandwidth + appetite.calls * CALL_SECONDS
+        return appetite.touched * weight.nbytes / self.bandwidth + appetite.calls * CALL_SECONDS
 
     def curve(self, traces: dict[int, Trace], *, recomputed: bool, copies: bool) -> Curve:
         """With `copies`, the step works in place, and is given a copy to do that on."""
-        return Curve(tuple(traces), tuple(self._cost(trace, recomputed, copies) for trace in traces.values()))
+        costs = [
+            self._cost(each, recomputed, copies)._replace(arithmetic=self._arithmetic(each)) for each in traces.values()
+        ]
+        return Curve(tuple(traces), tuple(costs))
+
+    def _arithmetic(self, trace: Trace) -> float:
+        counts = (trace.forward.operations + trace.backward.operations).items()
+        computing = sum(each.flops * number for each, number in counts) / self.flops
+        return computing / ((computing + sum(each.touched * number for each, number in counts) / self.bandwidth) or 1)
 
     def _cost(self, trace: Trace, recomputed: bool, copies: bool) -> Cost:
         forward, backward, copy = self._pass(trace.forward), self._pass(trace.backward), trace.output * copies
@@ -61,8 +77,8 @@ class Estimates:
 
         def cost(share: float) -> Cost:
             size = operands * share
-            seconds = weights * rows * share / 2 / self.hardware.flops + CALL_SECONDS
-            seconds += (weights + 2 * size) / self.hardware.memory_bandwidth
+            seconds = weights * rows * share / 2 / self.flops + CALL_SECONDS
+            seconds += (weights + 2 * size) / self.bandwidth
             rise = (size + weights) * grad
             return Cost(seconds, 2 * seconds * grad, CALL_SECONDS, size, size, 0, size, rise, rise)
 

@@ -121,7 +121,7 @@ def _plan(graph: nn.Module, example: Any, options: Options, world: World | None)
 
 def _prices(cluster: Cluster, options: Options, world: World | None, *, measured: bool) -> Estimates:
     if not measured:
-        return Estimates(cluster.hardware)
+        return Estimates(cluster)
     return Measurements(cluster, world, options.optimizer, options.cast_to(cluster.hardware.kind))
 
 
@@ -146,7 +146,7 @@ def _checked(graph: Any, chosen: tuple[Any, ...], world: World | None) -> Option
 
 def _decide(graph: nn.Module, costing: Costing, options: Options, cluster: Cluster, prices: Estimates) -> Plan:
     holders = [(path, costing.parcels.of[module]) for module, path in costing.parcels.paths.items()]
-    cluster = dataclasses.replace(cluster, hardware=prices.hardware, drift=prices.drift)
+    cluster = dataclasses.replace(cluster, hardware=prices.hardware, drift=prices.drift, slowness=prices.slowness)
     microbatches = options.microbatches and int(options.microbatches)
     costs = prices.name if costing.bound else None
     made = decide(costing.job, cluster, options.strategy, microbatches, holders, costs, batch_known=not costing.made_up)

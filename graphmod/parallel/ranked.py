@@ -78,9 +78,8 @@ class RankedModel(ParallelModel):
         sizes = [len(node.workers) for node in self.plan.nodes]
         widest = max((size if size % degree else size // degree for size in sizes), default=1)
         microbatches = min(self.plan.microbatches, max(1, rows // widest))
-        return Partition.over(
-            rows, first if len(first) % degree else first[::degree], self._own_executor().devices, microbatches
-        )
+        readers = first if len(first) % degree else first[::degree]
+        return Partition.over(rows, readers, self._own_executor().devices, microbatches, shares=self.plan.shares)
 
     def _executors(self) -> Callable[[nn.Module], Executor]:
         return functools.partial(RankExecutor, plan=self.plan, register=self._register, compile=self._compile)

@@ -47,9 +47,9 @@ def _kind(leaf: Any) -> Hashable:
     return signature(leaf)
 
 
-def _resized_partition(partition: Partition, rows: int) -> Partition:
+def _resized_partition(partition: Partition, rows: int, shares: Sequence[float]) -> Partition:
     devices = dict(zip(partition.workers, partition.devices, strict=True))
-    return Partition.over(rows, partition.workers[: partition.width], devices, partition.microbatches)
+    return Partition.over(rows, partition.workers[: partition.width], devices, partition.microbatches, shares=shares)
 
 
 class _Sample(NamedTuple):
@@ -150,7 +150,9 @@ class Family:
             self._layout.partition.rows, enough
         ):  # It would have other workers or micro-batches.
             return None
-        partitions = [_resized_partition(partition, rows) for partition in self._partitions]
+        partitions = [
+            _resized_partition(partition, rows, self._context.placer.shares) for partition in self._partitions
+        ]
         for size in {rows, *(size for partition in partitions for size in partition.sizes)}:
             if not (self._holds_for_one_row(values[1:]) if size == 1 else self._holds([size, *values[1:]])):
                 return None

@@ -67,6 +67,7 @@ class Placer(abc.ABC):
         self.tables: dict[Table, tuple[torch.device, ...]] = {}
         self.enough_rows = 1  # With so many, every step has all its workers and micro-batches.
         self.parallelism: str | None = None  # Within groups.
+        self.shares: tuple[float, ...] = ()  # As a plan's.
         self._steps = lowered.steps
         self._loss = None if any(loss in step.operands for step in lowered.steps) else loss
 

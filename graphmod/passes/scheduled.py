@@ -86,7 +86,7 @@ class PlanPlacer(Placer):
         self, lowered: Lowered, plan: Plan, devices: tuple[torch.device, ...], loss: Any, objection: Objection | None
     ) -> None:
         super().__init__(lowered, devices, loss)
-        self.meshes = Meshes(plan.nodes, lowered)
+        self.meshes, self.shares = Meshes(plan.nodes, lowered), plan.shares
         self._tables, self._stored = lowered.table_dims, {each.ref for each in lowered.stored}
         self._microbatches, self._objection = plan.microbatches, objection
         self._degree, self.parallelism = plan.degree, plan.parallelism
@@ -183,7 +183,7 @@ class PlanPlacer(Placer):
             held |= {ref: as_whole(held[ref]) for ref in held if ref in layout.partitions}
 
         def decide(microbatches: int) -> NodePlacement | None:
-            partition = Partition.over(rows, workers, self.devices, microbatches, self._degree_of(workers))
+            partition = Partition.over(rows, workers, self.devices, microbatches, self._degree_of(workers), self.shares)
             if len(partition.sizes) == 1:
                 return None
             lane = partition.lane(0)

@@ -9,7 +9,9 @@ from graphmod.planner.plan import Activity, Alternative, Forecast, NodePlan, Tra
 from graphmod.planner.program import SimulatedProgram, exchanged_bytes
 from graphmod.planner.report import format_seconds
 from graphmod.planner.schedule import even_sizes
+from graphmod.planner.shares import busy_parts
 from graphmod.planner.simulator import Outcome
+from graphmod.planner.unequal import shared_rows
 from graphmod.text import format_bytes
 
 _MOST_ACTIVITIES = 20_000
@@ -44,7 +46,7 @@ def node_plans(program: SimulatedProgram) -> tuple[NodePlan, ...]:
         if placement == "split":
             if (key := (task.rows, len(mesh))) not in shares:
                 shares[key] = tuple(even_sizes(*key))
-            rows = shares[key]
+            rows = shared_rows(task, program.cluster, mesh, program.homes[index].microbatches) or shares[key]
         reads = tuple(dict.fromkeys(job.tasks[source].name for source in task.reads))
         how = (offered, candidate.spans.get(index), candidate.shardings.get(index))
         nodes.append(NodePlan(task.name, task.layer, placement, names.get(mesh, ()), rows, reason, reads, *how))
@@ -53,10 +55,9 @@ def node_plans(program: SimulatedProgram) -> tuple[NodePlan, ...]:
 
 def forecasts(outcome: Outcome) -> tuple[Forecast, ...]:
     cluster = outcome.program.cluster
+    busy = [seconds * part for seconds, part in zip(outcome.timing.busy, busy_parts(outcome), strict=True)]
     return tuple(
-        Forecast(
-            worker, device, outcome.timing.busy[worker], round(outcome.usage[worker].peak), cluster.capacities[worker]
-        )
+        Forecast(worker, device, busy[worker], round(outcome.usage[worker].peak), cluster.capacities[worker])
         for worker, device in enumerate(cluster.devices)
     )
 
@@ -149,6 +150,7 @@ def idle_note(job: Job) -> str | None:
 def describe(candidate: Candidate) -> str:
     parts = [candidate.description]
     parts += [f"{candidate.microbatches} micro-batches"] * (candidate.microbatches > 1)
+    parts += ["rows by memory"] * bool(candidate.shares)
     parts += [f"{count(len(candidate.shardings), 'node')} sharded"] * bool(candidate.shardings)
     parts += [f"{count(len(candidate.spans), 'node')} recomputed"] * bool(candidate.spans)
     return ", ".join(parts)

@@ -30,6 +30,7 @@ def seat_branches(job: Job, cluster: Cluster) -> tuple[Workers, ...]:
     for index in reversed(job.nodes):
         urgency[index] = job.tasks[index].time + max((urgency[each] for each in job.readers[index]), default=0)
     room = numpy.array([capacity or numpy.inf for capacity in cluster.capacities], dtype=float)
+    paces = numpy.array([cluster.pace(worker, job.arithmetic) for worker in range(len(room))])
     free, finish = numpy.zeros(len(room)), [0.0] * len(job.tasks)
     meshes: list[Workers] = [()] * len(job.tasks)
     for index in sorted(job.nodes, key=lambda index: -urgency[index]):
@@ -38,10 +39,11 @@ def seat_branches(job: Job, cluster: Cluster) -> tuple[Workers, ...]:
             local = starts[home := meshes[source][0]]
             numpy.maximum(starts, finish[source] + sends[source], out=starts)
             starts[home] = max(local, finish[source])
+        ends = starts + task.time * paces
         roomy = room >= min(size, room.max())
-        worker = task.mesh[0] if task.mesh else int(numpy.where(roomy, starts, numpy.inf).argmin())
+        worker = task.mesh[0] if task.mesh else int(numpy.where(roomy, ends, numpy.inf).argmin())
         if job.follows(index) and not task.mesh and max(task.reads, default=-1) in job.nodes:
             worker = meshes[max(task.reads)][0]
         meshes[index], room[worker] = (worker,), room[worker] - size
-        finish[index] = free[worker] = starts[worker] + task.time
+        finish[index] = free[worker] = ends[worker]
     return tuple(meshes)

@@ -9,9 +9,10 @@ from graphmod.planner.branches import busy_workers, seat_branches
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Job, Workers
 from graphmod.planner.search.budget import Budget
+from graphmod.planner.shares import fast_workers, share_by_room
 from graphmod.planner.simulator import Outcome, simulate
 from graphmod.planner.spans import span_choices
-from graphmod.planner.stages import Stages, cut_by_room, cut_stages, seat_stages
+from graphmod.planner.stages import Stages, cut_stages, seat_stages
 
 GAIN = 0.97
 """A candidate has to take less than this share of the time of a simpler one, as predictions are not exact."""
@@ -62,10 +63,21 @@ class Search:
         for outcome in sorted(self.outcomes, key=lambda each: (max(1, self._lasting_load(each)), each.time)):
             if not outcome.fits and self._could_win(outcome) and (not self._budget.spent or self._is_leanest(outcome)):
                 self._make_room(outcome)
+        self._share_by_room(self.outcomes)
         return self.best
 
+    def _share_by_room(self, outcomes: Sequence[Outcome]) -> None:
+        """For the fastest and the leanest of those that split rows and do not fit."""
+        if self.cluster.slowness or self.cluster.rooms_differ():
+            tight = [each for each in outcomes if not each.fits and self._lasting_load(each) < 1]
+            tight = [each for each in tight if max(map(len, each.program.meshes), default=0) > 1]
+            fastest, leanest = sorted(tight, key=lambda each: each.time), sorted(tight, key=lambda each: each.load)
+            for outcome in dict.fromkeys([*fastest[:3], *leanest[:2]]):
+                if self._could_win(outcome):
+                    share_by_room(outcome, self._try)
+
     def _try(self, candidate: Candidate) -> Outcome:
-        extras = (*candidate.spans.items(), *candidate.shardings.items())
+        extras = (candidate.shares, *candidate.spans.items(), *candidate.shardings.items())
         key = (candidate.strategy, candidate.meshes, candidate.microbatches, extras)
         if key not in self._seen:
             self.outcomes.append(outcome := simulate(self.job, self.cluster, candidate))
@@ -86,6 +98,13 @@ class Search:
         if splits:
             self._try(self._everywhere("data", self.workers))
             self._try_regions(self.workers)
+        for workers in fast_workers(self.job, self.cluster):
+            if splits or len(workers) == 1:
+                plain = self._everywhere("mixed", workers)
+                fastest = (
+                    f"the batch split over the {len(workers)} fastest" if len(workers) > 1 else "the fastest device"
+                )
+                self._try(dataclasses.replace(plain, description=fastest))
         self._try_stages("model", min(len(self.workers), _MOST_STAGES))
         self._try_stages("pipeline", min(len(self.workers), _MOST_STAGES))
         if not splits:
@@ -135,7 +154,13 @@ class Search:
         number = 1 + max(stages.values())
         if number == 1 and self.strategy == "auto":
             return
-        meshes = seat_stages(self.job, stages, workers or self.workers, replicate=strategy == "mixed")
+        meshes = seat_stages(
+            self.job,
+            stages,
+            workers or self.workers,
+            replicate=strategy == "mixed",
+            matched=bool(self.cluster.slowness),
+        )
         widest = max(map(len, meshes))
         description = count(number, "stage") + f" of up to {widest} replicas" * (widest > 1)
         self._tune(Candidate(strategy, description, meshes, self._microbatches(strategy, number, widest)))
@@ -190,15 +215,14 @@ class Search:
         taken = {worker for task in job.tasks if task.pinned and task.mesh for worker in task.mesh}
         free = tuple(worker for worker in self.workers if worker not in taken)
         sizes = [capacity or _PLENTY for capacity in cluster.capacities]
-        if max(sizes) > 1.05 * min(sizes):
-            yield cut_by_room(job, sizes, 1.0), self.workers
         tied = any(len(users) > 1 for users in job.users)
         cuts = [(self.workers, {"activations": 1.0, "by_memory": True}), (self.workers, {"activations": 1.0})]
         cuts += [(self.workers, {"activations": 0.25, "by_memory": True})]
         cuts += [(free, {"activations": 1.0, "by_memory": True})] * bool(taken and free)
         cuts += [(self.workers, {"activations": 1.0, "by_memory": True, "ties": True})] * tied
         for workers, options in cuts:
-            if stages := cut_stages(job, cluster, len(workers), **options):  # type: ignore[arg-type]
+            seats = [(worker,) for worker in workers]
+            if stages := cut_stages(job, cluster, len(workers), seats=seats, **options):  # type: ignore[arg-type]
                 yield stages, workers
         if not self.best and len(job.nodes) <= _FREE_NODES and sum(job.lasting_bytes) < sum(sizes):
             weights_fit = any(self._lasting_load(each) < 1 for each in self.outcomes)

@@ -37,6 +37,11 @@ def _problems(plan: "Plan") -> Iterator[str]:
     yield from _among("it has the strategy", [plan.strategy], STRATEGIES)
     if not _is_whole(plan.microbatches, 1):
         yield f"it has {plan.microbatches!r} micro-batches"
+    if plan.shares and len(plan.shares) != len(plan.devices):
+        yield f"it has {count(len(plan.shares), 'share')} for {count(len(plan.devices), 'device')}"
+    for share in plan.shares:
+        if isinstance(share, bool) or not isinstance(share, int | float) or not 1e-9 <= share <= 1e9:
+            yield f"it has the share {share!r}, which is no number from 1e-9 to 1e9"
     devices, scheduled = dict.fromkeys(plan.devices), plan.scheduled
     for node in plan.nodes:
         yield from _among(f"node {node.name!r} has the placement", [node.placement], PLACEMENTS)

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from graphmod.planner import account
+from graphmod.planner import account, shares
 from graphmod.planner.choosing import Search
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job
@@ -51,6 +51,7 @@ def decide(
         reason,
         microbatches=chosen.candidate.microbatches,
         ranks=cluster.ranks,
+        shares=program.cluster.shares,
         values=tuple((task.name, task.specs, task.needs_grad) for task in job.tasks),
         outputs=tuple(job.tasks[index].name for index in job.outputs),
     )
@@ -61,7 +62,7 @@ def decide(
         plan,
         step_time=chosen.time,
         costs=costs,
-        notes=(*account.notes(program), *([idle] if idle else [])),
+        notes=(*shares.notes(chosen), *account.notes(program), *([idle] if idle else [])),
         forecasts=account.forecasts(chosen),
         timeline=account.timeline(chosen),
         transfers=tuple(account.transfers(program)),

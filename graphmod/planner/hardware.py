@@ -4,16 +4,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
-from graphmod.errors import PlanError
+from graphmod.errors import PlanError, count
 
 _SPEEDS = ("flops", "memory_bandwidth", "link_bandwidth", "network_bandwidth")
+_PER_DEVICE = ("memory", "flops", "memory_bandwidth")
 _DELAYS = ("link_latency", "network_latency")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """Equal devices, on one machine or several. Speeds are what is reached in practice, not the data sheet's.
+    """Devices on one machine or several. Speeds are what is reached in practice, not the data sheet's.
+
+    Where devices differ, `memory`, `flops` and `memory_bandwidth` may each be a sequence with a number for each.
 
     Args:
         devices: How many there are in all.
@@ -30,9 +34,9 @@ class Hardware:
     """
 
     devices: int
-    memory: float | None = None
-    flops: float = 2e13
-    memory_bandwidth: float = 6e11
+    memory: float | Sequence[float] | None = None
+    flops: float | Sequence[float] = 2e13
+    memory_bandwidth: float | Sequence[float] = 6e11
     link_bandwidth: float = 1.2e10
     link_latency: float = 1e-5
     machines: int = 1
@@ -54,9 +58,27 @@ class Hardware:
             raise PlanError(f"Hardware's `kind` is a type of device, such as 'cuda' or 'cpu', not {self.kind!r}.")
 
     def _require(self, name: str, kind: type, least: int, wanted: str) -> None:
-        value = getattr(self, name)
-        if isinstance(value, bool) or not isinstance(value, kind) or not least <= getattr(self, name) < math.inf:
-            raise PlanError(f"Hardware's `{name}` must be {wanted}, but is {value!r}.")
+        given = getattr(self, name)
+        values: dict[str, Any] = {name: given}
+        if name in _PER_DEVICE and isinstance(given, Sequence) and not isinstance(given, str | bytes):
+            if len(given) != self.devices:
+                raise PlanError(
+                    f"Hardware's `{name}` has {count(len(given), 'number')} for {count(self.devices, 'device')}."
+                    " Give one for each, or a single number for all."
+                )
+            object.__setattr__(self, name, tuple(given))
+            values = {f"{name}[{place}]": each for place, each in enumerate(given)}
+        for title, value in values.items():
+            if isinstance(value, bool) or not (isinstance(value, kind) and least <= values[title] < math.inf):
+                raise PlanError(f"Hardware's `{title}` must be {wanted}, but is {value!r}.")
+
+
+def per_device(figure: float | Sequence[float], devices: int) -> tuple[float, ...]:
+    return tuple(figure) if isinstance(figure, Sequence) else (figure,) * devices
+
+
+def fastest(speed: float | Sequence[float]) -> float:
+    return max(per_device(speed, 1))
 
 
 @dataclass(frozen=True)
@@ -70,6 +92,25 @@ class Cluster:
     lanes: int = 1  # How many workers can compute on the same device at once.
     overlap: float = 1.0  # The share of a sum of gradients that can go on behind backward.
     drift: float = 0.0  # The standard deviation of a worker's time for the same work, as a share of it.
+    # Where devices differ: how many times as long as the job's costs say each takes for arithmetic, and for bytes.
+    slowness: tuple[tuple[float, float], ...] = ()
+    shares: tuple[float, ...] = ()  # Of the rows, in the candidate that is being simulated.
+    level: float = math.inf  # Sizes are worked out for the workers with at most this share.
+
+    @property
+    def bandwidth(self) -> float:
+        """Bytes a second within a device."""
+        return fastest(self.hardware.memory_bandwidth)
+
+    def pace(self, worker: int, arithmetic: float) -> float:
+        """How many times as long a worker takes for work of which this share is arithmetic."""
+        computing, moving = self.slowness[worker] if self.slowness else (1.0, 1.0)
+        return moving + (computing - moving) * arithmetic
+
+    def rooms_differ(self) -> bool:
+        """By more than the free memory of equal devices does."""
+        sizes = [capacity or math.inf for capacity in self.capacities]
+        return max(sizes) > 1.05 * min(sizes)
 
     def pool(self, worker: int) -> int | str:
         """Equal for workers that share their memory."""
@@ -93,7 +134,7 @@ class Cluster:
 
     def bucketing(self, size: float) -> float:
         """Seconds to put gradients into a bucket. A CPU's buckets are fresh pages, which take longer than the copy."""
-        return (12 if self.hardware.kind == "cpu" else 2) * size / self.hardware.memory_bandwidth
+        return (12 if self.hardware.kind == "cpu" else 2) * size / self.bandwidth
 
     def collective(self, workers: Sequence[int], size: float) -> float:
         """Seconds to gather, or to sum and scatter, a tensor of `size` bytes in all. An all-reduce takes two."""

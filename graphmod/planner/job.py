@@ -22,6 +22,8 @@ class Cost(NamedTuple):
     backward_peak: float = 0.0  # With the gradients of operands and weights.
     lean_peak: float = 0.0  # The same if each weight's gradient, once made, replaces a copy of that weight.
 
+    arithmetic: float = 0.0  # The share of its time that goes to arithmetic, and not to reading and writing.
+
 
 @dataclass(eq=False)
 class Curve:
@@ -154,6 +156,13 @@ class Job:
         shares = [weight.update / max(1, len(users)) for weight, users in zip(self.weights, self.users, strict=True)]
         return [task.time + sum(shares[index] for index in task.weights) for task in self.tasks]
 
+    @cached_property
+    def arithmetic(self) -> float:
+        """The share of the passes' time that goes to arithmetic."""
+        return sum(task.time * task.whole.arithmetic for task in self.tasks) / (
+            sum(task.time for task in self.tasks) or 1
+        )
+
     def follows(self, index: int) -> bool:
         """Whether a node belongs with what it reads: it is the loss, or only a check that nothing reads."""
         task = self.tasks[index]
@@ -187,5 +196,6 @@ class Candidate:
     description: str
     meshes: tuple[Workers, ...]
     microbatches: int = 1
+    shares: tuple[float, ...] = field(default=(), kw_only=True)  # Of the rows. By default they match the speeds.
     spans: dict[int, int] = field(default_factory=dict)
     shardings: dict[int, str] = field(default_factory=dict)

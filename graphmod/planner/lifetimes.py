@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from graphmod.planner.program import SimulatedProgram, SimulatedStage, shard_rows
+from graphmod.planner.program import SimulatedProgram, SimulatedStage
+from graphmod.planner.unequal import shard_rows
 
 
 class Change(NamedTuple):
@@ -79,7 +80,9 @@ class Lifetimes:
 
     def _size(self, value: int) -> float:
         task = self._job.tasks[value]
-        return task.curve.at(shard_rows(task, len(self._stage.workers), self._stage.microbatches)).output
+        return task.curve.at(
+            shard_rows(task, self._route.cluster, self._stage.workers, self._stage.microbatches)
+        ).output
 
     def _readers(self, value: int) -> list[int]:
         return [reader for reader in self._job.readers[value] if self._route.homes[reader] is not self._stage]

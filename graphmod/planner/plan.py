@@ -136,7 +136,9 @@ class Plan:
     def scheduled(self) -> bool:
         """Whether nodes run on their `workers`. Otherwise a call splits what it can, and the rest follows weights."""
         spans = any(node.span is not None for node in self.nodes)
-        return self.ranks or self.strategy not in ("single", "data") or self.microbatches > 1 or spans
+        return (
+            self.ranks or self.strategy not in ("single", "data") or self.microbatches > 1 or spans or bool(self.shares)
+        )
 
     def __str__(self) -> str:
         return report.describe_plan(self)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from graphmod.planner import schedule as schedules
 from graphmod.planner.buckets import gather_limit
 from graphmod.planner.hardware import Cluster
-from graphmod.planner.job import Candidate, Cost, Job, Task, Workers
+from graphmod.planner.job import Candidate, Cost, Job, Workers
 from graphmod.planner.owners import choose_owners
 from graphmod.planner.schedule import Mesh
+from graphmod.planner.unequal import slowest_shard
 
 # The executor's own seconds: for each pass of a worker, node on a shard, copy or message, and region.
 PASS_SECONDS, NODE_SECONDS, SEND_SECONDS, REGION_SECONDS = 1.5e-4, 2e-6, 4e-5, 2e-4
@@ -53,11 +54,6 @@ class SimulatedPass(NamedTuple):
     microbatch: int
 
 
-def shard_rows(task: Task, workers: int, microbatches: int) -> int:
-    """Of the largest shard."""
-    return max(1, -(-task.rows // (workers * microbatches)))
-
-
 def exchanged_bytes(job: Job, index: int, workers: int, sharding: str, microbatches: int) -> tuple[float, float]:
     """The sizes of the two collectives that a sharded layer's forward pass makes for a micro-batch."""
     task = job.tasks[index]
@@ -78,7 +74,7 @@ def _swap(cluster: Cluster, workers: Workers, size: float) -> float:
 def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, sharding: str | None, batches: int) -> Cost:
     """What a task costs one of its workers for one micro-batch."""
     task, count = job.tasks[index], len(workers)
-    own = task.curve.at(shard_rows(task, count, batches))
+    own = slowest_shard(task, cluster, workers, batches)
     if sharding is None:
         if task.meets and count > 1 and not task.is_loss:  # Statistics of all shards take more steps than one kernel.
             spare = 2 * own.output
@@ -91,7 +87,7 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
     before, after = exchanged_bytes(job, index, count, sharding, batches)
     if sharding == "gathered":
         bucket = max(before, gather_limit(job.weight_bytes), 1)
-        gather = _swap(cluster, workers, bucket) * before / bucket + 3 * before / cluster.hardware.memory_bandwidth
+        gather = _swap(cluster, workers, bucket) * before / bucket + 3 * before / cluster.bandwidth
         return own._replace(
             forward=own.forward + gather,
             backward=own.backward + 2 * gather * bool(own.backward),
@@ -99,7 +95,8 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
             forward_peak=own.forward_peak + 2 * bucket,
             backward_peak=own.backward_peak + 2 * bucket,
         )
-    together = task.curve.at(shard_rows(task, 1, batches))
+    slowest = max(workers, key=lambda worker: cluster.pace(worker, own.arithmetic)) if cluster.slowness else workers[0]
+    together = slowest_shard(task, cluster, (slowest,), batches)
     first, second = (_swap(cluster, workers, size) for size in (before, after))
     returned = first * any(job.tasks[source].needs_grad for source in task.reads)
     return own._replace(
@@ -120,7 +117,7 @@ class SimulatedProgram:
     def __init__(self, job: Job, cluster: Cluster, candidate: Candidate) -> None:
         self.job, self.cluster, self.candidate = job, cluster, candidate
         plain = candidate.strategy in ("single", "data") and candidate.microbatches == 1 and not candidate.spans
-        self.scheduled = cluster.ranks or not plain
+        self.scheduled = cluster.ranks or not plain or bool(cluster.shares)
         self.offered = self._constrained()
         self.owners = choose_owners(job, cluster, self.offered)
         if not self.scheduled:

@@ -1,5 +1,6 @@
 """The simulator: a candidate's step time and peak memory, from numbers alone."""
 
+import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +9,7 @@ from graphmod.planner.job import Candidate, Job
 from graphmod.planner.memory import Usage, memory_use
 from graphmod.planner.program import SimulatedProgram
 from graphmod.planner.timing import Timing, time_step
+from graphmod.planner.unequal import choose_shares, levels
 
 
 @dataclass(eq=False)
@@ -51,5 +53,13 @@ class Outcome:
 
 
 def simulate(job: Job, cluster: Cluster, candidate: Candidate) -> Outcome:
+    if shares := choose_shares(job, cluster, candidate):
+        cluster = dataclasses.replace(cluster, shares=shares)
     program = SimulatedProgram(job, cluster, candidate)
-    return Outcome(program, time_step(program), memory_use(program))
+    usage = memory_use(program)
+    for level in reversed(levels(shares)[:-1]) if shares else ():
+        less = memory_use(SimulatedProgram(job, dataclasses.replace(cluster, level=level), candidate))
+        # Workers on one device hold as much as the one with most rows makes them.
+        full = {cluster.pool(worker) for worker, share in enumerate(shares) if share > level}
+        usage = [each if cluster.pool(worker) in full else less[worker] for worker, each in enumerate(usage)]
+    return Outcome(program, time_step(program), usage)

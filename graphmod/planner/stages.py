@@ -1,6 +1,8 @@
 """Cutting a job into stages with `partition`, and giving the stages their workers."""
 
 import heapq
+import itertools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -9,11 +11,16 @@ import networkx
 from graphmod.errors import PlanError
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
+from graphmod.planner.matching import cut_to_match
+from graphmod.planner.schedule import even_sizes
 from graphmod.planner.search import partition
+from graphmod.planner.unequal import speeds_of
 
 Stages = dict[int, int]  # The stage of each node.
 _UNITS = 160  # A larger graph is cut between runs of nodes, at least `_UNITS_A_STAGE` for each stage.
 _UNITS_A_STAGE = 12
+_PLENTY = 1 << 50  # The bytes of a device that has no limit.
+_HEADROOM = 1.3  # For the margin, and the temporaries that a cut does not see.
 _TIE, _SEND_SHARE = 0.1, 0.05
 
 
@@ -65,11 +72,13 @@ def cut_stages(
     by_memory: bool = False,
     contiguous: bool = True,
     ties: bool = False,
+    seats: Sequence[Workers] = (),
 ) -> Stages | None:
     """At most `count` stages of even time, or of even memory; or None if none were found that fit.
 
     A node's memory is its weights with their gradients and state, and `activations` times what it keeps for backward.
-    With None for that, memory is no limit.
+    With None for that, memory is no limit. Where devices differ, each stage is cut for its workers among the `seats`,
+    which by default have as many each.
     """
     memory = [a + b * (activations or 0) for a, b in zip(job.lasting_bytes, job.kept_bytes, strict=True)]
     times = [0.0 if task.mesh else seconds for task, seconds in zip(job.tasks, job.seconds, strict=True)]
@@ -78,6 +87,14 @@ def cut_stages(
     # Where it costs next to nothing, stages of even time also share the weights.
     loads = memory if by_memory else [time + _TIE * total * own / size for time, own in zip(times, memory, strict=True)]
     groups = _groups(job, _runs(job, both, max(_UNITS, _UNITS_A_STAGE * count)), ties=ties)
+    unequal = (cluster.slowness and not by_memory) or (activations is not None and cluster.rooms_differ())
+    if unequal and contiguous and (seats or count <= len(cluster.devices)):
+        seats, speeds = seats or equal_seats(range(len(cluster.devices)), count), speeds_of(job, cluster)
+        rooms = [min(cluster.capacities[worker] or _PLENTY for worker in seat) / _HEADROOM for seat in seats]
+        rates = rooms if by_memory else [sum(speeds[worker] for worker in seat) for seat in seats]
+        return _matched(
+            job, groups, loads, memory, rates, [math.inf] * count if by_memory or activations is None else rooms
+        )
     sends = [0.0] * len(job.tasks) if by_memory else _sends(job, cluster, total / count)
     costs: networkx.DiGraph = networkx.DiGraph()
     for index in job.nodes:
@@ -92,28 +109,24 @@ def cut_stages(
     return _filled({index: found[index] for index in job.nodes}, groups, both, count, job)
 
 
-def cut_by_room(job: Job, capacities: Sequence[int], activations: float) -> Stages:
-    """For devices of unequal memory, which `partition` has not: a stage for each, filled to the same share."""
-    groups = _groups(job, [], ties=False)
-    sizes = Counter[int]()
+def equal_seats(workers: Sequence[int], count: int) -> list[Workers]:
+    """Consecutive workers for each of `count` stages."""
+    ends = list(itertools.accumulate(even_sizes(len(workers), count), initial=0))
+    return [tuple(workers[start:stop]) for start, stop in itertools.pairwise(ends)]
+
+
+def _matched(
+    job: Job, groups: dict[int, int], loads: Sequence[float], memory: Sequence[float], *seats: Sequence[float]
+) -> Stages | None:
+    """`seats` are the stages' speeds and their rooms."""
+    units: dict[int, list[int]] = {}
     for index in job.nodes:
-        sizes[groups[index]] += int(job.lasting_bytes[index] + activations * job.kept_bytes[index])
-
-    def fill(share: float) -> dict[int, int] | None:
-        stages, stage, held = {}, 0, 0
-        for group, size in sizes.items():
-            while stage < len(capacities) and held + size > share * capacities[stage]:
-                stage, held = stage + 1, 0
-            stages[group], held = stage, held + size
-        return stages if stage < len(capacities) else None
-
-    low, high, best = 0.0, 1 + sizes.total() / capacities[0], dict.fromkeys(sizes, 0)
-    for _ in range(24):
-        if found := fill(middle := (low + high) / 2):
-            high, best = middle, found
-        else:
-            low = middle
-    return {index: best[groups[index]] for index in job.nodes}
+        units.setdefault(groups[index], []).append(index)
+    totals = [[sum(each[index] for index in unit) for unit in units.values()] for each in (loads, memory)]
+    found = cut_to_match(totals[0], totals[1], [job.crossing_bytes[unit[-1]] for unit in units.values()], *seats)
+    return (
+        {index: stage for unit, stage in zip(units.values(), found, strict=True) for index in unit} if found else None
+    )
 
 
 def _filled(stages: Stages, groups: dict[int, int], loads: Sequence[float], count: int, job: Job) -> Stages:
@@ -136,8 +149,13 @@ def _filled(stages: Stages, groups: dict[int, int], loads: Sequence[float], coun
     return {index: stage for stage, part in enumerate(units) for unit in part for index in unit}
 
 
-def seat_stages(job: Job, stages: Stages, workers: Sequence[int], *, replicate: bool) -> tuple[Workers, ...]:
-    """One worker for each stage. With `replicate`, the others join the stages that then have most to do."""
+def seat_stages(
+    job: Job, stages: Stages, workers: Sequence[int], *, replicate: bool, matched: bool
+) -> tuple[Workers, ...]:
+    """One worker for each stage. With `replicate`, the others join the stages that then have most to do.
+
+    Stages that were `matched` to the speeds of equal seats get those.
+    """
     loads = [0.0] * (1 + max(stages.values(), default=0))
     for index, stage in stages.items():
         loads[stage] += job.seconds[index] * (not job.tasks[index].reason)
@@ -147,6 +165,8 @@ def seat_stages(job: Job, stages: Stages, workers: Sequence[int], *, replicate: 
         stage = heapq.heappop(heap)[1]
         sizes[stage] += 1
         heapq.heappush(heap, (-loads[stage] / sizes[stage], stage))
+    if replicate and matched:
+        sizes = even_sizes(len(workers), len(loads))
     chosen = {} if replicate else _beside_pins(job, stages, workers)
     free = iter([worker for worker in workers if worker not in chosen.values()])
     meshes = [

@@ -71,7 +71,7 @@ def _durations(program: SimulatedProgram, stage: SimulatedStage) -> _Durations:
         forward + own,
         (forward + own) * stage.recomputed,
         backward + PASS_SECONDS,
-        3 * gradients / cluster.hardware.memory_bandwidth,
+        3 * gradients / cluster.bandwidth,
         count * (own + sum(cost.forward_host for cost in stage.costs)),
         inward,
         outward,
@@ -154,7 +154,7 @@ class _Clock:
             received.update(dict.fromkeys(others, size))
             host += len(others) * SEND_SECONDS + len(holders) * len(bucket) * PACK_SECONDS
         pace = self.cluster.link((0, len(self.cluster.devices) - 1))[1]
-        pace += gradients * 3 / self.cluster.hardware.memory_bandwidth
+        pace += gradients * 3 / self.cluster.bandwidth
         self.host += host
         return max([0, *sent.values(), *received.values()]) * pace + host
 
@@ -183,7 +183,7 @@ class _Clock:
         totals = [0.0] * len(self.cluster.devices)
         for holders, each in seconds.items():
             for worker in holders:
-                totals[worker] += each
+                totals[worker] += each * self.cluster.pace(worker, 0)
         return totals
 
 

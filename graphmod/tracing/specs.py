@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from graphmod.errors import dtype_name
+from graphmod.planner.rows import shared_sizes, shares_of
 from graphmod.planner.schedule import even_sizes
 from graphmod.tables import LITERALS, Leaf, outline
 from graphmod.tracing.calls import literal_key
@@ -53,12 +54,18 @@ class Partition(Leaf):
         devices: Sequence[torch.device] | Mapping[int, torch.device],
         microbatches: int = 1,
         degree: int = 1,
+        shares: Sequence[float] = (),
     ) -> "Partition":
-        """The same for some of the workers of `devices`. There are fewer micro-batches if rows are too few."""
+        """The same for some of the workers of `devices`. There are fewer micro-batches if rows are too few.
+
+        With a plan's `shares`, each group gets rows in proportion to the share of its first worker, and at least one.
+        """
         groups = min(max(1, rows), len(workers) // degree)
         used, count = tuple(workers[: groups * degree]), max(1, min(microbatches, rows // groups))
-        shares = [size for part in even_sizes(rows, count) for size in even_sizes(part, groups)]
-        sizes = tuple(size for size in shares for _ in range(degree))
+        own = shares_of(shares, used[::degree])
+        sizes = tuple(
+            size for part in even_sizes(rows, count) for size in shared_sizes(part, own) for _ in range(degree)
+        )
         return Partition(tuple(devices[worker] for worker in used) * count, sizes, used * count, count, degree)
 
     def lane(self, place: int) -> "Partition":
