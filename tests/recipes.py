@@ -1,16 +1,20 @@
 """Random graphs, batches, dtypes and plans, and their check against plain PyTorch."""
 
 import copy
+import itertools
 import os
 import warnings
 
 import torch
+import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
 import graphmod as gm
+from graphmod.planner.plan import WeightSlices
+from graphmod.sharding.placements import Shard
 from tests.support import (
     Function,
     assert_cannot_deadlock,
@@ -70,6 +74,18 @@ def residual(self, x):
     return out.relu_()
 
 
+class Clipped(torch.autograd.Function):
+    """Its backward is not linear."""
+
+    forward = staticmethod(lambda ctx, x: x * 2)
+    backward = staticmethod(lambda ctx, grad: grad / (1 + grad.abs()))
+
+
+def gated(self, x):
+    gate, up = self.up(x).chunk(2, -1)
+    return x + self.down(gate.tanh() * up)
+
+
 # Every value is [batch, width, width], so any axis can be taken for any other, and for the batch.
 MODULES = {
     "linear": lambda width: nn.Linear(width, width),
@@ -80,6 +96,9 @@ MODULES = {
     ),
     "identity": lambda width: nn.Identity(),
     "tally": Tally,
+    "gated": lambda width: Function(gated, up=nn.Linear(width, 10), down=nn.Linear(5, width)),
+    "labelled": lambda width: gm.dimensions(nn.Linear(width, width, bias=False), "... k+, weight: n k+ -> ... n"),
+    "clips its gradient": lambda width: gm.dimensions(Function(Clipped.apply), "... -> ..."),
     "hidden centring": lambda width: Function(lambda x: x - x.mean(0)),
     "mixes in training": lambda width: Function(
         lambda self, x: x.flip(0 if self.training else 1), unused=nn.Identity()
@@ -99,6 +118,7 @@ REAL_MODULES = {
     "lstm": lambda width: Function(lambda self, x: self.rnn(x)[0], rnn=nn.LSTM(width, width, batch_first=True)),
     "rnn along the batch": lambda width: Function(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(width, width)),
     "attention": lambda width: Function(attend, attention=nn.MultiheadAttention(width, 1, batch_first=True)),
+    "heads": lambda width: Function(attend, attention=nn.MultiheadAttention(width, width, batch_first=True)),
     "attention along the batch": lambda width: Function(attend, attention=nn.MultiheadAttention(width, 1)),
     "residual": lambda width: Function(residual, linear=nn.Linear(width, width), norm=nn.BatchNorm1d(width, eps=0.1)),
 }
@@ -229,6 +249,32 @@ def recipes(draw, counts, strategies, shardings=(None,)):
     }
 
 
+@st.composite
+def grouped_recipes(draw, counts, shardings=(None,)):
+    """Most seats are whole groups. Each weight is sliced along the next of the `slices`, where that is possible."""
+    recipe = draw(recipes(counts, ["seats"], shardings))
+    count = recipe["devices"]
+    degree = draw(st.integers(2, count))
+    groups = [tuple(range(first, first + degree)) for first in range(0, count - degree + 1, degree)]
+    meshes = st.sampled_from([*groups, *[sum(groups, ())] * 3])
+    seats = [seat | {"workers": draw(meshes)} if draw(st.integers(0, 7)) else seat for seat in recipe["seats"]]
+    slices = st.lists(st.tuples(st.sampled_from([None, 0, 0, 1]), st.booleans()), min_size=1, max_size=4)
+    parallelism = st.sampled_from(["tensor", "sequence", "tensor+sequence"])
+    return recipe | {"seats": seats, "groups": (degree, draw(parallelism), draw(slices))}
+
+
+def grouping(recipe, model):
+    """The fields of the plan."""
+    if "groups" not in recipe:
+        return {}
+    (degree, parallelism, choices), slices = recipe["groups"], []
+    for (name, weight), (dim, dealt) in zip(model.named_parameters(), itertools.cycle(choices), strict=False):
+        if dim is not None and dim < weight.ndim and (size := weight.shape[dim]) >= degree and dist.is_initialized():
+            runs = tuple((index % degree, 1) for index in range(size)) if dealt else Shard.even(dim, size, degree).runs
+            slices.append(WeightSlices(name, dim, runs))
+    return {"degree": degree, "parallelism": parallelism, "slices": tuple(slices)}
+
+
 def make_modules(recipe):
     modules = []
     for kind, *_ in recipe["nodes"]:
@@ -301,7 +347,12 @@ def check(recipe, devices, compare=same_state):
     model = declare(recipe, modules, devices)
     if recipe["strategy"] == "seats":
         model = seated(
-            model, devices, recipe["seats"], recipe["microbatches"], changes={"shares": recipe["shares"]}, loss=loss
+            model,
+            devices,
+            recipe["seats"],
+            recipe["microbatches"],
+            changes={"shares": recipe["shares"]} | grouping(recipe, model),
+            loss=loss,
         )
     elif recipe["strategy"]:
         model = gm.parallelize(model, devices=devices, strategy=recipe["strategy"], loss=loss, costs="estimate")

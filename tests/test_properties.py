@@ -6,7 +6,7 @@ The examples are the same at every run. Set GRAPHMOD_EXAMPLES to a number for th
 import torch
 from hypothesis import event, example, given
 
-from tests.recipes import check, examples, recipes
+from tests.recipes import check, examples, grouped_recipes, recipes
 from tests.sweeps import LONG
 
 # The loss ignores the BatchNorm's output, which travels to it in one bundle with the other.
@@ -32,4 +32,10 @@ def test_where_a_graph_runs_never_changes_what_it_computes(recipe, workers):
 @examples(120 if LONG else 35)
 @given(recipe=recipes([1, 2, 3, 4], ["seats"]))
 def test_any_seats_micro_batches_and_spans_give_the_same(recipe, workers):
+    event(check(recipe, workers(recipe["devices"])))
+
+
+@examples(100 if LONG else 12)
+@given(recipe=grouped_recipes([2, 3, 4, 4]))
+def test_groups_give_the_same(recipe, workers):
     event(check(recipe, workers(recipe["devices"])))

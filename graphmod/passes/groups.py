@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
+
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.context import Context
@@ -80,9 +82,9 @@ class Groups:
         ).steps.items():
             self.locals[ref][rows] = local
 
-    def _slices(self, weight: Any) -> Shard | None:
+    def _slices(self, weight: torch.Tensor) -> Shard | None:
         holding = self._context.holding(weight)
-        return getattr(holding, "group_slice", None)
+        return holding.group_slice if holding else None
 
     def _member(self, step: Step, placement: NodePlacement | None, rows: int) -> Member:
         layout, context = self._layout, self._context

@@ -195,6 +195,8 @@ def test_a_reshaped_shard_has_the_same_elements():
         shard = Shard(dim, merged((period[index // unit % len(period)], 1) for index in range(old[dim])))
         if len({part for part, _ in shard.runs}) == 2 and (other := reshaped(shard, old, new)):
             found += 1
-            for a, b in zip(shard.split(torch.arange(24).view(old)), other.split(torch.arange(24).view(new)), strict=True):
+            for a, b in zip(
+                shard.split(torch.arange(24).view(old)), other.split(torch.arange(24).view(new)), strict=True
+            ):
                 assert a.flatten().tolist() == b.flatten().tolist()
     assert found > 200

@@ -6,7 +6,7 @@ from hypothesis import event, given
 from tests.ranks import traffic
 from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
-from tests.recipes import check, examples, recipes
+from tests.recipes import check, examples, grouped_recipes, recipes
 from tests.sweeps import LONG
 
 SHARDINGS = [None, None, None, "columns", "rows", "gathered"]
@@ -28,4 +28,10 @@ def on_a_rank(recipe):
 @examples(60 if LONG else 20)
 @given(recipe=recipes([2, 3], ["seats"] * 4 + ["data", "model", "pipeline", "auto"], SHARDINGS))
 def test_ranks_compute_what_one_device_does(recipe):
+    event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
+
+
+@examples(60 if LONG else 10)
+@given(recipe=grouped_recipes([2, 4], [None, None, "gathered"]))
+def test_groups_of_ranks_compute_what_one_device_does(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
