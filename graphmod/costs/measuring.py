@@ -36,7 +36,7 @@ _BAR_DELAY = 0.5
 # A shared machine's speed drifts from second to second, and a plan must not win because its operators were timed at a
 # lucky moment. So all that take a while are timed in turn, several times over.
 _ROUNDS, _A_WHILE = 3, 2e-4
-_GLANCE = 3e-3  # Seconds of the work by which devices are compared.
+_GLANCE = 1e-3  # Seconds of the work by which devices are compared.
 _MOST_DRIFT = 0.25  # More than this is a disturbance that will pass.
 
 
@@ -59,14 +59,14 @@ def _replay(operation: Operation, device: torch.device, room: int) -> float:
     return seconds + (time_once(results.clear) / piled if piled else 0)
 
 
-def _product(side: int, dtype: torch.dtype, device: torch.device) -> float:
+def _product(side: int, dtype: torch.dtype, device: torch.device, *, best: bool = False) -> float:
     matrix = torch.ones(side, side, dtype=dtype, device=device)
-    return time_work(lambda: matrix @ matrix, device)
+    return time_work(lambda: matrix @ matrix, device, best=best)
 
 
-def _addition(size: int, device: torch.device) -> float:
+def _addition(size: int, device: torch.device, *, best: bool = False) -> float:
     first, second = torch.ones(2, size // 4, dtype=torch.float32, device=device)
-    return time_work(lambda: first.add_(second), device)
+    return time_work(lambda: first.add_(second), device, best=best)
 
 
 def _update(optimizer: Any, size: int, device: torch.device) -> float:
@@ -154,12 +154,12 @@ class Measurements(Estimates):
         slowness = tuple(zip(*columns, strict=True))
         self.slowness = slowness if len(set(slowness)) > 1 else ()
 
-    def _time_all(self, probe: Callable[[torch.device], float], devices: list[torch.device]) -> list[float]:
+    def _time_all(self, probe: Callable[..., float], devices: list[torch.device]) -> list[float]:
         """If one fails, all count as equal."""
         times: dict[torch.device, float] = {}
         for device in [self._device] if self._world else dict.fromkeys(devices):
             with contextlib.suppress(RuntimeError), casting(device.type, None):
-                times[device] = probe(device)
+                times[device] = probe(device, best=True)
         found = self._world.all_gather_object(times.get(self._device)) if self._world else list(map(times.get, devices))
         return list(filter(None, found)) if all(found) else [1e-9] * len(found)
 

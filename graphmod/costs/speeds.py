@@ -1,35 +1,48 @@
-"""Measuring how much slower each worker's device is than the others."""
+"""Telling from measured times which workers' devices really differ in speed."""
 
 import os
 import platform
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 
+from graphmod.costs.store import model_of
 from graphmod.devices import CPU
 
-_NOISE = 1.2  # Times that differ by less than this factor count as equal.
+# The factors by which times must differ to count: on devices of two models, and on two devices of one.
+_NOISE, _SAME_MODEL_NOISE = 1.1, 1.7
 _MOST_ROUNDS = 10
 
 
-def identity(device: torch.device) -> Hashable:
-    """Equal for workers on the very same device. On the CPU, that is as many threads on the same cores."""
+class Identity(NamedTuple):
+    model: Hashable
+    place: Hashable  # Equal for workers on the very same device.
+
+
+def identity(device: torch.device) -> Identity:
     if device != CPU:
-        return platform.node(), str(device), os.environ.get("CUDA_VISIBLE_DEVICES")
+        return Identity(model_of(device), (platform.node(), str(device), os.environ.get("CUDA_VISIBLE_DEVICES")))
     cores = tuple(sorted(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else ()
-    return platform.node(), torch.get_num_threads(), cores
+    return Identity((platform.machine(), torch.get_num_threads()), (platform.node(), cores))
 
 
-def _levelled(times: dict[Hashable, float]) -> dict[Hashable, float]:
-    """Each time gives way to the least that is within noise of it."""
-    level, levels = 0.0, {}
+def _levelled(times: dict[Identity, float]) -> dict[Identity, float]:
+    """Each time gives way to a lesser one that is within noise of it."""
+    leaders: list[Identity] = []
+    levels: dict[Identity, float] = {}
     for key in sorted(times, key=times.__getitem__):
-        levels[key] = level = times[key] if times[key] > level * _NOISE else level
+        twins = [each for each in leaders if each.model == key.model and times[key] <= times[each] * _SAME_MODEL_NOISE]
+        if twins:
+            levels[key] = levels[twins[0]]
+        else:
+            levels[key] = next((level for level in levels.values() if times[key] <= level * _NOISE), times[key])
+            leaders.append(key)
     return levels
 
 
-def best_times(identities: Sequence[Hashable], time_all: Callable[[], Sequence[float]]) -> list[float]:
-    """For each worker. `time_all` times the same work once on each.
+def best_times(identities: Sequence[Identity], time_all: Callable[[], Sequence[float]]) -> list[float]:
+    """For each worker. `time_all` times the same work on each.
 
     Disturbances only ever add time, so a difference counts only if it remains between the best of many rounds.
     """

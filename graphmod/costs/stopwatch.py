@@ -22,14 +22,14 @@ def _run(work: Callable[[], Any], devices: tuple[torch.device, ...]) -> tuple[fl
     return time.perf_counter() - start, time.process_time() - computed
 
 
-def time_work(work: Callable[[], Any], device: torch.device) -> float:
-    """The typical seconds after one run to warm up. On the CPU, time spent waiting for a core is left out."""
+def time_work(work: Callable[[], Any], device: torch.device, *, best: bool = False) -> float:
+    """The typical or the `best` seconds after a run to warm up. On the CPU, waiting for a core is left out."""
     _run(work, (device,))
     times: list[float] = []
-    while len(times) < 7 and sum(times) < _PATIENCE:
+    while len(times) < 7 and (best or sum(times) < _PATIENCE):
         clock, computed = _run(work, (device,))
         times.append(computed if device == CPU and 0 < computed < clock else clock)
-    return typical(times)
+    return max(1e-9, min(times)) if best else typical(times)
 
 
 def typical(times: list[float]) -> float:

@@ -26,13 +26,16 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
+def model_of(device: torch.device) -> str:
+    return getattr(torch.get_device_module(device), "get_device_name", lambda _: device.type)(device)
+
+
 class Store:
     """Seconds, by key. A file that is damaged or cannot be written only means measuring again."""
 
     def __init__(self, device: torch.device, company: str) -> None:
         """`company` says what else runs at the same time."""
-        name = getattr(torch.get_device_module(device), "get_device_name", lambda _: device.type)(device)
-        precision = torch.get_float32_matmul_precision()
+        name, precision = model_of(device), torch.get_float32_matmul_precision()
         subject = f"{platform.node()}, {name}, {torch.get_num_threads()} threads, {company}, {precision} precision"
         self._subject = f"{subject}; PyTorch {torch.__version__}"
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import graphmod as gm
-from graphmod.costs.speeds import best_times
+from graphmod.costs.speeds import Identity, best_times
 from graphmod.planner.rows import shared_sizes
 from graphmod.planner.schedule import even_sizes
 from tests.ranks.support import on_ranks
@@ -146,20 +146,22 @@ def test_only_a_difference_that_lasts_counts():
     def rounds(*first):
         return itertools.chain(first, itertools.repeat(first[-1])).__next__
 
-    assert best_times("abc", rounds([1, 1.1, 3], [2, 1.3, 2.5], [1, 1.1, 1.15])) == [1, 1, 1]
-    assert best_times("abca", rounds([1, 1.1, 3, 9], [1, 1.1, 2, 9])) == [1, 1, 2, 1]
+    alike = [Identity("a", place) for place in range(3)]
+    assert best_times(alike, rounds([1, 1.5, 3], [2, 1.3, 2.5], [1, 1.1, 1.15])) == [1, 1, 1]
+    assert best_times([*alike, alike[0]], rounds([1, 1.5, 3, 9], [1, 1.5, 2, 9])) == [1, 1, 2, 1]
+    assert best_times([*alike[:2], Identity("b", 3), Identity("c", 4)], rounds([1, 1.5, 1.05, 1.3])) == [1, 1, 1, 1.3]
 
 
 def test_measuring_finds_the_slow_rank(tmp_path):
     def run(folder):
-        def time_work(work, device):
+        def time_work(work, device, best=False):
             return 1e-3 * (1 + 2 * dist.get_rank())
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("GRAPHMOD_CACHE", folder)
             patch.setattr("graphmod.costs.measuring.time_work", time_work)
             same = gm.plan(nn.Linear(4, 4), (torch.randn(8, 4),), strategy="data", memory=1 << 16)
-            patch.setattr("graphmod.costs.measuring.identity", lambda device: dist.get_rank())
+            patch.setattr("graphmod.costs.measuring.identity", lambda device: Identity("cpu", dist.get_rank()))
             apart = gm.plan(nn.Linear(4, 4), (torch.randn(8, 4),), strategy="data", memory=1 << 16)
         return same.nodes[0].rows, apart.nodes[0].rows
 
