@@ -244,5 +244,7 @@ class Lifetimes:
             weight, mesh = self._job.weights[each], program.meshes[index]
             if weight.trained:
                 last = next(user for user in reversed(self._job.users[each]) if program.meshes[user] == mesh)
+                if index != last and weight.cast:  # The gradient that a cast leaves is added to in place.
+                    continue
                 totals[each in self._turns if index == last else 2] += weight.size / program.slices(each)
         return totals
