@@ -346,6 +346,28 @@ def saved_tensor_names(node: Any) -> list[str]:
     return [name.removeprefix("_raw") for name in names if name.startswith("_raw_saved_")]
 
 
+def saved_by(node: Any, name: str) -> Any:
+    """An argument that a built-in autograd node has saved."""
+    return getattr(node, f"_saved_{name}")
+
+
+def unpacked_tensor(node: Any, name: str) -> torch.Tensor | None:
+    """A tensor that such a node has saved, unchecked; or None if it went through `saved_tensors_hooks`."""
+    saved = getattr(node, f"_raw_saved_{name}")
+    return saved.data if saved.unpack_hook is None else None
+
+
+def result_like(node: Any) -> torch.Tensor:
+    """An empty tensor like the first result of an autograd node's forward."""
+    result = node._input_metadata[0]
+    return torch.empty(result.shape, dtype=result.dtype, device="meta")
+
+
+def running_node() -> Any:
+    """The autograd node whose hook this is. A hook that held its node would keep it alive for ever."""
+    return torch._C._current_autograd_node()
+
+
 class KeepsTies(nn.Module):
     """`.to()` makes a new tensor for each place that holds a buffer. Here, one that is tied stays one tensor."""
 

@@ -236,6 +236,7 @@ def recipes(draw, counts, strategies, shardings=(None,)):
     return {
         "seats": [seat for seat, length in runs for _ in range(length)],
         "microbatches": draw(st.sampled_from([1, 1, 2, 3, 4])),
+        "schedule": draw(st.sampled_from(["zero-bubble", "interleaved", "1f1b", "zero-bubble"])),
         "dtype": dtype,
         "width": draw(st.integers(2, 4)),
         "inputs": draw(st.lists(st.booleans(), min_size=1, max_size=3)),  # Whether each declares its shape.
@@ -273,6 +274,25 @@ def grouping(recipe, model):
             runs = tuple((index % degree, 1) for index in range(size)) if dealt else Shard.even(dim, size, degree).runs
             slices.append(WeightSlices(name, dim, runs))
     return {"degree": degree, "parallelism": parallelism, "slices": tuple(slices)}
+
+
+@st.composite
+def pipelines(draw, counts, shardings=(None,)):
+    """Recipes whose steps follow their schedule, which few others do: every node can be cut into micro-batches."""
+    recipe = draw(recipes(counts, ["seats"], shardings) | grouped_recipes(counts, shardings))
+    kinds = ["linear", "linear", "convolution", "mlp", "shared", "add", "product", "detach", "doubles in place"]
+    kinds += [] if recipe["dtype"].is_complex else ["layer norm", "attention", "relu in place"]
+    node = st.tuples(
+        st.sampled_from(kinds), st.integers(0, 2), st.integers(0, 9), st.sampled_from([None] * 5 + ["recompute"])
+    )
+    rows = draw(st.integers(6, 13))
+    return recipe | {
+        "nodes": draw(st.lists(node, min_size=4, max_size=10)),
+        "microbatches": draw(st.integers(2, 6)),
+        "schedule": draw(st.sampled_from(["zero-bubble", "zero-bubble", "interleaved"])),
+        "loss": draw(st.sampled_from(["standard", "classes"])),
+        "calls": [(rows, True, False, False)] * 3,
+    }
 
 
 def make_modules(recipe):
@@ -351,11 +371,14 @@ def check(recipe, devices, compare=same_state):
             devices,
             recipe["seats"],
             recipe["microbatches"],
-            changes={"shares": recipe["shares"]} | grouping(recipe, model),
+            changes={"shares": recipe["shares"], "schedule": recipe["schedule"]} | grouping(recipe, model),
             loss=loss,
         )
     elif recipe["strategy"]:
-        model = gm.parallelize(model, devices=devices, strategy=recipe["strategy"], loss=loss, costs="estimate")
+        options = {"schedule": recipe["schedule"]} if recipe["strategy"] == "pipeline" else {}
+        model = gm.parallelize(
+            model, devices=devices, strategy=recipe["strategy"], loss=loss, costs="estimate", **options
+        )
     tolerance = 2e-3 if dtype is torch.float32 else 1e-9
 
     weights, kept = [list(nn.ModuleList(filter(None, each)).parameters()) for each in (modules, twins)], [{}, {}]

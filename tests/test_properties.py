@@ -6,7 +6,7 @@ The examples are the same at every run. Set GRAPHMOD_EXAMPLES to a number for th
 import torch
 from hypothesis import event, example, given
 
-from tests.recipes import check, examples, grouped_recipes, recipes
+from tests.recipes import check, examples, grouped_recipes, pipelines, recipes
 from tests.sweeps import LONG
 
 # The loss ignores the BatchNorm's output, which travels to it in one bundle with the other.
@@ -38,4 +38,10 @@ def test_any_seats_micro_batches_and_spans_give_the_same(recipe, workers):
 @examples(100 if LONG else 12)
 @given(recipe=grouped_recipes([2, 3, 4, 4]))
 def test_groups_give_the_same(recipe, workers):
+    event(check(recipe, workers(recipe["devices"])))
+
+
+@examples(80 if LONG else 6)
+@given(recipe=pipelines([2, 3, 4]))
+def test_any_schedule_of_any_stages_gives_the_same(recipe, workers):
     event(check(recipe, workers(recipe["devices"])))

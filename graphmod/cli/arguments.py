@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from graphmod.parallel.options import PRECISIONS, STRATEGIES
+from graphmod.planner.schedule import SCHEDULES
 
 _SOURCE = "a file from gm.save, a plan's .json, or file.py:name for a module or a function that returns one"
 _UNITS = {"": 1} | {
@@ -77,6 +78,7 @@ def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentPar
     planning.add_argument("--devices", type=_devices, help="auto, cuda:0,cuda:1, or a number that need not be here")
     planning.add_argument("--machines", type=_whole, help="that a number of devices is spread over")
     planning.add_argument("--strategy", choices=STRATEGIES)
+    planning.add_argument("--schedule", choices=SCHEDULES, help="of a pipeline")
     planning.add_argument("--memory", type=_bytes, help="of each device: 16GiB")
     planning.add_argument("--microbatches", type=_whole)
     planning.add_argument("--loss", type=_loss, help="of torch.nn: CrossEntropyLoss")

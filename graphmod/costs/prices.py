@@ -64,7 +64,16 @@ class Estimates:
             saved, backward, rise = 0, backward + forward, max(trace.forward.peak, saved + fresh + rise)
             lean = rise
         host = trace.forward.calls * CALL_SECONDS
-        return Cost(forward, backward, host, trace.output, fresh, saved, trace.forward.peak + copy, rise, lean)
+        half = () if recomputed else (self._deferred(trace.backward), trace.backward.waiting)
+        return Cost(forward, backward, host, trace.output, fresh, saved, trace.forward.peak + copy, rise, lean, *half)
+
+    def _deferred(self, backward: Usage) -> float:
+        """As a share of its time. A weight half has that of the products, in proportion to its arithmetic."""
+        products = [(each, number) for each, number in backward.operations.items() if each.flops]
+        if not backward.deferred or not products:
+            return 0.0
+        share = min(1, backward.deferred / sum(each.flops * number for each, number in products))
+        return share * sum(self.seconds(each) * number for each, number in products) / self._pass(backward)
 
     def _pass(self, usage: Usage) -> float:
         work = sum(self.seconds(operation) * number for operation, number in usage.operations.items())

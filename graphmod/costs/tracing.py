@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from graphmod import internals
 from graphmod.costs.bounds import batch_sizes, largest_result, packed_rows
 from graphmod.costs.casts import call_with_casts
+from graphmod.costs.halves import weight_half
 from graphmod.costs.meter import Meter, Operation, describe_call
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
@@ -39,6 +40,8 @@ class Usage:
     calls: int = 0
     peak: int = 0
     lean_peak: int = 0  # If each weight's gradient took the place of something of its size.
+    deferred: float = 0.0  # The arithmetic that backward can leave to a weight half.
+    waiting: int = 0  # What it then keeps for that.
 
 
 @dataclass
@@ -256,6 +259,7 @@ class _Tracer:
         for weight in self.mode.weights.values():
             if weight.requires_grad:
                 weight.register_hook(meter.excuse)
+        half = weight_half(ends, self.mode.weights.values())
         seeds = [torch.empty_like(each) for each in ends]
         try:
             with self.mode.kernels, meter:
@@ -264,7 +268,7 @@ class _Tracer:
             peak = forward.peak + sum(each.nbytes for each in sources)
             return Usage(forward.operations + forward.operations, 2 * forward.calls, peak, peak)
         lean, (operations, number, peak) = meter.lean_peak, meter.restart()
-        return Usage(operations, number, peak - before, lean - before)
+        return Usage(operations, number, peak - before, lean - before, *half)
 
 
 def count_at(count: Count, rows: int) -> Any:

@@ -4,6 +4,7 @@ It is DOT too, with every position given, so that it comes in the same formats a
 """
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -20,10 +21,12 @@ from graphmod.text import format_bytes
 _WIDTHS, _ROW, _BAR, _STRIP, _METER = (560, 1400), 46, 26, 7, 110
 _A_LETTER = 0.64  # Of the type's size.
 _MOST_ROWS = 32
-_LETTERS = {"forward": "F", "backward": "B", "recompute": "R", "optimizer": "O"}
+_SUBJECT = operator.attrgetter("kind", "microbatch", "chunk")
+_LETTERS = {"forward": "F", "backward": "B", "weights": "W", "recompute": "R", "optimizer": "O"}
 _KEY = {
     "forward": "forward",
     "backward": "backward",
+    "weights": "backward for weights",
     "recompute": "recompute",
     "optimizer": "optimizer",
     "transfer": "transfer",
@@ -36,11 +39,11 @@ def to_sheet(plan: Plan, title: str | None) -> Sheet:
 
 
 def _joined(activities: list[Activity], gap: float) -> list[Activity]:
-    """Neighbours of one kind and micro-batch become one bar."""
+    """Neighbours of one kind, micro-batch and chunk become one bar."""
     bars: list[Activity] = []
     for each in sorted(activities, key=lambda each: each.start):
         last = bars[-1] if bars else None
-        if last and (last.kind, last.microbatch) == (each.kind, each.microbatch) and each.start - last.stop <= gap:
+        if last and _SUBJECT(last) == _SUBJECT(each) and each.start - last.stop <= gap:
             bars[-1] = replace(last, stop=max(last.stop, each.stop), nodes=last.nodes + each.nodes)
         else:
             bars.append(each)
@@ -59,6 +62,7 @@ def _seconds(seconds: float) -> str:
 
 def _tooltip(bar: Activity) -> str:
     batch = "" if bar.microbatch is None else f" of micro-batch {bar.microbatch}"
+    batch += f" in chunk {bar.chunk + 1}" * bool(bar.chunk)
     nodes = list(dict.fromkeys(bar.nodes))
     listed = ", ".join(nodes if len(nodes) <= 6 else [*nodes[:3], "…", nodes[-1]])
     return f"{_KEY[bar.kind]}{batch}, {_seconds(bar.stop - bar.start)}" + f": {listed}" * bool(nodes)
@@ -100,16 +104,17 @@ class _Chart:
                 self._words(f"… and {count(missing, 'more worker')}", self._width / 2, (place + 0.4) * _ROW)
             else:
                 self._row(worker, rows[worker], forecasts.get(worker), place * _ROW + 4)
-        self._key({each.kind for each in plan.timeline}, plan.microbatches, bottom + 32)
+        self._key(plan, bottom + 32)
 
     def _x(self, seconds: float) -> float:
         return seconds / self._end * self._width
 
     def _heading(self, plan: Plan, title: str | None) -> None:
         batches = f", {plan.microbatches} micro-batches" * (plan.microbatches > 1)
+        schedule = f" ({plan.schedule})" * (plan.schedule != "1f1b")
         costs = f" from {plan.costs} costs" if plan.costs else ""
         self._words(
-            f'Strategy "{plan.strategy}"{batches}: a step of {_seconds(self._end)}, predicted{costs}',
+            f'Strategy "{plan.strategy}"{schedule}{batches}: a step of {_seconds(self._end)}, predicted{costs}',
             0,
             -18,
             11,
@@ -131,6 +136,8 @@ class _Chart:
                 left, width = self._x(bar.start), max(self._x(bar.stop - bar.start), 0.6)
                 label = _LETTERS.get(bar.kind, "") + ("" if bar.microbatch is None else str(bar.microbatch))
                 self._bar(bar.kind, colour, left, top, width, label, _tooltip(bar))
+                for mark in range(min(bar.chunk, 3) if bar.kind in _LETTERS else 0):
+                    self._box(left, top + _BAR - 3 - 3 * mark, width, 2, INK, "none", tooltip=_tooltip(bar))
         if forecast is None:
             return
         idle, left = max(0.0, 1 - forecast.busy / self._end), self._width + 62
@@ -147,8 +154,10 @@ class _Chart:
             fill = palette.FLOW["forward"] if kind == "transfer" else "#ffffff"
             self._box(left, top + _BAR + 2, width, _STRIP, fill, palette.FLOW["forward"], tooltip=tooltip)
             return
-        fill = {"forward": lighter(colour, 0.65), "backward": colour, "recompute": "#ffffff"}.get(kind, RULE)
-        fitting = [each for each in (label, label[1:]) if len(each) * 10 * _A_LETTER + 1 <= width]
+        fills = {"forward": lighter(colour, 0.65), "backward": colour, "weights": lighter(colour, 0.35)}
+        fill = "#ffffff" if kind == "recompute" else fills.get(kind, RULE)
+        letters = {each: len(each) + 0.6 * each.startswith(("O", "W")) for each in (label, label[1:])}  # Two are wide.
+        fitting = [each for each, number in letters.items() if number * 10 * _A_LETTER + 1 <= width]
         look = (
             {"label": f"<{markup.text(fitting[0], 10, INK, 'b' * (kind == 'backward'))}>"}
             if fitting and fitting[0]
@@ -157,15 +166,20 @@ class _Chart:
         look["style"] = "filled,dashed" if kind == "recompute" else "filled"
         self._box(left, top, width, _BAR, fill, GREY if width > 2 else fill, tooltip=tooltip, **look)
 
-    def _key(self, kinds: set[str], microbatches: int, top: float) -> None:
-        left = 0.0
+    def _key(self, plan: Plan, top: float) -> None:
+        left, kinds = 0.0, {each.kind for each in plan.timeline}
         for kind in [kind for kind in _KEY if kind in kinds]:
             shift = 0 if kind in _LETTERS else _BAR / 2 + 2 + _STRIP / 2
             self._bar(kind, worker_colour(0), left, top - shift, 20, _LETTERS.get(kind, ""))
             self._words(_KEY[kind], left + 26, top + _BAR / 2, side=1)
             left += 36 + len(_KEY[kind]) * 10 * _A_LETTER
         self._box(left, top, 20, _BAR, "#00000009", "none")
-        self._words("idle" + "      Numbers are micro-batches." * (microbatches > 1), left + 26, top + _BAR / 2, side=1)
+        self._words("idle", left + 26, top + _BAR / 2, side=1)
+        notes = ["Numbers are micro-batches."] if plan.microbatches > 1 else []
+        if any(each.chunk for each in plan.timeline):
+            notes.append("A line marks each later chunk of a worker.")
+        if notes:
+            self._words(" ".join(notes), left + 66, top + _BAR / 2, side=1)
 
     def _box(self, left: float, top: float, width: float, height: float, fill: str, line: str, **look: str) -> None:
         look["tooltip"] = markup.attribute("tooltip", look.get("tooltip") or " ")

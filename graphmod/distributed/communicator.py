@@ -232,7 +232,7 @@ class RankCommunicator(Communicator):
         stage = self._region.body.stages[during.stage] if during else None
         if during and stage and len(stage.outline.mesh.workers) > 1:
             self._messages.flush()
-            early = during.backward and self._history is None
+            early = during.backward and not during.half and self._history is None
             if early and self._reduction and self._reduction.listen((self._region.layout.start, during)):
                 self.leaves.arrivals.listener = self._reduction.arrived
         try:

@@ -132,7 +132,7 @@ class Reducer:
         self.sharded = [each for each in self.trained if isinstance(each.tensor, ShardedTensor)]
         self.unshared = [each for each in self.weights if each.number not in summed]
         for position, buckets in self.after.items():
-            if position:
+            if position and not position[1].half:  # Its weights get their gradients in either half.
                 leaves.listen_to(each.leaf for bucket in buckets[:-1] for each in bucket.weights)
 
     def _find_carrier(self, ranks: tuple[int, ...]) -> GradientBucket | None:

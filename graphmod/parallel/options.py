@@ -11,6 +11,7 @@ import torch
 from graphmod.devices import Devices, device_kinds
 from graphmod.errors import PlanError
 from graphmod.planner.hardware import Hardware
+from graphmod.planner.schedule import SCHEDULES
 from graphmod.tracing.autocast import cast_to
 
 STRATEGIES = ("auto", "single", "data", "model", "pipeline")
@@ -25,6 +26,7 @@ def _is_positive(value: Any, kind: type) -> bool:
 class Options:
     devices: Devices
     strategy: str
+    schedule: str | None
     loss: Callable[..., Any] | None
     optimizer: Any
     memory: float | None
@@ -39,6 +41,13 @@ class Options:
         if self.strategy not in STRATEGIES:
             raise PlanError(
                 f"the strategy {self.strategy!r} is unknown. Use one of {', '.join(map(repr, STRATEGIES))}."
+            )
+        if self.schedule not in (None, *SCHEDULES):
+            raise PlanError(f"the schedule {self.schedule!r} is unknown. Use one of {', '.join(map(repr, SCHEDULES))}.")
+        if self.schedule not in (None, "1f1b") and self.strategy not in ("auto", "pipeline"):
+            raise PlanError(
+                f"the schedule {self.schedule!r} is for a pipeline, and the strategy is {self.strategy!r}.\n"
+                '  Use strategy="pipeline", or leave the schedule out.'
             )
         if self.loss is not None and (not callable(self.loss) or isinstance(self.loss, type)):
             raise PlanError(

@@ -35,6 +35,7 @@ def plan(
     *,
     devices: Devices = "auto",
     strategy: str = "auto",
+    schedule: str | None = None,
     loss: Callable[..., Any] | None = None,
     optimizer: Any = torch.optim.Adam,
     memory: int | None = None,
@@ -55,6 +56,8 @@ def plan(
             serve.
         devices: `"auto"` for every accelerator, or a list.
         strategy: `"single"`, `"data"`, `"model"`, `"pipeline"`, or `"auto"` for the best mix of them.
+        schedule: The order of a pipeline's passes in `step`: `"1f1b"`, `"interleaved"` or `"zero-bubble"`. By default
+            the planner chooses.
         loss: What `step` calls as `loss(output, target)`.
         optimizer: The class whose state and time to budget for. None plans for inference.
         memory: Bytes for each device. By default, what it reports.
@@ -69,9 +72,12 @@ def plan(
     Raises:
         PlanError: An option is not valid, a pin or a table names another device, or nothing fits.
     """
-    chosen = (devices, strategy, loss, optimizer, memory, microbatches, hardware, costs, example_kwargs, example_target)
+    chosen = (
+        *(devices, strategy, schedule, loss, optimizer, memory, microbatches),
+        *(hardware, costs, example_kwargs, example_target, autocast),
+    )
     world = current_world()
-    options = _checked(graph, (*chosen, autocast), world)
+    options = _checked(graph, chosen, world)
     if example is None and not example_kwargs:
         return _plan(graph, example, options, world)
     if not isinstance(graph, Openable):
@@ -101,7 +107,7 @@ def _plan_opened(module: nn.Module, args: tuple[Any, ...], options: Options, wor
     assert graph is not None
     made = _plan(graph, args, options, world)
     if made.strategy == "single" and not any(node.span is not None for node in made.nodes):
-        closed = _plan(module, args, dataclasses.replace(options, strategy="single", memory=None), world)
+        closed = _plan(module, args, dataclasses.replace(options, strategy="single", schedule=None, memory=None), world)
         return dataclasses.replace(closed, reason=made.reason, alternatives=made.alternatives, notes=made.notes)
     return dataclasses.replace(made, fingerprint=fingerprint(module), opened=graph)
 
@@ -149,7 +155,8 @@ def _decide(graph: nn.Module, costing: Costing, options: Options, cluster: Clust
     cluster = dataclasses.replace(cluster, hardware=prices.hardware, drift=prices.drift, slowness=prices.slowness)
     microbatches = options.microbatches and int(options.microbatches)
     costs = prices.name if costing.bound else None
-    made = decide(costing.job, cluster, options.strategy, microbatches, holders, costs, batch_known=not costing.made_up)
+    wishes = (options.strategy, microbatches, options.schedule)
+    made = decide(costing.job, cluster, *wishes, holders, costs, batch_known=not costing.made_up)
     if costs and (dtype := options.cast_to(torch.device(cluster.devices[0]).type)):
         made = dataclasses.replace(
             made, notes=(f"Time and memory are for autocast to {dtype_name(dtype)}.", *made.notes)

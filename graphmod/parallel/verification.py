@@ -139,6 +139,20 @@ def _observe(
     return {key: [each.detach().cpu() for each in leaves(value, torch.Tensor)] for key, value in seen.items()}, run
 
 
+def _stepped(executor: Executor, inputs: Any, named: Any, mode: Mode, target: Any) -> dict[str, list[torch.Tensor]]:
+    """The parameters' gradients from a `step`. Unlike a run, that follows the plan's schedule."""
+    executor.module.zero_grad()
+    mode = Mode(loss=mode.loss, spread=mode.spread, step=True)
+    with torch.inference_mode(False), torch.enable_grad():
+        execution = executor.execute(*executor.bind(inputs, named), mode, target, [], 1.0)
+        output, loss = executor.results(execution)
+        loss = output if loss is None else loss
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad:
+            loss.backward()
+    grads = {name: leaves(whole_of(weight.grad), torch.Tensor) for name, weight in executor.module.named_parameters()}
+    return {name: [each.detach().cpu() for each in found] for name, found in grads.items()}
+
+
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
     """Real and finite, with a NaN or an infinity equal only to its like."""
     dense = tensor.to_dense().resolve_conj()
@@ -172,7 +186,12 @@ def _compare(executor: Executor, loss: Any, call: tuple[Any, Any, Any], convert:
 
     def observe(runner: Executor, mode: Mode) -> tuple[dict[tuple[str, str], Any], Run]:
         inputs, named, target = map_type(torch.Tensor, lambda tensor: convert(tensor.detach()).clone(), call)
-        return _observe(runner, inputs, named, mode, target)
+        seen, run = _observe(runner, inputs, named, mode, target)
+        if executor.plan and executor.plan.schedule != "1f1b":
+            inputs, named, target = map_type(torch.Tensor, lambda tensor: convert(tensor.detach()).clone(), call)
+            for name, grads in _stepped(runner, inputs, named, mode, target).items():
+                seen["parameter gradient", name] += grads
+        return seen, run
 
     register = executor.register if isinstance(executor, RankExecutor) else None
 

@@ -68,6 +68,7 @@ class Placer(abc.ABC):
         self.enough_rows = 1  # With so many, every step has all its workers and micro-batches.
         self.parallelism: str | None = None  # Within groups.
         self.shares: tuple[float, ...] = ()  # As a plan's.
+        self.schedule = "1f1b"  # Of a region that runs its own backward.
         self._steps = lowered.steps
         self._loss = None if any(loss in step.operands for step in lowered.steps) else loss
 

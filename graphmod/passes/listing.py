@@ -66,7 +66,7 @@ def _lines(stages: Sequence[Stage], instructions: Iterable[Instruction], first: 
     for each in instructions:
         if isinstance(each, Pass):
             workers = _workers(stages[each.stage].mesh.workers)
-            way = "backward" if each.backward else "forward"
+            way = f"backward_{each.half}" if each.half else "backward" if each.backward else "forward"
             yield f"{way}(stage_{first + each.stage}, microbatch={each.microbatch}, workers={workers})"
         elif isinstance(each, Collective):
             kind, _, subject = each.name.partition(" ")

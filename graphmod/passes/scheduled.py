@@ -89,6 +89,7 @@ class PlanPlacer(Placer):
         self.meshes, self.shares = Meshes(plan.nodes, lowered), plan.shares
         self._tables, self._stored = lowered.table_dims, {each.ref for each in lowered.stored}
         self._microbatches, self._objection = plan.microbatches, objection
+        self.schedule = plan.schedule
         self._degree, self.parallelism = plan.degree, plan.parallelism
         self._widest = max((len(each) // self._degree_of(each) for each, _ in self.meshes.of.values()), default=1)
         if plan.degree > 1 and objection is None:  # In one autograd graph, groups can neither stream nor run again.

@@ -93,6 +93,7 @@ class SplitStage:
         self.gatherings: dict[int, Gathering] = {}
         self.stored = [each.ref for each in self.operands if each.ref in context.stored]
         self.state = State([call.decision for call in self.calls.values()])
+        self.has_declared = any(call.decision.declared for call in self.calls.values())
         self.draws = any(call.draws for call in self.calls.values())
         meeting = [step for step, call in self.calls.items() if call.decision.meets or call.decision.asks]
         self.has_collectives = (

@@ -53,7 +53,9 @@ class Wiring:
 
     def program(self, streamed: bool) -> Program:
         if streamed not in self._programs:
-            self._programs[streamed] = schedule(self.outlines, self.microbatches, self.messages, streamed=streamed)
+            self._programs[streamed] = schedule(
+                self.outlines, self.microbatches, self.messages, streamed=streamed, name=self._context.placer.schedule
+            )
         return self._programs[streamed]
 
     def instructions(self, worker: int, *, streamed: bool, backward: bool = False) -> list[Instruction]:

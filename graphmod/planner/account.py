@@ -74,7 +74,7 @@ def timeline(outcome: Outcome) -> tuple[Activity, ...]:
     for spell in spells:
         tasks = spell.tasks if len(spell.tasks) <= _MOST_NAMES else [spell.tasks[0], spell.tasks[-1]]
         names = tuple(program.job.tasks[index].name for index in tasks)
-        rest = (spell.kind, spell.microbatch, max(0.0, spell.start), spell.stop, names)
+        rest = (spell.kind, spell.microbatch, max(0.0, spell.start), spell.stop, names, spell.chunk)
         activities += [Activity(worker, *rest) for worker in visible[spell.workers]]
     return tuple(sorted(activities, key=lambda each: (each.worker, each.start)))
 
@@ -128,6 +128,11 @@ def notes(program: SimulatedProgram) -> Iterator[str]:
     job = program.job
     if unknown := [task.name for task in job.tasks if not task.known]:
         yield f"Time and memory are a guess for {count(len(unknown), 'node')} from {unknown[0]!r} on: shapes need data."
+    if program.candidate.schedule != "1f1b" and not any(stage.streamed for stage in program.stages):
+        yield (
+            f'The schedule "{program.candidate.schedule}" is not followed here. It takes step(), micro-batches, a loss'
+            " that is a sum or mean over rows, and no node that needs the whole batch after one that is trained."
+        )
     spread = any(stage.shards > 1 or stage.workers != (0,) for stage in program.stages)
     if job.training and spread and any(task.is_loss for task in job.tasks):
         yield "Memory is for step(). A plain call gathers the output and keeps every micro-batch, which takes more."
@@ -151,6 +156,7 @@ def describe(candidate: Candidate) -> str:
     parts = [candidate.description]
     parts += [f"{candidate.microbatches} micro-batches"] * (candidate.microbatches > 1)
     parts += ["rows by memory"] * bool(candidate.shares)
+    parts += [candidate.schedule] * (candidate.schedule != "1f1b")
     parts += [f"{count(len(candidate.shardings), 'node')} sharded"] * bool(candidate.shardings)
     parts += [f"{count(len(candidate.spans), 'node')} recomputed"] * bool(candidate.spans)
     return ", ".join(parts)

@@ -1,6 +1,7 @@
 """Trying candidates in the simulator: the fast ones first, and then leaner versions of those that do not fit."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 from graphmod.errors import count
@@ -12,7 +13,7 @@ from graphmod.planner.search.budget import Budget
 from graphmod.planner.shares import fast_workers, share_by_room
 from graphmod.planner.simulator import Outcome, simulate
 from graphmod.planner.spans import span_choices
-from graphmod.planner.stages import Stages, cut_stages, seat_stages
+from graphmod.planner.stages import Stages, cut_stages, in_chunks, seat_stages
 
 GAIN = 0.97
 """A candidate has to take less than this share of the time of a simpler one, as predictions are not exact."""
@@ -28,9 +29,12 @@ def _doubling(first: int, last: int) -> list[int]:
 
 
 class Search:
-    """`microbatches` is the user's choice, if there is one."""
+    """`microbatches` and `schedule` are the user's choices, if there are any."""
 
-    def __init__(self, job: Job, cluster: Cluster, strategy: str, microbatches: int | None) -> None:
+    def __init__(
+        self, job: Job, cluster: Cluster, strategy: str, microbatches: int | None, schedule: str | None = None
+    ) -> None:
+        self.schedule = schedule
         self.job, self.cluster, self.strategy, self.microbatches = job, cluster, strategy, microbatches
         self.workers: Workers = tuple(range(len(cluster.devices)))
         self.outcomes: list[Outcome] = []
@@ -78,7 +82,7 @@ class Search:
 
     def _try(self, candidate: Candidate) -> Outcome:
         extras = (candidate.shares, *candidate.spans.items(), *candidate.shardings.items())
-        key = (candidate.strategy, candidate.meshes, candidate.microbatches, extras)
+        key = (candidate.strategy, candidate.meshes, candidate.microbatches, candidate.schedule, extras)
         if key not in self._seen:
             self.outcomes.append(outcome := simulate(self.job, self.cluster, candidate))
             self._seen[key], program = outcome, outcome.program
@@ -163,7 +167,35 @@ class Search:
         )
         widest = max(map(len, meshes))
         description = count(number, "stage") + f" of up to {widest} replicas" * (widest > 1)
-        self._tune(Candidate(strategy, description, meshes, self._microbatches(strategy, number, widest)))
+        candidate = Candidate(strategy, description, meshes, self._microbatches(strategy, number, widest))
+        if strategy == "model":
+            self._tune(candidate)
+        else:
+            self._try_schedules(candidate)
+
+    def _try_schedules(self, candidate: Candidate) -> None:
+        """Other schedules are weighed where a pipeline without its idle time would be the best so far."""
+        if self.schedule and self.schedule != "1f1b":
+            outcomes = [self._tune(each) for each in in_chunks(self.job, candidate, self.schedule, self._cut_for)]
+            if not any(each.fits for each in outcomes):
+                self._tune(dataclasses.replace(candidate, schedule=self.schedule))
+            return
+        outcome = self._tune(candidate)
+        if self.schedule or not any(stage.streamed for stage in outcome.program.stages):
+            return
+        rivals = itertools.chain(
+            [dataclasses.replace(outcome.candidate, schedule="zero-bubble")],
+            *[in_chunks(self.job, outcome.candidate, each, self._cut_for) for each in ("zero-bubble", "interleaved")],
+        )
+        while not self._budget.spent and (not self.best or max(outcome.timing.busy) < self.best.time * GAIN):
+            if (rival := next(rivals, None)) is None:
+                break
+            self._tune(rival)
+
+    def _cut_for(self, seats: Sequence[Workers]) -> Stages | None:
+        if self.cluster.slowness:
+            return cut_stages(self.job, self.cluster, len(seats), seats=seats)
+        return self._cut(len(seats))
 
     def _microbatches(self, strategy: str, stages: int, replicas: int) -> int:
         """The number to try first."""
@@ -171,11 +203,11 @@ class Search:
             return self.microbatches or 1
         return max(2, min(stages, self.job.rows // replicas, _MOST_PASSES // (4 * stages)))
 
-    def _tune(self, candidate: Candidate) -> None:
+    def _tune(self, candidate: Candidate) -> Outcome:
         """Double the micro-batches while that gains time, or else halve them."""
         first = self._try(candidate)
         if self.microbatches or candidate.strategy == "model":
-            return
+            return first
         least, most = 1 + (candidate.strategy == "pipeline"), self.job.rows // max(map(len, candidate.meshes))
         for factor in (2, 0.5):
             best = first
@@ -187,7 +219,8 @@ class Search:
                     break
                 best = outcome
             if best is not first:
-                return
+                break
+        return best
 
     @staticmethod
     def _is_too_long(outcome: Outcome) -> bool:

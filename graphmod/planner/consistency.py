@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from graphmod.errors import PlanError, count
+from graphmod.planner.schedule import SCHEDULES
 
 if TYPE_CHECKING:
     from graphmod.planner.plan import NodePlan, Plan
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
 STRATEGIES = ("single", "data", "model", "pipeline", "mixed")
 SHARDINGS = ("columns", "rows", "gathered")
 PLACEMENTS = ("split", "copied", "whole", "undecided")
-ACTIVITIES = ("forward", "backward", "recompute", "transfer", "reduce", "optimizer")
+ACTIVITIES = ("forward", "backward", "weights", "recompute", "transfer", "reduce", "optimizer")
 TRANSFERS = ("scatter", "gather", "send", "broadcast", "reduce", "exchange")
 
 
@@ -35,6 +36,7 @@ def _problems(plan: "Plan") -> Iterator[str]:
     if not plan.devices:
         yield "it has no devices"
     yield from _among("it has the strategy", [plan.strategy], STRATEGIES)
+    yield from _among("it has the schedule", [plan.schedule], SCHEDULES)
     if not _is_whole(plan.microbatches, 1):
         yield f"it has {plan.microbatches!r} micro-batches"
     if plan.shares and len(plan.shares) != len(plan.devices):

@@ -22,13 +22,14 @@ def decide(
     cluster: Cluster,
     strategy: str,
     microbatches: int | None,
+    schedule: str | None,
     holders: Sequence[tuple[str, int]],
     costs: str | None,
     *,
     batch_known: bool,
 ) -> Plan:
     """`holders` are the paths of modules with tensors, and their parcels. With no `costs`, no shape is known."""
-    search, chosen, reason = Search(job, cluster, strategy, microbatches), None, None
+    search, chosen, reason = Search(job, cluster, strategy, microbatches, schedule), None, None
     splits = any(not task.reason and not task.pinned for task in job.tasks if not task.given)
     if strategy == "auto" and len(cluster.devices) > 1 and splits and _is_blind(job, batch_known):
         unknown = "the size of the batch" if not batch_known else "most shapes"
@@ -50,6 +51,7 @@ def decide(
         tuple(owned.items()),
         reason,
         microbatches=chosen.candidate.microbatches,
+        schedule=chosen.candidate.schedule,
         ranks=cluster.ranks,
         shares=program.cluster.shares,
         values=tuple((task.name, task.specs, task.needs_grad) for task in job.tasks),

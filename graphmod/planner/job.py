@@ -21,6 +21,8 @@ class Cost(NamedTuple):
     forward_peak: float = 0.0
     backward_peak: float = 0.0  # With the gradients of operands and weights.
     lean_peak: float = 0.0  # The same if each weight's gradient, once made, replaces a copy of that weight.
+    deferred: float = 0.0  # The share of `backward` that can be left to a weight half.
+    waiting: float = 0.0  # What is then kept for that half: layers' inputs, and their results' gradients.
 
     arithmetic: float = 0.0  # The share of its time that goes to arithmetic, and not to reading and writing.
 
@@ -199,3 +201,4 @@ class Candidate:
     shares: tuple[float, ...] = field(default=(), kw_only=True)  # Of the rows. By default they match the speeds.
     spans: dict[int, int] = field(default_factory=dict)
     shardings: dict[int, str] = field(default_factory=dict)
+    schedule: str = "1f1b"

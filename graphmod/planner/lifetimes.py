@@ -205,8 +205,35 @@ class Lifetimes:
         """What backward starts from, be it kept or recomputed."""
         return self._forward(saving=True, staying=set())
 
-    def backward(self, *, first: bool) -> Change:
-        """The `first` one leaves gradients of weights, which later ones add to."""
+    @cached_property
+    def _put_off(self) -> dict[int, float]:
+        """The bytes that each task keeps for the weight half. Layers that read the same value keep it once."""
+        kept, inputs = {}, set[int]()
+        for index, cost in zip(reversed(self._stage.tasks), reversed(self._stage.costs), strict=True):
+            if cost.deferred:
+                own = set(self._job.tasks[index].reads) & self._saved_by(index)
+                kept[index] = max(0.0, cost.waiting - sum(map(self._size, own & inputs)))
+                inputs |= own
+        return kept
+
+    @cached_property
+    def _weight_halves(self) -> list[Change]:
+        changes = []
+        for first in (False, True):
+            tally = Tally()
+            for index, size in self._put_off.items():
+                tally.held += sum(self._gradients(index)[:2]) * first
+                tally.touch(0)
+                tally.held -= size
+            changes.append(Change(tally.held, tally.rise))
+        return changes
+
+    def weight_half(self, *, first: bool) -> Change:
+        """Later ones add to the gradients in place."""
+        return self._weight_halves[first]
+
+    def backward(self, *, first: bool, halved: bool = False) -> Change:
+        """The `first` one leaves gradients of weights, which later ones add to. If `halved`, it is the input half."""
         tasks, stage = self._job.tasks, self._stage
         kept = self.forward.net - sum(size for _, size in self.handed)
         grads = {index: self._size(index) for index in self._leaving if tasks[index].needs_grad}
@@ -220,6 +247,9 @@ class Lifetimes:
             task = tasks[index]
             lasting, replacing, repeated = self._gradients(index)
             rise = cost.lean_peak if replacing and not (lasting or stage.recomputed) else cost.backward_peak
+            waiting = self._put_off.get(index) if halved else None
+            if waiting is not None:
+                rise, lasting, replacing, repeated = max(0.0, rise - lasting - replacing - repeated), waiting, 0, 0
             # A gradient that meets an earlier one is added into a third tensor.
             repeated += (lasting + replacing) * (not first and not stage.streamed)
             repeated += max((grads[value] for value in task.reads if value in grads), default=0)
@@ -232,7 +262,7 @@ class Lifetimes:
                 if task.needs_grad and tasks[value].needs_grad and value not in grads:
                     grads[value] = self._size(value)
                     tally.held += grads[value]
-            lasting, replacing = lasting * first, replacing * first
+            lasting, replacing = lasting * (first or waiting is not None), replacing * first
             tally.held, left, doubled = tally.held + lasting, left + lasting, doubled + replacing * stage.recomputed
             tally.marks.append((index, peak, tally.held))
         return Change(left - kept, tally.rise, tuple(tally.marks))

@@ -57,9 +57,11 @@ def _passing(program: SimulatedProgram, turns: set[int]) -> _Passing:
     for each in program.passes:
         stage, roles = each.stage, program.roles[each.stage.workers]
         change = lives[stage].forward
-        if each.backward:
+        if each.half == "weights":
+            change = lives[stage].weight_half(first=not each.microbatch)
+        elif each.backward:
             if done[stage] < 2:
-                backwards[stage] = lives[stage].backward(first=not done[stage])
+                backwards[stage] = lives[stage].backward(first=not done[stage], halved=bool(each.half))
             change, taken = backwards[stage], sum(size for _, size in lives[stage].awaited)
             for role in roles:
                 tallies[role].held -= taken

@@ -55,7 +55,8 @@ class Activity:
     """A stage of one worker's predicted step, in seconds from the step's start.
 
     `kind` is `"forward"`, `"backward"`, `"recompute"`, `"transfer"`, `"reduce"` for a sum of gradients, or
-    `"optimizer"`. `microbatch` is None for what is done once for the whole batch.
+    `"optimizer"`. Where backward is split, `"backward"` is its input half and `"weights"` the other. `microbatch` is
+    None for what is done once for the whole batch. `chunk` counts a worker's separate parts of a pipeline, from 0.
     """
 
     worker: int
@@ -64,6 +65,7 @@ class Activity:
     start: float
     stop: float
     nodes: tuple[str, ...] = ()
+    chunk: int = 0
 
 
 @dataclass(frozen=True)

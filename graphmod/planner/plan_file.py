@@ -75,8 +75,9 @@ def read(text: str | bytes, kind: type[Record]) -> Record:
 
 
 def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(nodes := data.get("nodes"), list):
-        data = data | {"nodes": [_NEW_IN_NODE | node if isinstance(node, dict) else node for node in nodes]}
+    for name, new in (("nodes", _NEW_IN_NODE), ("timeline", {"chunk": 0})):
+        if isinstance(records := data.get(name), list):
+            data = data | {name: [new | each if isinstance(each, dict) else each for each in records]}
     return _NEW_IN_PLAN | data
 
 

@@ -4,6 +4,7 @@ A region is a run of nodes that are all split, or all whole. Each waits for the 
 """
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ class SimulatedStage:
     costs: list[Cost]
     streamed: bool = False
     depth: int = 0  # As its stage's.
+    chunk: int = 0  # Among those of its workers, in its region.
     needs: set["SimulatedStage"] = field(default_factory=set)
     arrivals: list[Arrival] = field(default_factory=list)
 
@@ -52,6 +54,7 @@ class SimulatedPass(NamedTuple):
     backward: bool
     stage: SimulatedStage
     microbatch: int
+    half: str | None = None
 
 
 def exchanged_bytes(job: Job, index: int, workers: int, sharding: str, microbatches: int) -> tuple[float, float]:
@@ -110,7 +113,16 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
 
 def _passes(instructions: list[schedules.Instruction], stages: list[SimulatedStage]) -> list[SimulatedPass]:
     passes = [each for each in instructions if isinstance(each, schedules.Pass)]
-    return [SimulatedPass(each.backward, stages[each.stage], each.microbatch) for each in passes]
+    return [SimulatedPass(each.backward, stages[each.stage], each.microbatch, each.half) for each in passes]
+
+
+def _number_chunks(outlines: list[schedules.Stage], stages: list[SimulatedStage]) -> None:
+    earlier = Counter[Workers]()
+    for members in schedules.form_chunks(outlines):
+        workers = stages[members[0]].workers
+        for index in members:
+            stages[index].chunk = earlier[workers]
+        earlier[workers] += 1
 
 
 class SimulatedProgram:
@@ -185,7 +197,9 @@ class SimulatedProgram:
             streamed = job.streams and batches > 1 and run[-1] == job.nodes[-1] and not gradients_earlier
             for stage, outline in zip(made, outlines, strict=True):
                 stage.streamed, stage.depth = streamed, outline.depth
-            program = schedules.schedule(outlines, batches, (), streamed=streamed)
+            if streamed and candidate.schedule != "1f1b":
+                _number_chunks(outlines, made)
+            program = schedules.schedule(outlines, batches, (), streamed=streamed, name=candidate.schedule)
             forward += _passes(program.forward, made)
             backward.append(_passes(program.backward, made))
             gradients_earlier = gradients_earlier or any(job.tasks[index].needs_grad for index in run)

@@ -36,6 +36,8 @@ def _heading(plan: "Plan") -> str:
     if plan.ranks or len(plan.devices) > 8:
         where = f"{count(len(plan.devices), 'rank' if plan.ranks else 'device')} ({where})"
     batches = f", in {plan.microbatches} micro-batches" if plan.microbatches > 1 else ""
+    if plan.schedule != "1f1b":
+        batches += f', with the schedule "{plan.schedule}"'
     lines = [f'Plan: strategy "{plan.strategy}" on {where}{batches}']
     if plan.reason:
         lines.append(f"Chosen because {printable(plan.reason)}.")

@@ -6,13 +6,19 @@ micro-batches, one-forward-one-backward is:
     worker 0   F0 F1 F2       B0 F3 B1    B2    B3
     worker 1      F0 F1    B0 F2 B1 F3 B2    B3
     worker 2         F0 B0 F1 B1 F2 B2 F3 B3
+
+The other schedules are in `chunks.py`. Each works for any stages, and gains most where they are seated to suit it.
 """
 
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from graphmod.planner.chunks import BACKWARD, FORWARD, Chunk, order_turns
+
+SCHEDULES = ("1f1b", "interleaved", "zero-bubble")
 
 
 class Mesh(NamedTuple):
@@ -33,11 +39,15 @@ class Stage:
 
 
 class Pass(NamedTuple):
-    """Forward or backward of one stage on one micro-batch. Its workers make the collectives inside it together."""
+    """Forward or backward of one stage on one micro-batch. Its workers make the collectives inside it together.
+
+    Backward may come in two halves. The second makes gradients of weights alone, and communicates nothing.
+    """
 
     backward: bool
     stage: int
     microbatch: int
+    half: Literal["input", "weights"] | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -71,8 +81,8 @@ Instruction = Pass | Transfer | Collective
 class Program(NamedTuple):
     """The instructions of all workers, in one order. Each worker takes its own from it, which rules out a deadlock.
 
-    In a one-forward-one-backward program `forward` has every pass, and `backward` only what returns the gradients of
-    values from before it.
+    In a streamed program `forward` has every pass, and `backward` only what returns the gradients of values from
+    before it.
     """
 
     stages: Sequence[Stage]
@@ -121,7 +131,7 @@ def _all_forward_first(stages: Sequence[Stage], microbatches: int) -> list[tuple
 
 
 def _one_forward_one_backward(stages: Sequence[Stage], microbatches: int) -> list[list[Pass]]:
-    """Rounds of passes, one at most for each worker. A stage holds at most `depth + 1` micro-batches at a time."""
+    """Groups of passes, in order. A stage holds at most `depth + 1` micro-batches at a time."""
     ticks: defaultdict[int, list[Pass]] = defaultdict(list)
     for batch in range(microbatches):
         for index, stage in enumerate(stages):
@@ -131,11 +141,43 @@ def _one_forward_one_backward(stages: Sequence[Stage], microbatches: int) -> lis
     def turn(each: Pass) -> tuple[bool, int]:
         return each.backward, -each.stage if each.backward else each.stage
 
+    return [sorted(ticks[tick], key=turn) for tick in sorted(ticks)]
+
+
+def form_chunks(stages: Sequence[Stage]) -> list[list[int]]:
+    """The stages that the same workers run between two transfers, each list after those that it needs."""
+    members: defaultdict[tuple[int, tuple[int, ...]], list[int]] = defaultdict(list)
+    for index, stage in enumerate(stages):
+        members[-stage.depth, stage.mesh.workers].append(index)
+    return [members[key] for key in sorted(members)]
+
+
+def _chunk_by_chunk(stages: Sequence[Stage], microbatches: int, *, split: bool) -> list[list[Pass]]:
+    """A stage that runs again in backward is not split: it would keep what it was meant to drop."""
+    members = form_chunks(stages)
+    homes = {index: chunk for chunk, own in enumerate(members) for index in own}
+    needs = [{homes[need] for index in own for need in stages[index].needs} for own in members]
+    chunks = [Chunk(stages[own[0]].mesh.workers, frozenset(needs[at] - {at})) for at, own in enumerate(members)]
+    halved = [split and stage.mesh.span is None for stage in stages]
+
+    def passes(kind: int, chunk: int, batch: int) -> list[Pass]:
+        if kind == FORWARD:
+            return [Pass(False, index, batch) for index in members[chunk]]
+        if kind == BACKWARD:
+            return [Pass(True, index, batch, "input" if halved[index] else None) for index in reversed(members[chunk])]
+        return [Pass(True, index, batch, "weights") for index in reversed(members[chunk]) if halved[index]]
+
+    groups = order_turns(tuple(chunks), microbatches, split=any(halved))
+    return [[each for turn in group for each in passes(*turn)] for group in groups]
+
+
+def _rounds(stages: Sequence[Stage], groups: Iterable[list[Pass]]) -> list[list[Pass]]:
+    """The same passes in rounds, with one at most for each worker."""
     rounds: list[list[Pass]] = []
-    for tick in sorted(ticks):
+    for group in groups:
         free: dict[int, int] = {}  # For each worker, the first round in which it has no pass yet.
         first = len(rounds)
-        for each in sorted(ticks[tick], key=turn):
+        for each in group:
             workers = stages[each.stage].mesh.workers
             place = max(free.get(worker, first) for worker in workers)
             free.update(dict.fromkeys(workers, place + 1))
@@ -145,17 +187,20 @@ def _one_forward_one_backward(stages: Sequence[Stage], microbatches: int) -> lis
     return rounds
 
 
-def schedule(stages: Sequence[Stage], microbatches: int, messages: Iterable[Message], *, streamed: bool) -> Program:
+def schedule(
+    stages: Sequence[Stage], microbatches: int, messages: Iterable[Message], *, streamed: bool, name: str = "1f1b"
+) -> Program:
     """Order all passes, with each transfer right after the passes that make its values.
 
-    A `streamed` program is one-forward-one-backward. Otherwise all of forward comes first, and backward mirrors it.
+    A `streamed` program follows the schedule `name`. Otherwise all of forward comes first, and backward mirrors it.
     """
     made: defaultdict[Pass | None, list[Message]] = defaultdict(list)
     for message in messages:
         if message.sender != message.receiver:
             made[message.source].append(message)
             if message.source is not None:
-                made[message.target._replace(backward=True)].append(message)
+                for half in (None, "input"):
+                    made[Pass(True, message.target.stage, message.target.microbatch, half)].append(message)
 
     def with_transfers(rounds: Iterable[list[Pass]]) -> list[Instruction]:
         instructions: list[Instruction] = []
@@ -167,8 +212,12 @@ def schedule(stages: Sequence[Stage], microbatches: int, messages: Iterable[Mess
                 instructions.append(Transfer(tuple(values), tuple(gradients)))
         return instructions
 
-    if streamed:
-        forward, backward = with_transfers(_one_forward_one_backward(stages, microbatches)), []
+    backward: list[Instruction] = []
+    if streamed and (name == "1f1b" or microbatches == 1):
+        forward = with_transfers(_rounds(stages, _one_forward_one_backward(stages, microbatches)))
+    elif streamed:
+        groups = _chunk_by_chunk(stages, microbatches, split=name == "zero-bubble")
+        forward = with_transfers(_rounds(stages, groups))
     else:
         order = _all_forward_first(stages, microbatches)
         forward = with_transfers([Pass(False, *pair)] for pair in order)

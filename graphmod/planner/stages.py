@@ -1,16 +1,17 @@
 """Cutting a job into stages with `partition`, and giving the stages their workers."""
 
+import dataclasses
 import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import networkx
 
 from graphmod.errors import PlanError
 from graphmod.planner.hardware import Cluster
-from graphmod.planner.job import Job, Workers
+from graphmod.planner.job import Candidate, Job, Workers
 from graphmod.planner.matching import cut_to_match
 from graphmod.planner.schedule import even_sizes
 from graphmod.planner.search import partition
@@ -173,6 +174,38 @@ def seat_stages(
         (chosen[at],) if at in chosen else tuple(next(free) for _ in range(size)) for at, size in enumerate(sizes)
     ]
     return tuple(meshes[stages[index]] if index in stages else () for index in range(len(job.tasks)))
+
+
+def in_chunks(
+    job: Job, candidate: Candidate, schedule: str, cut: Callable[[Sequence[Workers]], Stages | None]
+) -> Iterator[Candidate]:
+    """A pipeline cut anew, into several chunks for each of its meshes. `cut(seats)` gives at most a stage for each.
+
+    Zero-bubble seats two chunks on each mesh in a V, so that the mesh which holds a micro-batch longest also holds one
+    for the shortest time. Interleaved goes round the meshes. Any schedule can also run the stages as they are.
+    """
+    ring = list(dict.fromkeys(candidate.meshes[index] for index in job.nodes))
+    layers = sum(bool(job.tasks[index].weights) for index in job.nodes)
+    for seats in [ring + ring[::-1]] if schedule == "zero-bubble" else [ring * 2, ring * 4]:
+        if len(ring) > 1 and layers >= len(seats) and (chunks := cut(seats)) and len(seats) - 1 in chunks.values():
+            chunks = _before_activations(job, chunks)
+            meshes = tuple(seats[chunks[index]] if index in chunks else () for index in range(len(job.tasks)))
+            description = f"{candidate.description} in {len(seats)} chunks"
+            yield dataclasses.replace(candidate, description=description, meshes=meshes, schedule=schedule)
+
+
+def _before_activations(job: Job, chunks: Stages) -> Stages:
+    """A node such as ReLU keeps its result, and so does the layer that reads it. In one chunk the two keep it once."""
+    moved = dict(chunks)
+    for index in job.nodes:
+        task, readers = job.tasks[index], job.readers[index]
+        if task.saves == {index} and not task.weights and len(task.reads) == 1 and len(readers) == 1:
+            source, reader = task.reads[0], job.tasks[readers[0]]
+            free = task.alias is None and not task.entangled and task.group == index
+            alike = moved.get(source) == chunks[index] and job.tasks[source].whole.output <= task.whole.output
+            if free and alike and index in reader.saves and not reader.is_loss:
+                moved[index] = chunks[readers[0]]
+    return moved
 
 
 def _beside_pins(job: Job, stages: Stages, workers: Sequence[int]) -> dict[int, int]:

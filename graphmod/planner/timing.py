@@ -27,6 +27,7 @@ class Spell(NamedTuple):
     start: float
     stop: float
     tasks: list[int]
+    chunk: int = 0
 
 
 @dataclass
@@ -44,6 +45,7 @@ class _Durations(NamedTuple):
     host: float  # Of a forward pass on all its workers, under the interpreter's lock.
     inward: float  # For the operands to arrive.
     outward: float  # For their gradients to go back.
+    weights: float  # The part of `backward` that a weight half takes over.
 
 
 def _durations(program: SimulatedProgram, stage: SimulatedStage) -> _Durations:
@@ -75,6 +77,7 @@ def _durations(program: SimulatedProgram, stage: SimulatedStage) -> _Durations:
         count * (own + sum(cost.forward_host for cost in stage.costs)),
         inward,
         outward,
+        sum(cost.backward * cost.deferred for cost in stage.costs),
     )
 
 
@@ -97,8 +100,11 @@ class _Clock:
             for source in stage.needs:
                 followers[source].append(stage)
         backwards, region = Counter[SimulatedStage](), -1
-        for backward, stage, batch in program.passes:
+        for backward, stage, batch, half in program.passes:
             times, roles = durations[stage], program.roles[stage.workers]
+            if half == "weights":
+                self._weight_half(stage, batch, times)
+                continue
             if stage.region != region:
                 region, start = stage.region, max(start, *free) + self._barrier()
             waits = max(start, ready.pop((backward, stage, batch), 0.0))
@@ -106,7 +112,8 @@ class _Clock:
             if backward:
                 backwards[stage] += 1
                 middle = begin + times.recompute
-                end = middle + times.backward + times.adding * (backwards[stage] > 1)
+                adding = times.adding * (backwards[stage] > 1)
+                end = middle + times.backward + (adding * (not times.weights) - times.weights if half else adding)
                 self._note(stage, "recompute", batch, begin, middle)
                 self._note(stage, "backward", batch, middle, end)
                 self._note(stage, "transfer", batch, end, end + times.outward)
@@ -123,7 +130,19 @@ class _Clock:
             for role in roles:
                 free[role] = end + times.outward * leaves_region
                 self.busy[role] += end - begin
-                self.last_backward[role] += (end - begin) * (backward and backwards[stage] == stage.microbatches)
+                final = backward and not half and backwards[stage] == stage.microbatches
+                self.last_backward[role] += (end - begin) * final
+
+    def _weight_half(self, stage: SimulatedStage, batch: int, times: _Durations) -> None:
+        """It waits only for its workers. Its products add to the gradients as they go, and only have to read them."""
+        roles = self.program.roles[stage.workers]
+        begin = max(self.free[role] for role in roles)
+        end = begin + (times.weights + SEND_SECONDS + times.adding / 3 * (batch > 0) if times.weights else 0)
+        self._note(stage, "weights", batch, begin, end)
+        self.host += len(stage.workers) * SEND_SECONDS
+        for role in roles:
+            self.free[role] = end
+            self.busy[role] += end - begin
 
     def _barrier(self) -> float:
         workers = len(self.cluster.devices)
@@ -133,7 +152,7 @@ class _Clock:
     def _note(self, stage: SimulatedStage, kind: str, batch: int, start: float, stop: float) -> None:
         if stop > start:
             number = batch if stage.microbatches > 1 else None
-            self.spells.append(Spell(stage.workers, kind, number, start, stop, stage.tasks))
+            self.spells.append(Spell(stage.workers, kind, number, start, stop, stage.tasks, stage.chunk))
 
     def copying(self, *, gradients: bool) -> float:
         """In one process, the seconds to send weights from their owners, or gradients back.

@@ -57,18 +57,30 @@ def _culprit(error: Exception, roots: Sequence[Any], trail: Trail, freed: bool) 
     return waiting or " or ".join(unseen)
 
 
+def without_autocast() -> contextlib.ExitStack:
+    """Backward follows the dtypes that forward used."""
+    stack = contextlib.ExitStack()
+    for kind in device_kinds():
+        if torch.is_autocast_enabled(kind):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+    return stack
+
+
 def backward(
-    roots: Sequence[Any], grads: Sequence[Any], trail: Trail, *, retain_graph: bool = False, create_graph: bool = False
+    roots: Sequence[Any],
+    grads: Sequence[Any],
+    trail: Trail,
+    *,
+    retain_graph: bool = False,
+    create_graph: bool = False,
+    inputs: Sequence[torch.Tensor] | None = None,
 ) -> None:
     """`torch.autograd.backward`, with a note on any error."""
     try:
-        with contextlib.ExitStack() as stack:  # Backward follows the dtypes that forward used.
-            for kind in device_kinds():
-                if torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, enabled=False))
+        with without_autocast() as stack:
             if create_graph:  # It warns of a cycle through `grad`, which the caller takes away.
                 stack.enter_context(warnings.catch_warnings(action="ignore"))
-            torch.autograd.backward(roots, grads, retain_graph, create_graph)
+            torch.autograd.backward(roots, grads, retain_graph, create_graph, inputs=inputs)
     except Exception as error:
         noted = any("in the backward pass" in note for note in getattr(error, "__notes__", ()))
         if not noted and (culprit := _culprit(error, roots, trail, not retain_graph)):

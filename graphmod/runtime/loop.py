@@ -19,6 +19,7 @@ from graphmod.passes.wiring import Inlet
 from graphmod.planner.schedule import Instruction, Message, Pass, Transfer
 from graphmod.runtime.bundles import Bundle, bundles
 from graphmod.runtime.communicator import Communicator, Payload
+from graphmod.runtime.halves import WeightHalf
 from graphmod.runtime.tape import Record, detached
 from graphmod.sharding.collectives import within
 from graphmod.sharding.redistribute import Rows, Sending
@@ -40,6 +41,7 @@ class Loop:
         self._unpacked: dict[Message, torch.Tensor] = {}  # What has come in a bundle, and has yet to be read.
         self.retain = False  # Whether backward keeps the records.
         self.records: dict[tuple[int, int, int] | None, Record] = {}  # By stage, micro-batch and worker.
+        self._halves: dict[tuple[int, int, int], WeightHalf] = {}  # Likewise, between the two halves of backward.
         self.results: dict[tuple[Ref, int], Any] = {}  # By shard.
         self.originals: dict[tuple[Ref, int], Any] = {}  # The same with their history, in a guarded call.
         self.terms: dict[int, torch.Tensor] = {}  # Of the loss, by shard.
@@ -83,6 +85,7 @@ class Loop:
     def release(self) -> None:
         """Keep only what backward needs."""
         self._values, self.results, self.originals, self.terms = {}, {}, {}, {}
+        self._halves = {}
 
     def _record(self, key: tuple[int, int, int] | None, *, retain: bool = False) -> Record | None:
         if not self._taped:
@@ -92,10 +95,16 @@ class Loop:
 
     def _pass(self, communicator: Communicator, worker: int, during: Pass) -> None:
         stage, partition = self.region.body.stages[during.stage], self.region.wiring.ports[during.stage].partition
+        key = (during.stage, during.microbatch, worker)
         try:
-            if during.backward:
+            if during.half == "weights":
+                self._halves.pop(key).run()
+            elif during.backward:
+                if during.half and isinstance(stage, SplitStage):
+                    half = self._halves[key] = WeightHalf(unread=stage.has_declared)
+                    self.records[key].later = None if self._call.guarded else half  # A debugger follows autograd.
                 with within(communicator.group(during, stage.outline.mesh.workers, worker)):
-                    self._backward(communicator, (during.stage, during.microbatch, worker))
+                    self._backward(communicator, key)
             elif isinstance(stage, SplitStage):
                 self._forward(communicator, worker, during, stage)
             else:
@@ -106,6 +115,8 @@ class Loop:
                 note = f"  on {partition.devices[place]}, shard {place + 1} of {partition.width}, worker {worker}"
                 if partition.microbatches > 1:
                     note += f", micro-batch {during.microbatch + 1} of {partition.microbatches}"
+                if during.half == "weights":
+                    note += f", in the weight half of the backward pass up to {stage.steps[-1].title}"
                 error.add_note(note)
             raise
 

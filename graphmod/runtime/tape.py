@@ -19,6 +19,7 @@ from graphmod.ir.codegen import Trail
 from graphmod.planner.schedule import Message
 from graphmod.runtime import blame
 from graphmod.runtime.communicator import Communicator, Payload
+from graphmod.runtime.halves import WeightHalf
 from graphmod.sharding.shards import Shards
 from graphmod.sharding.transfers import ready_event, transfer
 from graphmod.tables import leaves, map_type
@@ -87,6 +88,7 @@ class Record:
     sent: list[tuple[Message, list[tuple[GradientEdge, torch.device]]]] = field(default_factory=list)
     received: list[tuple[Message, list[GradientBox]]] = field(default_factory=list)
     kept: list[tuple[GradientEdge, GradientBox]] = field(default_factory=list)
+    later: WeightHalf | None = None  # Backward leaves to this what it can of the weights' gradients.
 
     def send(self, message: Message, payload: Payload) -> Payload:
         flags = [tensor is not None and tensor.requires_grad for tensor in payload.tensors]
@@ -134,9 +136,13 @@ class Record:
                 roots.append(edge)
                 grads.append(grad)
         if roots:
+            retain = retain or self.retain
+            inputs = self.later.put_off(roots) if self.later else None
             # It may wait for other workers, which it must not do on a thread that autograd shares between them.
             with torch.autograd.set_multithreading_enabled(False):
-                blame.backward(roots, grads, self.trail, retain_graph=retain or self.retain, create_graph=bool(second))
+                blame.backward(roots, grads, self.trail, retain_graph=retain, create_graph=bool(second), inputs=inputs)
+            if self.later:
+                self.later.secure([box for _, boxes in self.received for box in boxes])
         for message, boxes in self.received:
             found = [box.take() for box in boxes]
             ready = ready_event(found[0]) if len(found) == 1 and found[0] is not None else None

@@ -102,7 +102,7 @@ def test_branches_run_side_by_side():
 
 def test_a_pipeline_alternates_and_its_bubble_shrinks_with_more_micro_batches():
     hardware = gm.Hardware(devices=4, flops=1e11, link_bandwidth=1e12, memory_bandwidth=1e13)
-    module, options = chain(2048, 4), {"hardware": hardware, "loss": nn.MSELoss()}
+    module, options = chain(2048, 4), {"hardware": hardware, "loss": nn.MSELoss(), "schedule": "1f1b"}
     alone = gm.plan(module, (meta(1024, 2048).requires_grad_(),), strategy="single", **options).step_time
     for number in (2, 8):
         plan = gm.plan(

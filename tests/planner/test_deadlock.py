@@ -8,10 +8,10 @@ import pytest
 import graphmod as gm
 from graphmod.planner import deadlock
 from graphmod.planner.deadlock import PointToPoint
-from graphmod.planner.schedule import Collective, Mesh, Message, Pass, Transfer, form_stages, schedule
+from graphmod.planner.schedule import SCHEDULES, Collective, Mesh, Message, Pass, Transfer, form_stages, schedule
 
 
-def program(meshes, needs, microbatches, streamed):
+def program(meshes, needs, microbatches, streamed, name="1f1b"):
     """Every worker of a stage sends to every worker of each stage that needs it."""
     stages = form_stages([Mesh(each) for each in meshes], needs, eager=False)
     messages = [
@@ -21,7 +21,7 @@ def program(meshes, needs, microbatches, streamed):
         for sender, receiver in itertools.product(stages[source].mesh.workers, stage.mesh.workers)
         for batch in range(microbatches)
     ]
-    made = schedule(stages, microbatches, messages, streamed=streamed)
+    made = schedule(stages, microbatches, messages, streamed=streamed, name=name)
     return stages, [*made.forward, *made.backward]
 
 
@@ -34,9 +34,27 @@ def test_any_schedule_of_any_stages_passes(seed):
     draw = random.Random(seed)
     meshes = [tuple(sorted(draw.sample(range(6), draw.randint(1, 3)))) for _ in range(draw.randint(2, 9))]
     needs = [draw.sample(range(node), min(node, draw.randint(1, 3))) for node in range(len(meshes))]
-    operations = deadlock.operations([program(meshes, needs, draw.randint(1, 5), seed % 2 == 0)])
-    deadlock.check(operations)
-    assert sum(map(len, operations.values())) >= len(set(meshes))
+    microbatches = draw.randint(1, 5)
+    for streamed, name in [(False, "1f1b"), *[(True, name) for name in SCHEDULES]]:
+        stages, instructions = program(meshes, needs, microbatches, streamed, name)
+        operations = deadlock.operations([(stages, instructions)])
+        deadlock.check(operations)
+        assert sum(map(len, operations.values())) >= len(set(meshes))
+        assert_in_order(stages, microbatches, [each for each in instructions if isinstance(each, Pass)])
+
+
+def assert_in_order(stages, microbatches, passes):
+    """Every pass comes once, after those that it needs."""
+    places = {each[:3]: place for place, each in enumerate(passes) if each.half != "weights"}
+    halves = {each[:3]: place for place, each in enumerate(passes) if each.half == "weights"}
+    assert len(places) + len(halves) == len(passes) and len(places) == 2 * len(stages) * microbatches
+    assert halves.keys() == {each[:3] for each in passes if each.half == "input"}
+    assert all(places[key] < place for key, place in halves.items())
+    for (index, stage), batch in itertools.product(enumerate(stages), range(microbatches)):
+        assert max(places[False, other, batch] for other in range(len(stages))) < places[True, index, batch]
+        for need in stage.needs:
+            assert places[False, need, batch] < places[False, index, batch]
+            assert places[True, index, batch] < places[True, need, batch]
 
 
 def test_crossing_sends_that_are_not_posted_together_are_caught():

@@ -6,7 +6,7 @@ from hypothesis import event, given
 from tests.ranks import traffic
 from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
-from tests.recipes import check, examples, grouped_recipes, recipes
+from tests.recipes import check, examples, grouped_recipes, pipelines, recipes
 from tests.sweeps import LONG
 
 SHARDINGS = [None, None, None, "columns", "rows", "gathered"]
@@ -34,4 +34,10 @@ def test_ranks_compute_what_one_device_does(recipe):
 @examples(60 if LONG else 10)
 @given(recipe=grouped_recipes([2, 4], [None, None, "gathered"]))
 def test_groups_of_ranks_compute_what_one_device_does(recipe):
+    event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
+
+
+@examples(60 if LONG else 4)
+@given(recipe=pipelines([2, 3], SHARDINGS))
+def test_ranks_give_the_same_under_any_schedule(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
