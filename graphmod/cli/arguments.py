@@ -34,6 +34,13 @@ def _devices(text: str) -> int | str | list[str]:
     return _whole(text) if text.lstrip("-").isdigit() else text if text == "auto" else text.replace(" ", "").split(",")
 
 
+def _mesh(text: str) -> dict[str, int]:
+    axes = [axis.partition("=") for axis in text.replace(" ", "").split(",")]
+    if not all(sign for _, sign, _ in axes) or len({name for name, _, _ in axes}) < len(axes):
+        raise argparse.ArgumentTypeError(f"expected axes such as pipeline=2,shard=4,tensor=8, received {text!r}")
+    return {name: _whole(size) for name, _, size in axes}
+
+
 def _shape(text: str) -> tuple[tuple[int, ...], torch.dtype]:
     sizes, _, name = text.partition(":")
     dtype = getattr(torch, name or "float32", None)
@@ -79,6 +86,7 @@ def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentPar
     planning.add_argument("--machines", type=_whole, help="that a number of devices is spread over")
     planning.add_argument("--strategy", choices=STRATEGIES)
     planning.add_argument("--schedule", choices=SCHEDULES, help="of a pipeline")
+    planning.add_argument("--mesh", type=_mesh, help="sizes of axes: pipeline=2,shard=4,tensor=8")
     planning.add_argument("--memory", type=_bytes, help="of each device: 16GiB")
     planning.add_argument("--microbatches", type=_whole)
     planning.add_argument("--loss", type=_loss, help="of torch.nn: CrossEntropyLoss")

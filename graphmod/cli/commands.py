@@ -25,7 +25,10 @@ from graphmod.planner.plan import Plan
 from graphmod.tables import map_type
 from graphmod.tracing.shapes import concrete, spec_of_input
 
-_PLANNING = ("devices", "machines", "strategy", "schedule", "memory", "microbatches", "loss", "optimizer", "autocast")
+_PLANNING = (
+    *("devices", "machines", "strategy", "mesh", "schedule"),
+    *("memory", "microbatches", "loss", "optimizer", "autocast"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from graphmod.calls.protection import Protection
 from graphmod.costs.constraints import demanded_seat
 from graphmod.costs.optimizers import Appetite
 from graphmod.costs.parcels import Parcels
-from graphmod.costs.prices import Estimates
+from graphmod.costs.prices import CALL_SECONDS, Estimates
 from graphmod.costs.survey import Finding, Survey
 from graphmod.ir import standard
 from graphmod.ir.labels import label_of
@@ -163,7 +163,8 @@ def make_job(survey: Survey, parcels: Parcels, cluster: Cluster, prices: Estimat
         size, cast = tensor.nbytes, tensor.nbytes * assembly.casts.get(index, 0)
         if not appetite or not tensor.requires_grad:
             return Weight(size, parcel, cast=cast)
-        return Weight(size, parcel, True, size * appetite.state, prices.update(tensor, appetite), cast)
+        update, calling = prices.update(tensor, appetite), appetite.calls * CALL_SECONDS
+        return Weight(size, parcel, True, size * appetite.state, update, cast, calling=calling)
 
     outputs = [assembly.places[ref] for ref in leaves(survey.lowered.outputs, Ref) if ref in assembly.places]
     last = survey.findings[assembly.steps[-1].ref] if assembly.steps else Finding()

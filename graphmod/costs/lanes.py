@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -37,16 +37,18 @@ def _at(specs: Any, rows: int) -> Any:
 class Lanes:
     """For groups that have so many `rows`. Steps that need the whole batch, or whose shapes are unknown, are left out.
 
-    Those of one survey can share their `bodies`.
+    So are those that run `whole` for another reason. Lanes of one survey can share their `bodies`.
     """
 
-    def __init__(self, survey: Survey, rows: int, modes: Modes, bodies: dict[Hashable, Body]) -> None:
+    def __init__(
+        self, survey: Survey, rows: int, modes: Modes, bodies: dict[Hashable, Body], whole: Collection[Ref] = ()
+    ) -> None:
         self.members: dict[Ref, Member] = {}
-        self._device, self._grad, lowered = survey.device, modes[0], survey.lowered
+        self._device, (self._grad, self._autocast), lowered = survey.device, modes, survey.lowered
         self._exported = set(leaves(lowered.outputs, Ref))
         for step in lowered.steps:
             finding = survey.findings.get(step.ref)
-            if finding and finding.traces and not finding.reason:
+            if finding and finding.traces and not finding.reason and step.ref not in whole:
                 operands = _at(dict(zip(step.operands, finding.operands, strict=True)), rows)
                 self.members[step.ref] = Member(step, operands, _at(finding.outputs, rows), False, finding.declared)
             elif step.kind is not Kind.CHECK:
@@ -73,7 +75,8 @@ class Lanes:
         ]
         target = _OnOneLane(member.step, local, _Alone(degree, place), weights, self._device)
         step = dataclasses.replace(member.step, target=target, args=member.step.operands, kwargs={})
-        return trace_step(step, refill(member.operands, specs, TensorSpec), None, self._device, grad=self._grad)
+        operands = refill(member.operands, specs, TensorSpec)
+        return trace_step(step, operands, None, self._device, grad=self._grad, autocast=self._autocast)
 
 
 class _Alone(Group):

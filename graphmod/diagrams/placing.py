@@ -18,9 +18,8 @@ from graphmod.diagrams.model import (
     summed,
     workers_on,
 )  # fmt: skip
+from graphmod.planner.consistency import WITHIN_GROUPS, WITHIN_NODES
 from graphmod.planner.plan import NodePlan, Plan, Transfer
-
-_OF_WEIGHTS = ("broadcast", "reduce", "exchange")
 
 
 def apply_plan(diagram: Diagram, plan: Plan) -> None:
@@ -78,7 +77,7 @@ def _attach(diagram: Diagram, transfers: Iterable[Transfer]) -> None:
 
     for transfer in transfers:
         move = Move(transfer.kind, transfer.bytes)
-        if transfer.kind in _OF_WEIGHTS:
+        if transfer.kind in (*WITHIN_NODES, *WITHIN_GROUPS):
             if blocks := named.get(transfer.reader):
                 block = next((each for each in blocks if each.weights), blocks[0])
                 block.moves = summed([*block.moves, move])

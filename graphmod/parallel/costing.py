@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from graphmod.calls.owners import own_tensors
+from graphmod.costs.groups import Divider
 from graphmod.costs.jobs import make_job
 from graphmod.costs.optimizers import appetite
 from graphmod.costs.parcels import Parcels
@@ -50,10 +51,15 @@ class Costing:
         self.bound = bind_example(self._executor, example, options.example_kwargs or {}, len(cluster.devices))
         self.made_up = example is None and not options.example_kwargs
         self._alike: dict[Any, Any] = {}
-        survey = self._with_loss()
+        self._surveyed = survey = self._with_loss()
         self.parcels = Parcels(graph, self._closed(survey))
         needs = None if options.optimizer is None else appetite(options.optimizer, cluster.hardware.kind)
         self.job: Job = make_job(survey, self.parcels, cluster, prices, needs)
+
+    def divider(self, cluster: Cluster) -> Divider | None:
+        """What makes the jobs of groups, if shapes are known. This `cluster` has the speeds that were measured."""
+        modes = (self.job.training, self._options.cast_to(self._surveyed.device.type))
+        return Divider(self._graph, self._surveyed, self.parcels, self.job, cluster, modes) if self.bound else None
 
     def _survey(self, bound: Arguments | None, target: Any = None) -> Survey:
         declared, loss = self._executor.declared, None if target is None else self._options.loss

@@ -1,7 +1,7 @@
 """The options of `plan`, checked."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -10,11 +10,12 @@ import torch
 
 from graphmod.devices import Devices, device_kinds
 from graphmod.errors import PlanError
+from graphmod.planner.axes import PARALLELISMS, check_names
 from graphmod.planner.hardware import Hardware
 from graphmod.planner.schedule import SCHEDULES
 from graphmod.tracing.autocast import cast_to
 
-STRATEGIES = ("auto", "single", "data", "model", "pipeline")
+STRATEGIES = ("auto", "single", "data", "model", "pipeline", "sharded", *PARALLELISMS)
 PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -36,6 +37,7 @@ class Options:
     example_kwargs: dict[str, Any] | None
     example_target: Any
     autocast: torch.dtype | None = None
+    mesh: Mapping[str, int] | None = None
 
     def __post_init__(self) -> None:
         if self.strategy not in STRATEGIES:
@@ -49,6 +51,12 @@ class Options:
                 f"the schedule {self.schedule!r} is for a pipeline, and the strategy is {self.strategy!r}.\n"
                 '  Use strategy="pipeline", or leave the schedule out.'
             )
+        if self.mesh is not None:
+            check_names(self.mesh)
+            if self.strategy != "auto":
+                raise PlanError(
+                    f"`mesh` and strategy={self.strategy!r} both say how to use the devices. Give only one."
+                )
         if self.loss is not None and (not callable(self.loss) or isinstance(self.loss, type)):
             raise PlanError(
                 f"`loss` is called as loss(output, target), such as nn.CrossEntropyLoss(); not {self.loss!r}."

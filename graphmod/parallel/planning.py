@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ def plan(
     example_kwargs: dict[str, Any] | None = None,
     example_target: Any = None,
     autocast: torch.dtype | None = None,
+    mesh: Mapping[str, int] | None = None,
 ) -> Plan:
     """Decide where a graph's weights live and its nodes run: in the fastest way that fits in memory.
 
@@ -55,7 +56,8 @@ def plan(
         example: A tuple of arguments or a dict of keywords, of the size to train with. Without it, declared shapes
             serve.
         devices: `"auto"` for every accelerator, or a list.
-        strategy: `"single"`, `"data"`, `"model"`, `"pipeline"`, or `"auto"` for the best mix of them.
+        strategy: `"single"`, `"data"`, `"model"`, `"pipeline"`, `"sharded"`, `"tensor"`, `"sequence"`,
+            `"tensor+sequence"`, or `"auto"` for the best mix of them.
         schedule: The order of a pipeline's passes in `step`: `"1f1b"`, `"interleaved"` or `"zero-bubble"`. By default
             the planner chooses.
         loss: What `step` calls as `loss(output, target)`.
@@ -68,13 +70,15 @@ def plan(
         example_target: The example's target. By default its shape is guessed from the output's.
         autocast: The dtype of the `torch.autocast` that steps will run under, or `torch.float32` for none. By default,
             that of the one which is active now. It only informs the plan, and switches nothing on.
+        mesh: The sizes of some of the axes `"pipeline"`, `"replicate"` and `"shard"`, and of one of `"tensor"`,
+            `"sequence"` and `"tensor+sequence"`. The planner gives the devices that are left over to the others.
 
     Raises:
         PlanError: An option is not valid, a pin or a table names another device, or nothing fits.
     """
     chosen = (
         *(devices, strategy, schedule, loss, optimizer, memory, microbatches),
-        *(hardware, costs, example_kwargs, example_target, autocast),
+        *(hardware, costs, example_kwargs, example_target, autocast, mesh),
     )
     world = current_world()
     options = _checked(graph, chosen, world)
@@ -107,7 +111,8 @@ def _plan_opened(module: nn.Module, args: tuple[Any, ...], options: Options, wor
     assert graph is not None
     made = _plan(graph, args, options, world)
     if made.strategy == "single" and not any(node.span is not None for node in made.nodes):
-        closed = _plan(module, args, dataclasses.replace(options, strategy="single", schedule=None, memory=None), world)
+        alone = dataclasses.replace(options, strategy="single", schedule=None, memory=None, mesh=None)
+        closed = _plan(module, args, alone, world)
         return dataclasses.replace(closed, reason=made.reason, alternatives=made.alternatives, notes=made.notes)
     return dataclasses.replace(made, fingerprint=fingerprint(module), opened=graph)
 
@@ -155,8 +160,10 @@ def _decide(graph: nn.Module, costing: Costing, options: Options, cluster: Clust
     cluster = dataclasses.replace(cluster, hardware=prices.hardware, drift=prices.drift, slowness=prices.slowness)
     microbatches = options.microbatches and int(options.microbatches)
     costs = prices.name if costing.bound else None
-    wishes = (options.strategy, microbatches, options.schedule)
-    made = decide(costing.job, cluster, *wishes, holders, costs, batch_known=not costing.made_up)
+    wishes = (options.strategy, microbatches, options.schedule, options.mesh)
+    made = decide(
+        costing.job, costing.divider(cluster), cluster, *wishes, holders, costs, batch_known=not costing.made_up
+    )
     if costs and (dtype := options.cast_to(torch.device(cluster.devices[0]).type)):
         made = dataclasses.replace(
             made, notes=(f"Time and memory are for autocast to {dtype_name(dtype)}.", *made.notes)

@@ -1,9 +1,11 @@
 """Writing down a simulated candidate: its nodes, forecasts, timeline and transfers, and why the others lost."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from graphmod.errors import count
+from graphmod.planner.axes import in_words
 from graphmod.planner.choosing import GAIN
+from graphmod.planner.gathering import peers
 from graphmod.planner.job import Candidate, Job
 from graphmod.planner.plan import Activity, Alternative, Forecast, NodePlan, Transfer
 from graphmod.planner.program import SimulatedProgram, exchanged_bytes
@@ -45,10 +47,13 @@ def node_plans(program: SimulatedProgram) -> tuple[NodePlan, ...]:
             reason = reason or "needs all rows at once, and so has no micro-batches"
         if placement == "split":
             if (key := (task.rows, len(mesh))) not in shares:
-                shares[key] = tuple(even_sizes(*key))
+                lanes = job.degree if task.rows == job.rows else 1
+                shares[key] = tuple(n for n in even_sizes(task.rows // lanes, len(mesh) // lanes) for _ in range(lanes))
             rows = shared_rows(task, program.cluster, mesh, program.homes[index].microbatches) or shares[key]
         reads = tuple(dict.fromkeys(job.tasks[source].name for source in task.reads))
-        how = (offered, candidate.spans.get(index), candidate.shardings.get(index))
+        sharding = candidate.shardings.get(index)
+        shards = len(peers(job, index, mesh, candidate.spread)) if sharding and candidate.spread else None
+        how = (offered, candidate.spans.get(index), sharding, shards, task.layout if len(mesh) > 1 else None)
         nodes.append(NodePlan(task.name, task.layer, placement, names.get(mesh, ()), rows, reason, reads, *how))
     return tuple(nodes)
 
@@ -108,20 +113,41 @@ def transfers(program: SimulatedProgram) -> Iterator[Transfer]:
     yield from _moves(program)
     for index in job.nodes:
         task, mesh = job.tasks[index], program.meshes[index]
-        if sharding := program.candidate.shardings.get(index):
-            batches = program.homes[index].microbatches
-            size = sum(exchanged_bytes(job, index, len(mesh), sharding, batches)) * batches * (len(mesh) - 1)
-            yield Transfer("exchange", task.name, task.name, mesh, mesh, round(size))
-        elif own := [weight for weight in task.weights if job.users[weight][0] == index]:
-            holders, owner = program.holders[own[0]], program.owners[job.weights[own[0]].parcel]
-            others = holders[1:] if program.cluster.ranks else [each for each in holders if each != owner]
-            trained = sum(job.weights[each].size for each in own if job.weights[each].trained) * len(others)
-            if others and not program.cluster.ranks:
-                size = sum(job.weights[each].size for each in own) * len(others)
-                yield Transfer("broadcast", task.name, task.name, (owner,), holders, size)
-            if trained:
-                targets = holders if program.cluster.ranks else (owner,)
-                yield Transfer("reduce", task.name, task.name, holders, targets, trained * (1 + program.cluster.ranks))
+        for kind, size in _within(program, index):
+            yield Transfer(kind, task.name, task.name, mesh, mesh, round(size))
+        if own := [weight for weight in task.weights if job.users[weight][0] == index]:
+            yield from _copies(program, task.name, own)
+
+
+def _within(program: SimulatedProgram, index: int) -> Iterator[tuple[str, float]]:
+    """The collectives that a node's workers make in its passes, with the bytes that they all send."""
+    job, mesh, stage = program.job, program.meshes[index], program.homes[index]
+    if len(mesh) > 1:
+        yield from job.tasks[index].collectives
+    if (sharding := program.candidate.shardings.get(index)) == "gathered":
+        sent = stage.microbatches * len(mesh) * (1 - 1 / len(peers(job, index, mesh, program.candidate.spread)))
+        passes = 1 + (job.training and job.tasks[index].needs_grad)
+        yield "unshard", sent * passes * sum(job.weights[each].size for each in job.tasks[index].weights)
+        if job.gradient_bytes[index]:
+            yield "reduce-shard", sent * job.gradient_bytes[index]
+    elif sharding:
+        sizes = exchanged_bytes(job, index, len(mesh), sharding, stage.microbatches)
+        yield "exchange", sum(sizes) * stage.microbatches * (len(mesh) - 1)
+
+
+def _copies(program: SimulatedProgram, name: str, own: list[int]) -> Iterator[Transfer]:
+    """What keeps the copies of a node's weights equal."""
+    weights, holders = program.job.weights, program.holders[own[0]]
+    trained = [each for each in own if weights[each].trained]
+    if program.cluster.ranks:
+        if size := sum(weights[at].size / program.slices(at) * (len(holders) - program.parts(at)) for at in trained):
+            yield Transfer("reduce", name, name, holders, holders, round(2 * size))
+        return
+    owner = program.owners[weights[own[0]].parcel]
+    if others := sum(each != owner for each in holders):
+        yield Transfer("broadcast", name, name, (owner,), holders, sum(weights[at].size for at in own) * others)
+        if trained:
+            yield Transfer("reduce", name, name, holders, (owner,), sum(weights[at].size for at in trained) * others)
 
 
 def notes(program: SimulatedProgram) -> Iterator[str]:
@@ -132,6 +158,13 @@ def notes(program: SimulatedProgram) -> Iterator[str]:
         yield (
             f'The schedule "{program.candidate.schedule}" is not followed here. It takes step(), micro-batches, a loss'
             " that is a sum or mean over rows, and no node that needs the whole batch after one that is trained."
+        )
+    repeated = [task for task in job.tasks if task.layout == "Replicate" and not task.collectives]
+    if (share := sum(task.time for task in repeated) / (sum(task.time for task in job.tasks) or 1)) > 0.5:
+        heaviest = max(repeated, key=lambda task: task.time)
+        yield (
+            f"Groups cannot divide {share:.0%} of each worker's work, most of all in node {heaviest.name!r}"
+            f" ({heaviest.layer}), which all their workers repeat."
         )
     spread = any(stage.shards > 1 or stage.workers != (0,) for stage in program.stages)
     if job.training and spread and any(task.is_loss for task in job.tasks):
@@ -168,10 +201,14 @@ def _standing(outcome: Outcome) -> tuple[bool, float]:
 
 def _rivals(chosen: Outcome, outcomes: Sequence[Outcome]) -> list[Outcome]:
     """The best of each kind of placement, and the fastest of all if that did not fit."""
+
+    def kind(outcome: Outcome) -> tuple[str, str]:
+        return outcome.candidate.strategy, outcome.candidate.description
+
     kinds: dict[tuple[str, str], Outcome] = {}
     for outcome in sorted(outcomes, key=_standing):
-        if outcome is not chosen:
-            kinds.setdefault((outcome.candidate.strategy, outcome.candidate.description), outcome)
+        if outcome is not chosen and not (outcome.candidate.spans and kind(outcome) == kind(chosen)):
+            kinds.setdefault(kind(outcome), outcome)
     fastest = min(outcomes, key=lambda each: each.time)
     firsts = {each.candidate.strategy: each for each in reversed(kinds.values())}
     rivals = [*firsts.values(), *[fastest] * (not fastest.fits), *kinds.values()]
@@ -183,8 +220,14 @@ def alternatives(chosen: Outcome, outcomes: Sequence[Outcome]) -> Iterator[Alter
         if not rival.fits:
             capacity = rival.program.cluster.capacities[rival.fullest] or 0
             reason = f"needs {format_bytes(rival.needed)} of {format_bytes(capacity)}"
+            if rival.time * GAIN > chosen.time:
+                reason += f", and takes {rival.time / chosen.time:.2f} times as long"
         elif rival.time * GAIN > chosen.time:
             reason = f"takes {rival.time / chosen.time:.2f} times as long"
+        elif rival.program.job.degree > 1 and rival.needed > chosen.needed and chosen.program.job.degree > 1:
+            reason = "takes about as long, and more memory"
+        elif rival.time > chosen.time and chosen.candidate.strategy != "single":
+            reason = "takes a little longer"
         else:
             reason = (
                 "gains too little over a simpler plan" if rival.time * 1.1 > chosen.time else "may not suit the batch"
@@ -193,9 +236,11 @@ def alternatives(chosen: Outcome, outcomes: Sequence[Outcome]) -> Iterator[Alter
         yield Alternative(rival.candidate.strategy, describe(rival.candidate), rival.time, peak, reason)
 
 
-def why(chosen: Outcome, outcomes: Sequence[Outcome]) -> str:
-    """The end of the sentence "Chosen because"."""
+def why(chosen: Outcome, outcomes: Sequence[Outcome], mesh: Mapping[str, int]) -> str:
+    """The end of the sentence "Chosen because". `mesh` is the user's."""
     job, cluster = chosen.program.job, chosen.program.cluster
+    if mesh:
+        return f"it is the fastest that fits on the mesh that was asked for, {in_words(mesh)}"
     if len(cluster.devices) == 1 and len(outcomes) == 1:
         return "there is one device"
     if any(not each.fits and each.time < chosen.time * GAIN for each in outcomes):

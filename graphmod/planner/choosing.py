@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from graphmod.errors import count
 from graphmod.planner import regions
@@ -12,12 +12,12 @@ from graphmod.planner.job import Candidate, Job, Workers
 from graphmod.planner.search.budget import Budget
 from graphmod.planner.shares import fast_workers, share_by_room
 from graphmod.planner.simulator import Outcome, simulate
-from graphmod.planner.spans import span_choices
+from graphmod.planner.spans import fewer_spans, span_choices
 from graphmod.planner.stages import Stages, cut_stages, in_chunks, seat_stages
 
 GAIN = 0.97
 """A candidate has to take less than this share of the time of a simpler one, as predictions are not exact."""
-_WORK = 120_000  # Nodes and passes to simulate in looking for speed, and as many again in looking for room.
+WORK = 120_000  # Nodes and passes to simulate in looking for speed, and as many again in looking for room.
 _MOST_PASSES = 40_000
 _MOST_STAGES = 64  # Unless a pipeline was asked for by name, or nothing else fits.
 _PLENTY = 1 << 50  # The bytes of a device that has no limit.
@@ -26,6 +26,15 @@ _FREE_NODES = 400  # Up to here a placement that is not contiguous is the last r
 
 def _doubling(first: int, last: int) -> list[int]:
     return [first << shift for shift in range(max(0, last // first).bit_length())]
+
+
+def simplest_fastest(outcomes: Iterable[Outcome]) -> Outcome | None:
+    """Of those that fit. They were tried from the simplest on."""
+    best = None
+    for outcome in outcomes:
+        if outcome.fits and (best is None or outcome.time < best.time * GAIN):
+            best = outcome
+    return best
 
 
 class Search:
@@ -40,16 +49,11 @@ class Search:
         self.outcomes: list[Outcome] = []
         self._seen: dict[object, Outcome] = {}
         self._cuts: dict[int, Stages | None] = {}
-        self._budget = Budget(_WORK)
+        self._budget = Budget(WORK)
 
     @property
     def best(self) -> Outcome | None:
-        """Of those that fit. They were tried from the simplest on."""
-        best = None
-        for outcome in self.outcomes:
-            if outcome.fits and (best is None or outcome.time < best.time * GAIN):
-                best = outcome
-        return best
+        return simplest_fastest(self.outcomes)
 
     def run(self) -> Outcome | None:
         several = len(self.workers) > 1 and len(self.job.nodes) > 0
@@ -61,7 +65,7 @@ class Search:
             self._try_everything()
         else:
             self._try_stages(self.strategy, len(self.workers))
-        self._budget = Budget(_WORK)
+        self._budget = Budget(WORK)
         if several and self.strategy in ("auto", "model", "pipeline"):
             self._even_out_memory()
         for outcome in sorted(self.outcomes, key=lambda each: (max(1, self._lasting_load(each)), each.time)):
@@ -75,13 +79,14 @@ class Search:
         if self.cluster.slowness or self.cluster.rooms_differ():
             tight = [each for each in outcomes if not each.fits and self._lasting_load(each) < 1]
             tight = [each for each in tight if max(map(len, each.program.meshes), default=0) > 1]
+            tight = [each for each in tight if each.program.job is self.job]
             fastest, leanest = sorted(tight, key=lambda each: each.time), sorted(tight, key=lambda each: each.load)
             for outcome in dict.fromkeys([*fastest[:3], *leanest[:2]]):
                 if self._could_win(outcome):
                     share_by_room(outcome, self._try)
 
     def _try(self, candidate: Candidate) -> Outcome:
-        extras = (candidate.shares, *candidate.spans.items(), *candidate.shardings.items())
+        extras = (self.job, candidate.shares, candidate.spread, *candidate.spans.items(), *candidate.shardings.items())
         key = (candidate.strategy, candidate.meshes, candidate.microbatches, candidate.schedule, extras)
         if key not in self._seen:
             self.outcomes.append(outcome := simulate(self.job, self.cluster, candidate))
@@ -116,7 +121,7 @@ class Search:
         fewer = [size for size in _doubling(2, len(self.workers) - 1)[::-1] if size <= self.job.rows]
         machine = self.cluster.hardware.devices // self.cluster.hardware.machines
         for size in dict.fromkeys([*fewer[:2], *[machine] * (1 < machine < len(self.workers))]):
-            if self._budget.left > _WORK / 2:
+            if self._budget.left > WORK / 2:
                 self._try_regions(self.workers[:size])
         for stages in [*_doubling(2, min(len(self.workers) - 1, _MOST_STAGES)), *[3] * (len(self.workers) % 3 == 0)]:
             if stages < len(self.workers) and not self._budget.spent and self._stages_could_pay():
@@ -236,7 +241,7 @@ class Search:
         for stages, workers in self._lean_cuts():
             for strategy in strategies:
                 self._try_seated(strategy, stages, workers)
-            if self._budget.left < _WORK / 2:
+            if self._budget.left < WORK / 2:
                 break
         for outcome in [each for each in self.outcomes if each.candidate.strategy in ("data", "mixed")][:2]:
             if not outcome.fits and outcome.program.scheduled:
@@ -275,9 +280,12 @@ class Search:
         return max(usage.lasting * outcome.margin / capacity if capacity else 0 for usage, capacity in pairs)
 
     def _make_room(self, outcome: Outcome) -> None:
-        """Shard weights; then use more micro-batches, or recompute, or both."""
         if self.cluster.ranks and outcome.candidate.strategy in ("data", "mixed"):
             outcome = self._sharded(outcome)
+        self._slim(outcome)
+
+    def _slim(self, outcome: Outcome) -> None:
+        """Use more micro-batches, or recompute, or both."""
         if outcome.fits or self._lasting_load(outcome) > 1:
             return
         leanest = outcome
@@ -289,7 +297,7 @@ class Search:
             leanest = finer
         for start in dict.fromkeys([outcome, leanest]) if self.strategy == "auto" and self.job.training else ():
             if not start.fits and self._could_win(start):
-                next((each for each in self._recomputing(start) if each.fits), None)
+                self._recompute(start)
 
     def _may_divide(self, outcome: Outcome) -> bool:
         candidate = outcome.candidate
@@ -297,9 +305,17 @@ class Search:
         rows = self.job.rows // max(map(len, outcome.program.meshes))
         return allowed and candidate.microbatches < rows and not self._is_too_long(outcome)
 
-    def _recomputing(self, outcome: Outcome) -> Iterator[Outcome]:
-        for spans in span_choices(outcome):
-            yield self._try(dataclasses.replace(outcome.candidate, spans=spans))
+    def _recompute(self, outcome: Outcome) -> None:
+        """Find spans that fit, and then do without as many of them as memory allows."""
+
+        def with_spans(spans: dict[int, int]) -> Outcome:
+            return self._try(dataclasses.replace(outcome.candidate, spans=spans))
+
+        roomy = next((each for each in map(with_spans, span_choices(outcome)) if each.fits), None)
+        for spare in (0.0, 0.05, 0.2, 0.5) if roomy else ():
+            assert roomy
+            if with_spans(fewer_spans(outcome, roomy, spare)).fits:
+                return
 
     def _sharded(self, outcome: Outcome) -> Outcome:
         tried, over = [outcome], self._lasting_load(outcome)

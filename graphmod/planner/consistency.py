@@ -4,16 +4,19 @@ from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, Any
 
 from graphmod.errors import PlanError, count
+from graphmod.planner.axes import PARALLELISMS
 from graphmod.planner.schedule import SCHEDULES
 
 if TYPE_CHECKING:
     from graphmod.planner.plan import NodePlan, Plan
 
-STRATEGIES = ("single", "data", "model", "pipeline", "mixed")
+STRATEGIES = ("single", "data", "model", "pipeline", "mixed", "sharded", *PARALLELISMS)
 SHARDINGS = ("columns", "rows", "gathered")
 PLACEMENTS = ("split", "copied", "whole", "undecided")
 ACTIVITIES = ("forward", "backward", "weights", "recompute", "transfer", "reduce", "optimizer")
-TRANSFERS = ("scatter", "gather", "send", "broadcast", "reduce", "exchange")
+WITHIN_NODES = ("broadcast", "reduce", "exchange", "unshard", "reduce-shard")
+WITHIN_GROUPS = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all")
+TRANSFERS = ("scatter", "gather", "send", *WITHIN_NODES, *WITHIN_GROUPS)
 
 
 def check(plan: "Plan") -> None:
@@ -44,6 +47,7 @@ def _problems(plan: "Plan") -> Iterator[str]:
     for share in plan.shares:
         if isinstance(share, bool) or not isinstance(share, int | float) or not 1e-9 <= share <= 1e9:
             yield f"it has the share {share!r}, which is no number from 1e-9 to 1e9"
+    yield from _group_problems(plan)
     devices, scheduled = dict.fromkeys(plan.devices), plan.scheduled
     for node in plan.nodes:
         yield from _among(f"node {node.name!r} has the placement", [node.placement], PLACEMENTS)
@@ -57,6 +61,23 @@ def _problems(plan: "Plan") -> Iterator[str]:
         yield from _among(f"the weights of {path!r} are on", [device], devices)
     yield from _among("it counts weights on", [device for device, _ in plan.owned_bytes], devices)
     yield from _account_problems(plan)
+
+
+def _group_problems(plan: "Plan") -> Iterator[str]:
+    if not _is_whole(plan.degree, 1) or plan.degree > len(plan.devices):
+        yield f"it has groups of {plan.degree!r} workers, and {count(len(plan.devices), 'device')}"
+    yield from _among(
+        f"its groups of {plan.degree} have the parallelism",
+        [plan.parallelism],
+        PARALLELISMS if plan.degree > 1 else [None],
+    )
+    if plan.degree == 1:
+        return
+    for node in plan.nodes:
+        if len(node.workers) > 1 and len(node.workers) % plan.degree:
+            yield f"node {node.name!r} has {len(node.workers)} workers, which are no groups of {plan.degree}"
+    if not plan.ranks and (plan.slices or plan.microbatches != 1 or any(node.span is not None for node in plan.nodes)):
+        yield "its groups have sliced weights, micro-batches or spans, which only a plan for several processes can have"
 
 
 def _seat_problems(node: "NodePlan", plan: "Plan", scheduled: bool) -> Iterator[str]:
@@ -88,7 +109,7 @@ def _account_problems(plan: "Plan") -> Iterator[str]:
     for transfer in plan.transfers:
         subject = f"the transfer of {transfer.value!r} has"
         yield from _among(f"{subject} the kind", [transfer.kind], TRANSFERS)
-        yield from _among(f"{subject} worker", (*transfer.sources, *transfer.targets), workers)
+        yield from _among(f"{subject} worker", {*transfer.sources, *transfer.targets}.difference(workers), workers)
     sizes = [plan.step_time or 0, *[each.bytes for each in plan.transfers], *[size for _, size in plan.owned_bytes]]
     if min([*sizes, *[min(each.busy, each.peak_bytes) for each in plan.forecasts]]) < 0:
         yield "it has a negative time or size"

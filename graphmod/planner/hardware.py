@@ -29,6 +29,7 @@ class Hardware:
         machines: The devices are divided evenly over this many, in order.
         network_bandwidth: Bytes a second, from a device to one in another machine.
         network_latency: Seconds for the smallest message between them.
+        network_adapters: How many a machine has, each of that bandwidth. Its devices share them.
         kind: PyTorch's name for the devices' type.
         ranks: Whether each device has a process, as under `launch`. That is always so with several machines.
     """
@@ -42,11 +43,12 @@ class Hardware:
     machines: int = 1
     network_bandwidth: float = 3e9
     network_latency: float = 3e-5
+    network_adapters: int = 1
     kind: str = "cuda"
     ranks: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("devices", "machines"):
+        for name in ("devices", "machines", "network_adapters"):
             self._require(name, Integral, 1, "a whole number of at least 1")
         for name in (*_SPEEDS, *["memory"] * (self.memory is not None)):
             self._require(name, Real, 1, "a finite number of at least 1")
@@ -136,7 +138,16 @@ class Cluster:
         """Seconds to put gradients into a bucket. A CPU's buckets are fresh pages, which take longer than the copy."""
         return (12 if self.hardware.kind == "cpu" else 2) * size / self.bandwidth
 
-    def collective(self, workers: Sequence[int], size: float) -> float:
-        """Seconds to gather, or to sum and scatter, a tensor of `size` bytes in all. An all-reduce takes two."""
-        latency, pace = self.link((workers[0], workers[-1]))
+    def collective(self, workers: Sequence[int], size: float, beside: int = 1) -> float:
+        """Seconds to gather, or to sum and scatter, a tensor of `size` bytes in all. An all-reduce takes two.
+
+        Its workers are `beside` apart, and those in between make the same collective at the same time. Its rings
+        leave a machine through as many adapters as it has devices there, and go on over the links inside.
+        """
+        hardware, (latency, pace) = self.hardware, self.link((workers[0], workers[-1]))
+        if self.machine(workers[0]) != self.machine(workers[-1]):
+            machine = hardware.devices // hardware.machines
+            members = max(1, min(len(workers) // 2, machine // beside))
+            pace /= min(members, hardware.network_adapters / min(beside, machine))
+            pace = max(pace, (members > 1) / hardware.link_bandwidth)
         return latency * math.log2(len(workers)) + size * pace * (1 - 1 / len(workers))

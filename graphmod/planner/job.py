@@ -2,9 +2,11 @@
 
 import bisect
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
+
+from graphmod.planner.plan import WeightSlices
 
 Workers = tuple[int, ...]
 
@@ -55,6 +57,11 @@ class Weight:
     state: float = 0.0  # The optimizer's bytes.
     update: float = 0.0  # The optimizer's seconds.
     cast: float = 0.0  # The bytes of the copy that autocast keeps of it while a step lasts.
+    sliced: bool = False  # Each lane of a group holds a slice of it, and these figures are of the largest.
+    calling: float = 0.0  # The part of `update` that a smaller piece takes too.
+
+    def update_of(self, share: float) -> float:
+        return self.update * share + min(self.calling, self.update) * (1 - share)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +95,8 @@ class Task:
     features: tuple[int, int] | None = None  # Inputs and outputs of a layer that can be sharded by rows or columns.
     gatherable: int = 0  # Over how many workers its weights can be divided along their first dimension.
     strays: bool = False  # It trains tensors that none of its modules hold.
+    layout: str | None = None  # The placement of its value within a group.
+    collectives: tuple[tuple[str, float], ...] = ()  # In its groups: each kind, with the bytes that a step sends.
 
     @property
     def whole(self) -> Cost:
@@ -100,7 +109,11 @@ class Task:
 
 @dataclass(eq=False)
 class Job:
-    """`tasks` has the inputs first, and then the nodes in program order."""
+    """`tasks` has the inputs first, and then the nodes in program order.
+
+    Where groups divide a task, each of its rows counts once for each lane, and costs what one lane does for it. So its
+    workers share out its rows like any other's.
+    """
 
     tasks: list[Task]
     weights: list[Weight]
@@ -109,6 +122,13 @@ class Job:
     training: bool
     streams: bool  # Whether the loss is a sum over rows, so that backward can start before the last micro-batch.
     scratch: tuple[float, float] = (0.0, 0.0)  # The optimizer's temporaries: times its largest weight, and times all.
+    degree: int = 1
+    parallelism: str | None = None
+    slices: tuple[WeightSlices, ...] = ()
+
+    def lanes(self, index: int) -> int:
+        """Into how many slices a group cuts a task's weights."""
+        return self.degree if any(self.weights[each].sliced for each in self.tasks[index].weights) else 1
 
     @cached_property
     def weight_bytes(self) -> float:
@@ -202,3 +222,7 @@ class Candidate:
     spans: dict[int, int] = field(default_factory=dict)
     shardings: dict[int, str] = field(default_factory=dict)
     schedule: str = "1f1b"
+    spread: int | None = None  # So many neighbouring workers hold one copy of a gathered weight. By default, all.
+
+    def in_microbatches(self, number: int) -> "Candidate":
+        return replace(self, microbatches=number)

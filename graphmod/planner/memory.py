@@ -134,8 +134,9 @@ def memory_use(program: SimulatedProgram) -> list[Usage]:
         casts[users] += weight.cast * share
         largest[owner] = numpy.maximum(largest[owner], trained)
         if cluster.ranks:
-            reduced[users] += trained * (len(users) > 1 and share == 1)
-            bucket[users] = numpy.maximum(bucket[users], trained * (len(users) > 1 and share == 1))
+            summed = trained * (len(users) > program.parts(index))
+            reduced[users] += summed
+            bucket[users] = numpy.maximum(bucket[users], summed)
         elif len(users) > 1 or users[0] != owner:
             copies[users[users != owner]] += weight.size
             idle[users[users != owner]] += weight.size * (not any(job.tasks[at].needs_grad for at in job.users[index]))

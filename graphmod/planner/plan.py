@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from graphmod.planner import consistency, plan_file, report
+from graphmod.planner import axes, consistency, plan_file, report
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,10 @@ class Transfer:
 
     In a `"scatter"`, `"gather"` or `"send"`, `value` is the node or input whose value moves forward and `reader` the
     first node that needs it there; any gradient goes back the same way. An input has no `sources`, and an output no
-    `reader`. In a `"broadcast"` of weights, a `"reduce"` of their gradients or the `"exchange"` of a sharded layer,
-    both are that layer's node.
+    `reader`. In the other kinds both are one node: the `"broadcast"` of its weights and the `"reduce"` of their
+    gradients; the `"unshard"` (all-gather) of sharded weights and the `"reduce-shard"` (reduce-scatter) of their
+    gradients; the `"exchange"` of a layer sharded by rows or columns; and within its groups, in both passes, an
+    `"all-gather"`, `"reduce-scatter"`, `"all-reduce"` or `"all-to-all"`.
     """
 
     kind: str
@@ -138,9 +140,13 @@ class Plan:
     def scheduled(self) -> bool:
         """Whether nodes run on their `workers`. Otherwise a call splits what it can, and the rest follows weights."""
         spans = any(node.span is not None for node in self.nodes)
-        return (
-            self.ranks or self.strategy not in ("single", "data") or self.microbatches > 1 or spans or bool(self.shares)
-        )
+        plain = self.strategy in ("single", "data") and self.microbatches == self.degree == 1
+        return self.ranks or not plain or spans or bool(self.shares)
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The axes that are longer than 1, as `mesh=` takes them. Empty if the nodes' workers form no mesh."""
+        return axes.axes_of(self)
 
     def __str__(self) -> str:
         return report.describe_plan(self)

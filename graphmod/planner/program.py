@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from graphmod.planner import schedule as schedules
-from graphmod.planner.buckets import gather_limit
+from graphmod.planner.gathering import peers, with_gathers
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Cost, Job, Workers
 from graphmod.planner.owners import choose_owners
@@ -58,10 +58,8 @@ class SimulatedPass(NamedTuple):
 
 
 def exchanged_bytes(job: Job, index: int, workers: int, sharding: str, microbatches: int) -> tuple[float, float]:
-    """The sizes of the two collectives that a sharded layer's forward pass makes for a micro-batch."""
+    """The sizes of the two collectives that a layer sharded by rows or columns makes in a forward pass."""
     task = job.tasks[index]
-    if sharding == "gathered":
-        return sum(job.weights[weight].size for weight in task.weights), 0
     operand = sum(job.tasks[source].whole.output for source in task.reads) / microbatches
     result = task.whole.output / microbatches
     if sharding == "columns":
@@ -75,7 +73,7 @@ def _swap(cluster: Cluster, workers: Workers, size: float) -> float:
 
 
 def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, sharding: str | None, batches: int) -> Cost:
-    """What a task costs one of its workers for one micro-batch."""
+    """What a task costs one of its workers for one micro-batch, apart from waiting for gathered weights."""
     task, count = job.tasks[index], len(workers)
     own = slowest_shard(task, cluster, workers, batches)
     if sharding is None:
@@ -87,17 +85,9 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
             kept = task.borrowed * any(value in task.saves for value in task.reads)
             return own._replace(saved=own.saved + kept, forward_peak=own.forward_peak + task.borrowed)
         return own
-    before, after = exchanged_bytes(job, index, count, sharding, batches)
     if sharding == "gathered":
-        bucket = max(before, gather_limit(job.weight_bytes), 1)
-        gather = _swap(cluster, workers, bucket) * before / bucket + 3 * before / cluster.bandwidth
-        return own._replace(
-            forward=own.forward + gather,
-            backward=own.backward + 2 * gather * bool(own.backward),
-            saved=own.saved + sum(job.weights[each].cast for each in task.weights) * job.training,
-            forward_peak=own.forward_peak + 2 * bucket,
-            backward_peak=own.backward_peak + 2 * bucket,
-        )
+        return with_gathers(own, job, cluster, index)
+    before, after = exchanged_bytes(job, index, count, sharding, batches)
     slowest = max(workers, key=lambda worker: cluster.pace(worker, own.arithmetic)) if cluster.slowness else workers[0]
     together = slowest_shard(task, cluster, (slowest,), batches)
     first, second = (_swap(cluster, workers, size) for size in (before, after))
@@ -249,6 +239,12 @@ class SimulatedProgram:
         return meshes[0] if len(meshes) == 1 else tuple(sorted({worker for mesh in meshes for worker in mesh}))
 
     def slices(self, weight: int) -> int:
-        """Into how many parts a weight is divided."""
-        users = self.job.users[weight]
-        return len(self.holders[weight]) if users and users[0] in self.candidate.shardings else 1
+        """Into how many shards a weight is divided, or each lane's slice of it."""
+        for user in self.job.users[weight]:
+            if user in self.candidate.shardings:
+                return len(peers(self.job, user, self.meshes[user], self.candidate.spread))
+        return 1
+
+    def parts(self, weight: int) -> int:
+        """How many of a weight's holders have one copy between them."""
+        return self.slices(weight) * (self.job.degree if self.job.weights[weight].sliced else 1)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphmod.planner.gathering import link_seconds, peers
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
 from graphmod.planner.owners import balance
@@ -26,6 +27,9 @@ def _split_seconds(job: Job, cluster: Cluster, index: int, workers: Workers, sha
     cost, count = shard_cost(job, cluster, index, workers, sharding, 1), len(workers)
     seconds = cost.forward + cost.backward + NODE_SECONDS * (1 if cluster.ranks else count)
     pace = cluster.link(workers)[1]
+    if sharding == "gathered":
+        traffic = link_seconds(job, cluster, index, workers, None) * (1 + 2 * job.training)
+        seconds += traffic - cluster.overlap * min(traffic, cost.forward + cost.backward)
     for each in job.tasks[index].weights:
         weight, users = job.weights[each], len(job.users[each])
         seconds += weight.update / users / (1 if cluster.ranks and not sharding else count)
@@ -73,6 +77,16 @@ def roomy_shardings(
             chosen[index] = ways[index]
             left -= job.lasting_bytes[index]
     return _cheapest(job, meshes, chosen, price)
+
+
+def gathered_everywhere(job: Job, meshes: Sequence[Workers], spread: int) -> dict[int, str]:
+    """Every task whose weights can be sharded over `spread` workers."""
+    tasks = {index: task for index in job.nodes if not ((task := job.tasks[index]).reason or task.copied or task.mesh)}
+    return {
+        index: "gathered"
+        for index, task in tasks.items()
+        if not task.entangled and 1 < len(peers(job, index, meshes[index], spread)) <= task.gatherable
+    }
 
 
 def seat_regions(job: Job, cluster: Cluster, workers: Workers, shardings: dict[int, str]) -> tuple[Workers, ...]:

@@ -1,16 +1,26 @@
 """A plan in words and tables. However large the plan, this stays a few screens long."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from graphmod.errors import count
+from graphmod.planner.axes import in_words
+from graphmod.planner.consistency import WITHIN_GROUPS
 from graphmod.text import columns, format_bytes, printable
 
 if TYPE_CHECKING:
     from graphmod.planner.plan import Forecast, NodePlan, Plan
 
-_NODE_LINES, _WORKER_LINES, _TRANSFER_LINES = 60, 16, 12
+_NODE_LINES, _LAYOUT_LINES, _WORKER_LINES, _TRANSFER_LINES = 60, 40, 16, 12
+# For the kinds of transfer that many nodes make alike: its name, and what it carries.
+_COLLECTIVES = {
+    "broadcast": ("broadcast", "weights of"),
+    "reduce": ("reduce", "gradients of"),
+    "unshard": ("all-gather", "weights of"),
+    "reduce-shard": ("reduce-scatter", "gradients of"),
+} | {kind: (kind, "values in the groups of") for kind in WITHIN_GROUPS}
 
 
 def format_seconds(seconds: float) -> str:
@@ -26,7 +36,7 @@ def format_ranges(numbers: Iterable[int]) -> str:
 
 
 def describe_plan(plan: "Plan") -> str:
-    sections = [_heading(plan), _nodes(plan), _workers(plan), _transfers(plan), _alternatives(plan)]
+    sections = [_heading(plan), _nodes(plan), _layouts(plan), _workers(plan), _transfers(plan), _alternatives(plan)]
     return "\n\n".join(filter(None, sections))
 
 
@@ -39,6 +49,8 @@ def _heading(plan: "Plan") -> str:
     if plan.schedule != "1f1b":
         batches += f', with the schedule "{plan.schedule}"'
     lines = [f'Plan: strategy "{plan.strategy}" on {where}{batches}']
+    if len(mesh := plan.mesh) > 1 or plan.degree > 1 or "shard" in mesh:
+        lines += [f"Mesh: {in_words(mesh)}." if mesh else f"Groups: {plan.parallelism} {plan.degree}."]
     if plan.reason:
         lines.append(f"Chosen because {printable(plan.reason)}.")
     if plan.step_time is not None:
@@ -73,7 +85,8 @@ def _nodes(plan: "Plan") -> str:
         rows = "+".join(map(str, node.rows))
         if len(node.rows) > 4:
             rows = " or ".join(map(str, sorted(set(node.rows)))) + " each"
-        sharded = {"gathered": "weights sharded", None: ""}.get(node.sharding, f"weights by {node.sharding}")
+        gathered = f"weights in {node.shards} shards" if node.shards else "weights sharded"
+        sharded = {"gathered": gathered, None: ""}.get(node.sharding, f"weights by {node.sharding}")
         piped = plan.microbatches > 1 and node.placement == "whole" and node.reason in (None, "is pinned")
         how = ", ".join(
             filter(
@@ -91,6 +104,20 @@ def _nodes(plan: "Plan") -> str:
         else:
             rows += [(node.name, node.layer, *rest) for node in run]
     return _table(("node", "layer", "runs", "on", "rows", "because it"), _shortened(rows, _NODE_LINES, "lines"))
+
+
+def _layouts(plan: "Plan") -> str:
+    """What groups divide, and how. Names that differ only in their first number share a line."""
+    lines: dict[tuple[str, str, str], list[str]] = {}
+    parts = [(each.name, "weight", f"Shard({each.dim})") for each in plan.slices]
+    parts += [(node.name, "value", node.layout) for node in plan.nodes if node.layout not in (None, "Replicate")]
+    for name, kind, layout in parts:
+        lines.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=1), kind, layout or ""), []).append(name)
+    rows: list[tuple[str, ...]] = [
+        (names[0] if len(names) == 1 else f"{pattern} ({len(names)})", *rest)
+        for (pattern, *rest), names in lines.items()
+    ]
+    return _table(("within a group", "", "placement"), _shortened(rows, _LAYOUT_LINES, "lines"))
 
 
 def _workers(plan: "Plan") -> str:
@@ -120,21 +147,20 @@ def _workers(plan: "Plan") -> str:
 
 
 def _transfers(plan: "Plan") -> str:
-    """Weights that go the same way share a line. Of many lines, the largest are shown."""
+    """Collectives of one kind share a line. Of many lines, the largest are shown."""
     lines: dict[tuple[object, ...], list[int]] = {}
+    by_workers = plan.degree == 1 and "shard" not in plan.mesh
     for index, each in enumerate(plan.transfers):
-        ends = {"broadcast": each.targets, "reduce": each.sources}.get(each.kind)
-        lines.setdefault((index,) if ends is None else (each.kind, ends), []).append(index)
+        ends = (each.targets if each.kind == "broadcast" else each.sources) if by_workers else ()
+        lines.setdefault((each.kind, ends) if each.kind in _COLLECTIVES else (index,), []).append(index)
     rows = []
     for group in [[plan.transfers[index] for index in indices] for indices in lines.values()]:
         first, size = group[0], sum(each.bytes for each in group)
         what = first.value if len(group) == 1 else count(len(group), "node")
-        subject = {"broadcast": f"weights of {what}", "reduce": f"gradients of {what}", "exchange": f"within {what}"}
+        kind, carried = _COLLECTIVES.get(first.kind, (first.kind, "within" * (first.kind == "exchange")))
+        subject = f"{carried} {what}" if carried else f"{what} to {first.reader or 'the output'}"
         sources, targets = (sorted({w for each in group for w in getattr(each, end)}) for end in ("sources", "targets"))
-        program = (_place(plan, sources) or "caller", _place(plan, targets))
-        rows.append(
-            (size, (first.kind, subject.get(first.kind, f"{what} to {first.reader or 'the output'}"), *program))
-        )
+        rows.append((size, (kind, subject, _place(plan, sources) if sources else "caller", _place(plan, targets))))
     order = sorted(range(len(rows)), key=lambda index: -rows[index][0])
     shown = [(*rows[index][1], format_bytes(rows[index][0])) for index in sorted(order[:_TRANSFER_LINES])]
     if rest := order[_TRANSFER_LINES:]:

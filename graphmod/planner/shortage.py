@@ -4,18 +4,20 @@ from collections.abc import Iterator
 
 from graphmod.errors import PlanError, count
 from graphmod.planner.account import describe
-from graphmod.planner.choosing import Search
+from graphmod.planner.axes import in_words
 from graphmod.planner.job import Task
+from graphmod.planner.meshes import MeshSearch
 from graphmod.planner.simulator import Outcome
 from graphmod.text import format_bytes
 
 
-def no_room(search: Search) -> PlanError:
+def no_room(search: MeshSearch) -> PlanError:
     nearest = min(search.outcomes, key=lambda each: each.load)
     cluster, worker = search.cluster, nearest.fullest
     usage, device = nearest.usage[worker], cluster.devices[worker]
     place = f"rank {worker} ({device})" if cluster.ranks else device
-    subject = "no plan" if search.strategy == "auto" else f"no {search.strategy!r} plan"
+    subject = f"no plan on the mesh {in_words(search.fixed)}" if search.fixed else "no plan"
+    subject = subject if search.asked == "auto" else f"no {search.asked!r} plan"
     lines = [
         f"{subject} that fits was found for {count(len(cluster.devices), 'device')}.",
         f"  nearest: {nearest.candidate.strategy!r}, with {describe(nearest.candidate)}",
@@ -42,18 +44,19 @@ def _largest(nearest: Outcome) -> Iterator[str]:
         if job.lasting_bytes[heavy]:
             size = format_bytes(job.lasting_bytes[heavy])
             yield f"  largest weights: node {job.tasks[heavy].name!r} ({job.tasks[heavy].layer}), {size} with state"
-        size = format_bytes(_activation(task))
+        size, rows = format_bytes(_activation(task)), min(task.rows, job.rows // job.degree)
         whole = f"; it needs the whole batch, because it {task.reason}" if task.reason else ""
-        yield f"  largest activation: node {task.name!r} ({task.layer}), {size} for {count(task.rows, 'row')}{whole}"
+        yield f"  largest activation: node {task.name!r} ({task.layer}), {size} for {count(rows, 'row')}{whole}"
 
 
-def _remedies(search: Search, nearest: Outcome) -> Iterator[str]:
+def _remedies(search: MeshSearch, nearest: Outcome) -> Iterator[str]:
     job, cluster = search.job, search.cluster
     usage, capacity = nearest.usage[nearest.fullest], cluster.capacities[nearest.fullest] or 0
-    if search.strategy != "auto" or search.microbatches:
-        freer = Search(job, cluster, "auto", None).run()
+    if search.asked != "auto" or search.microbatches or search.fixed:
+        freer = MeshSearch(job, cluster, "auto", None, divide=search.divide).run()
         if freer:
-            change = "strategy='auto'" if search.strategy != "auto" else "leaving `microbatches` to the planner"
+            option = "mesh" if search.fixed else "microbatches"
+            change = "strategy='auto'" if search.asked != "auto" else f"leaving `{option}` to the planner"
             yield f"{change}, which fits in {format_bytes(freer.needed)} with {describe(freer.candidate)}"
     yield f"{format_bytes(nearest.needed)} of memory a device (memory={int(nearest.needed) + 1})"
     if usage.lasting < 0.9 * capacity and job.rows > len(cluster.devices):

@@ -11,6 +11,8 @@ from graphmod.planner.program import SimulatedProgram
 from graphmod.planner.timing import Timing, time_step
 from graphmod.planner.unequal import choose_shares, levels
 
+SCHEDULED_MARGIN = 1.15
+
 
 @dataclass(eq=False)
 class Outcome:
@@ -35,7 +37,7 @@ class Outcome:
     @property
     def margin(self) -> float:
         """When tensors are freed depends on timing, so a plan fits only if this many times its peak would."""
-        return 1.15 if self.program.scheduled else 1.05
+        return SCHEDULED_MARGIN if self.program.scheduled else 1.05
 
     @property
     def needed(self) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphmod.planner.buckets import coalesce
+from graphmod.planner.gathering import waits
 from graphmod.planner.job import Workers
 from graphmod.planner.memory import BUCKET_BYTES
 from graphmod.planner.program import (
@@ -68,7 +69,12 @@ def _durations(program: SimulatedProgram, stage: SimulatedStage) -> _Durations:
         outward += seconds * job.tasks[value].needs_grad
     forward, backward = sum(cost.forward for cost in stage.costs), sum(cost.backward for cost in stage.costs)
     shardings = program.candidate.shardings
-    gradients = sum(job.gradient_bytes[index] / (count if index in shardings else 1) for index in stage.tasks)
+    weights = [each for index in stage.tasks for each in job.tasks[index].weights if job.weights[each].trained]
+    gradients = sum(job.weights[each].size / program.slices(each) for each in weights)
+    if shardings:
+        costs = [(at, cost, shardings.get(at) == "gathered") for at, cost in zip(stage.tasks, stage.costs, strict=True)]
+        waiting = waits(job, cluster, costs, stage.workers, program.candidate.spread)
+        forward, backward = forward + waiting[0], backward + waiting[1]
     return _Durations(
         forward + own,
         (forward + own) * stage.recomputed,
@@ -179,13 +185,13 @@ class _Clock:
 
     def sum_across_ranks(self, ends: list[float]) -> None:
         """All but the last bucket can be summed while the last backward passes run."""
-        sizes = Counter[Workers]()
+        sizes: defaultdict[tuple[Workers, int], float] = defaultdict(float)
         for index, weight in enumerate(self.job.weights):
-            if weight.trained and len(holders := self.program.holders[index]) > 1 and self.program.slices(index) == 1:
-                sizes[holders] += weight.size
-        for holders, size in sizes.items():
+            if weight.trained and len(holders := self.program.holders[index]) > (parts := self.program.parts(index)):
+                sizes[holders, parts] += weight.size / self.program.slices(index)
+        for (holders, parts), size in sizes.items():
             buckets = -(-size // BUCKET_BYTES)
-            each = 2 * self.cluster.collective(holders, size / buckets)
+            each = 2 * self.cluster.collective(holders[::parts], size / buckets, beside=parts)
             each += self.cluster.bucketing(size / buckets)
             hidden = self.cluster.overlap * min(self.last_backward[self.program.role[worker]] for worker in holders)
             start = max(ends[worker] for worker in holders)
@@ -198,7 +204,7 @@ class _Clock:
         seconds: defaultdict[Workers, float] = defaultdict(float)
         for index, weight in enumerate(self.job.weights):
             holders = self.program.holders[index] if self.cluster.ranks else (self.program.owners[weight.parcel],)
-            seconds[holders] += weight.update / self.program.slices(index)
+            seconds[holders] += weight.update_of(1 / self.program.slices(index))
         totals = [0.0] * len(self.cluster.devices)
         for holders, each in seconds.items():
             for worker in holders:

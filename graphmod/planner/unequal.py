@@ -18,8 +18,8 @@ def speeds_of(job: Job, cluster: Cluster) -> list[float]:
 
 
 def choose_shares(job: Job, cluster: Cluster, candidate: Candidate) -> tuple[float, ...]:
-    """The candidate's own, or else by speed. Empty if the workers of each mesh would have equal ones."""
-    if not candidate.shares and not cluster.slowness:
+    """The candidate's own, or else by speed. Empty if the workers of each mesh would have equal ones, as groups do."""
+    if job.degree > 1 or not (candidate.shares or cluster.slowness):
         return ()
     shares = candidate.shares or tuple(float(f"{speed:.3g}") for speed in speeds_of(job, cluster))
     meshes = {task.mesh or mesh for task, mesh in zip(job.tasks, candidate.meshes, strict=True) if not task.reason}
