@@ -16,7 +16,8 @@ SECTIONS = {
     "Seeing": "draw summary debug",
     "Keeping": "save load save_weights gather_state_dict save_checkpoint load_checkpoint",
     "Errors": "GraphError PlanError",
-    "Table layers": " ".join(layers.__all__),
+    "Table layers": " ".join(name for name in layers.__all__ if not name.endswith("Experts")),
+    "Mixtures of experts": "Experts MixtureOfExperts",
 }
 # Users get these from a call, and do not make them.
 _RETURNED = ("Node", "Plan", "ParallelModel", "Run", "GraphError", "PlanError")

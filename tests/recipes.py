@@ -120,6 +120,9 @@ REAL_MODULES = {
     "attention": lambda width: Function(attend, attention=nn.MultiheadAttention(width, 1, batch_first=True)),
     "heads": lambda width: Function(attend, attention=nn.MultiheadAttention(width, width, batch_first=True)),
     "attention along the batch": lambda width: Function(attend, attention=nn.MultiheadAttention(width, 1)),
+    "experts": lambda width: gm.MixtureOfExperts(
+        nn.Linear(width, 4), [nn.Linear(width, width), nn.Tanh(), *[MODULES["mlp"](width) for _ in range(2)]]
+    ),
     "residual": lambda width: Function(residual, linear=nn.Linear(width, width), norm=nn.BatchNorm1d(width, eps=0.1)),
 }
 # These run on nodes to declare the graph, and on tensors for the reference.

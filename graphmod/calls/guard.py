@@ -15,8 +15,10 @@ from graphmod.calls.randomness import MAY_DRAW
 from graphmod.calls.shard import ShardContext
 from graphmod.ir.steps import Step
 from graphmod.sharding.decision import Line
+from graphmod.sharding.proof import key_at_any_size
 from graphmod.tables import leaves, map_type
 from graphmod.tracing import calls
+from graphmod.tracing.declarations import following
 from graphmod.tracing.losses import bind
 from graphmod.tracing.trace import UNIT, Lessons, dtypes_key
 
@@ -87,6 +89,8 @@ class Guard(TorchFunctionMode):
         self.helped = False  # It has swapped or moved a tensor, and so the step would not run rightly without it.
         self.drew_on_host = False
         self._units: list[bool] = []  # For each declared call that is under way, whether it keeps to its shard.
+        self._key = calls.call_key
+        self._experts: Sequence[Sequence[Line]] = ()  # The scripts for the outermost of those, if it routes tokens.
 
     def failure(self) -> GuardFailure:
         return GuardFailure(self._step, self.lessons)
@@ -117,7 +121,7 @@ class Guard(TorchFunctionMode):
             meets = shared and func is functional.batch_norm and bind(func, args, kwargs)["training"]
             random = bool(MAY_DRAW.search(name))
         else:
-            line = self._follow(calls.call_key(name, args, kwargs))
+            line = self._follow(name, args, kwargs)
             meets, random = line.meets, line.random
         given, (args, kwargs) = args, colocate(func, name, args, kwargs, self._shard.device)
         self.helped |= args is not given
@@ -136,12 +140,34 @@ class Guard(TorchFunctionMode):
     def unit(self, function: Callable[..., Any], local: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._units:
             with internals.no_function_modes():
-                self._follow(calls.call_key(UNIT, args, kwargs))
+                self._experts = self._follow(UNIT, args, kwargs).experts
         self._units.append(local)
         try:
             return function(*args, **kwargs)
         finally:
             self._units.pop()
+
+    def run_experts(self, unit: Line, function: Callable[[], Any]) -> Any:
+        """Follow only what the experts of a `unit` do, where tokens have been routed to them in another way."""
+        outer, following.mode, self._units, self._experts = following.mode, self, [True], unit.experts
+        try:
+            with self:
+                return function()
+        finally:
+            following.mode = outer
+
+    def as_rehearsed(self, number: int, expert: Callable[[torch.Tensor], Any], rows: torch.Tensor) -> Any:
+        """Hold an expert to its own script, whatever the number of its rows."""
+        if len(self._units) > 1 or not self._experts:  # It is inside what the user has vouched for.
+            return expert(rows)
+        outer = self._script, self._units, self._key, self._experts
+        self._script, self._units, self._key = iter(self._experts[number]), [], key_at_any_size
+        try:
+            result = expert(rows)
+            self.finish()
+        finally:
+            self._script, self._units, self._key, self._experts = outer
+        return result
 
     def _own(self, value: Any) -> Any:
         """Code that reaches the original module, through a closure or a bound method, still gets this shard's copy."""
@@ -149,8 +175,8 @@ class Guard(TorchFunctionMode):
         self.helped |= own is not value
         return own
 
-    def _follow(self, key: Any) -> Line:
+    def _follow(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Line:
         line = next(self._script, None)
-        if line is None or line.key != key:
+        if line is None or line.key != self._key(name, args, kwargs):
             raise self.failure()
         return line

@@ -86,7 +86,7 @@ class ShardCall:
     def __init__(self, placement: NodePlacement, copied: list[int]) -> None:
         self.decision = decision = placement.decision
         self.step, self.copied, self.state = decision.step, copied, State([decision])
-        self._operands = placement.operands
+        self._operands, self.partition = placement.operands, placement.partition
         self._script = script = next(iter(decision.scripts.values()), [])
         self._cues, self.names = Cues(script), [line.name for line in script]
         self.draws = bool(self._cues.random)
@@ -169,6 +169,8 @@ class ShardCall:
         units = [line for line in self._script if line.name == UNIT]
         if any(is_rowwise(inner) for module in self.step.modules for inner in module.modules()):
             return "is declared row-wise"
+        if any(line.experts for line in units):
+            return "has experts that get a gradient only if they are chosen"
         if any(line.name in calls.READS for line in self._script):
             return "reads the values of a tensor"
         if units and (self.decision.meets or any(line.random for line in units)):

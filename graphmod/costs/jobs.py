@@ -20,8 +20,9 @@ from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Cost, Curve, Job, Task, Weight
-from graphmod.tables import leaves
+from graphmod.tables import leaves, map_type
 from graphmod.tracing.entanglement import entangled
+from graphmod.tracing.experts import expert_lists, number_of_experts, operands_of
 from graphmod.tracing.specs import TensorSpec
 
 
@@ -70,6 +71,12 @@ class _Assembly:
         safe = (self.protection.private, self.protection.lent, self.stored)
         refs = [ref for ref in step.operands if not any(ref in each for each in safe)]
         return sum(self.tasks[self.places[ref]].whole.output for ref in refs)
+
+    def _routed(self, step: Step) -> tuple[float, float]:
+        """Each token goes to every expert that was chosen for it."""
+        tokens, indices, _ = map_type(Ref, self.survey.specs.get, operands_of(step.target, step.args, step.kwargs))
+        sent, returned = (math.prod(each.shape) * each.dtype.itemsize for each in (tokens, self.survey.specs[step.ref]))
+        return sent * indices.shape[-1], returned * indices.shape[-1]
 
     def _input(self, ref: Ref) -> Task:
         specs, partition = leaves(self.survey.specs.get(ref), TensorSpec), False
@@ -122,6 +129,8 @@ class _Assembly:
         plain = not any(ref in self.stored for ref in step.operands) and all(
             isinstance(t, nn.Parameter) for t in tensors
         )
+        plain &= not expert_lists(step.modules)
+        experts = number_of_experts(step) if trace else 0
         return Task(
             name,
             label_of(step.target),
@@ -147,6 +156,8 @@ class _Assembly:
             is_loss=step.ref in self.survey.borrowed or step.ref == self.survey.lowered.outputs[1],
             features=_features(step) if trace else None,
             gatherable=min((len(each) if each.dim() else 0 for each in tensors), default=0) if plain and trace else 0,
+            experts=experts,
+            routed=self._routed(step) if experts else (0.0, 0.0),
             strays=finding.strays,
         )
 

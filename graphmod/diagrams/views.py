@@ -7,7 +7,12 @@ from graphmod.diagrams.model import Block, Box, Diagram, Part, Placement, Port, 
 from graphmod.diagrams.picture import Arrow, Card, Line, Picture, Tone
 
 _SYMMETRIC = ("add", "mul", "maximum", "minimum")  # The order of their operands says nothing.
-_SHARDINGS = {"columns": "weights sharded by columns", "rows": "weights sharded by rows", "gathered": "weights sharded"}
+_SHARDINGS = {
+    "columns": "weights sharded by columns",
+    "rows": "weights sharded by rows",
+    "gathered": "weights sharded",
+    "experts": "experts on different workers",
+}
 _MOST_ALARMS = 3
 
 

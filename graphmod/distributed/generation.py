@@ -1,7 +1,8 @@
 """Running a model's own loop over a cache, such as `generate`, on every rank, with each layer where its weights are.
 
 A module whose weights one rank holds runs there, and its result is broadcast. What it adds to a cache stays there too:
-the other ranks get tensors on the meta device, so that they know the lengths.
+the other ranks get tensors on the meta device, so that they know the lengths. Where stacked experts are spread,
+each rank computes its own, and the results are summed.
 """
 
 import contextlib
@@ -11,9 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from graphmod import internals
+from graphmod.calls.experts import call_with_piece
+from graphmod.calls.losses import wide
 from graphmod.distributed import packing, votes
 from graphmod.distributed.channel import Channel
 from graphmod.distributed.outputs import broadcast_value
@@ -22,6 +26,8 @@ from graphmod.distributed.slots import Slots, find_slots, replaced
 from graphmod.distributed.world import World
 from graphmod.passes.layout import Unknown
 from graphmod.tables import LITERALS
+from graphmod.tracing.declarations import is_known_experts
+from graphmod.tracing.experts import operands_of, stacked_weights
 
 _ATOMS = (*LITERALS, torch.Tensor, nn.Module, type)
 
@@ -143,6 +149,31 @@ def _call(
     return packing.loads_with(outline, lambda reference: (given if reference[0] else received)[reference[1]])
 
 
+def _own_experts(layer: nn.Module, rank: int) -> range | None:
+    """Those that a rank is to compute, if the layer's weights are divided by expert."""
+    stacked = stacked_weights(layer) if is_known_experts(layer) else []
+    shardings = {each.sharding if isinstance(each, ShardedTensor) else None for each in stacked}
+    others = [each for each in layer.parameters() if isinstance(each, ShardedTensor) and each.sharding.sliced]
+    sharding = shardings.pop() if len(shardings) == 1 and len(others) == len(stacked) else None
+    if sharding is None or sharding.dim != 0 or sharding.degree > 1:
+        return None
+    share = sharding.share(stacked[0].shape, rank) if rank in sharding.suppliers else None
+    return next(iter(share.ranges(0, len(stacked[0])) if share else ()), range(0))
+
+
+def _call_experts(layer: nn.Module, slots: list[Slots], own: range, world: World, /, *args: Any, **kwargs: Any) -> Any:
+    tokens, indices, weights = operands_of(layer, args, kwargs)
+    total = torch.zeros_like(tokens, dtype=wide(tokens.dtype), memory_format=torch.contiguous_format)
+    with votes.together(world), replaced((each, each.dressed(piece_of(each.tensor))) for each in slots):
+        rows, places = ((indices >= own.start) & (indices < own.stop)).nonzero(as_tuple=True)
+        if len(rows):
+            chosen = indices[rows, places, None] - own.start, weights[rows, places, None]
+            total.index_add_(0, rows, call_with_piece(layer, len(own), tokens[rows], *chosen).to(total.dtype))
+    votes.barrier(world, "generating")
+    dist.all_reduce(total, group=Channel(world).data_group(world.ranks))
+    return total.to(tokens.dtype)
+
+
 def is_cache(value: Any) -> bool:
     """Whether it is one of Hugging Face's key-value caches."""
     return hasattr(type(value), "get_seq_length")
@@ -151,14 +182,22 @@ def is_cache(value: Any) -> bool:
 @contextlib.contextmanager
 def running_in_place(root: nn.Module, world: World) -> Iterator[None]:
     """Within the block, all ranks are to make the same calls of `root`, with no gradients."""
+    calls: dict[nn.Module, Callable[..., Any]] = {}
+    for module, home in _units(root, set()):
+        hooks = [table for inner in module.modules() if inner is not module for table in internals.hooks_of(inner)]
+        calls[module] = functools.partial(_call, module.forward, _sharded_slots(module), hooks, home, world)
+    for module in root.modules():
+        if (own := _own_experts(module, world.rank)) is not None:
+            calls[module] = functools.partial(_call_experts, module, _sharded_slots(module), own, world)
     with contextlib.ExitStack() as stack:
-        for module, home in _units(root, set()):
-            state, slots = vars(module), [each for each in find_slots(module) if isinstance(each.tensor, ShardedTensor)]
-            if "forward" in state:
+        for module, call in calls.items():
+            if "forward" in (state := vars(module)):
                 stack.callback(state.update, forward=state["forward"])
             else:
                 stack.callback(state.pop, "forward")
-            hooks = [table for inner in module.modules() if inner is not module for table in internals.hooks_of(inner)]
-            call = functools.partial(_call, module.forward, slots, hooks, home, world)
             state["forward"] = functools.update_wrapper(call, module.forward)  # Libraries read its signature.
         yield
+
+
+def _sharded_slots(module: nn.Module) -> list[Slots]:
+    return [each for each in find_slots(module) if isinstance(each.tensor, ShardedTensor)]

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from graphmod.calls.experts import ExpertLayout
 from graphmod.calls.sharded import sliced_dims
 from graphmod.distributed.slots import Slots, find_slots
 from graphmod.errors import PlanError, describe
-from graphmod.ir.steps import Kind, Lowered
+from graphmod.ir.steps import Kind, Lowered, Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.meshes import Meshes
 from graphmod.planner.plan import Plan
@@ -19,12 +20,14 @@ from graphmod.sharding.decision import held_tensors
 from graphmod.sharding.holdings import Ranks, Sharding
 from graphmod.sharding.placements import Shard, merged
 from graphmod.tables import leaves
+from graphmod.tracing.experts import expert_lists
 
 
 class Holders(NamedTuple):
     shardings: dict[str, Sharding]  # Of weights and buffers, by name.
     homes: dict[str, int]  # For each module, by its path, the rank on which it runs when it runs whole.
     first: Ranks  # The ranks that read the first input.
+    exchanges: list[Ranks]  # The ranks that hold one copy of a layer's experts.
 
 
 class _Use(NamedTuple):
@@ -34,6 +37,7 @@ class _Use(NamedTuple):
     dim: int | None = None
     shards: int | None = None
     gathers: bool = True  # Whether it could put shards together.
+    may_be_empty: bool = False  # Whether a shard may get nothing.
 
 
 def holders_of(module: nn.Module, lowered: Lowered, plan: Plan, ranks: Ranks) -> Holders:
@@ -53,7 +57,13 @@ def holders_of(module: nn.Module, lowered: Lowered, plan: Plan, ranks: Ranks) ->
         shardings,
         {path: homes[inner] for path, inner in module.named_modules() if inner in homes},
         next((workers for step, workers in calls if set(lowered.inputs[:1]).intersection(step.operands)), ranks),
+        [copy for step, _ in calls if (layout := expert_layout(step, meshes)) for copy in layout.copies],
     )
+
+
+def expert_layout(step: Step, meshes: Meshes) -> ExpertLayout | None:
+    ref = step.ref
+    return ExpertLayout.of(step, meshes.shardings.get(ref), meshes.of[ref].workers, meshes.shards.get(ref))
 
 
 def _is_sparse(module: nn.Module) -> bool:
@@ -68,7 +78,13 @@ def _uses(lowered: Lowered, meshes: Meshes) -> dict[int, dict[_Use, None]]:
     for step in lowered.steps:
         workers, sharding = meshes.of[step.ref].workers, meshes.shardings.get(step.ref)
         dims = {id(getattr(step.target, name)): dim for name, dim in (sliced_dims(step, sharding) or {}).items()}
-        for tensor in held_tensors(step.modules):
+        if layout := expert_layout(step, meshes):
+            for tensor, needed in layout.needs():
+                use = _Use(needed.ranks, needed.dim, needed.shards, needed.sliced, may_be_empty=True)
+                uses.setdefault(id(tensor), {})[use] = None
+        if expert_lists(step.modules):  # Ranks that gather a weight must agree on whether it has a gradient.
+            sharding = None
+        for tensor in () if layout else held_tensors(step.modules):
             use = _Use(workers, dims.get(id(tensor), 0) if sharding else None, meshes.shards.get(step.ref))
             uses.setdefault(id(tensor), {})[use] = None
         for ref in stored.keys() & step.operands:
@@ -101,7 +117,8 @@ def _sliced(shape: torch.Size, uses: Sequence[_Use], group_slice: Shard | None, 
                 continue
             copies = sorted({copy for one in uses for copy in Sharding(one.workers, shards=shards * places).copies})
             sharding = Sharding.of(tuple(itertools.chain(*copies)), use.dim, shards, cut, places)
-            if sharding.sliced and len(set(sharding.ranks)) == len(sharding.ranks) and _fills(sharding, shape):
+            fits = use.may_be_empty or _fills(sharding, shape)
+            if sharding.sliced and len(set(sharding.ranks)) == len(sharding.ranks) and fits:
                 return sharding
     return None
 

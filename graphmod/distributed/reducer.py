@@ -31,6 +31,7 @@ from graphmod.sharding.decision import held_tensors
 from graphmod.sharding.holdings import Ranks, Sharding
 from graphmod.sharding.transfers import move
 from graphmod.tables import leaves as leaves_in
+from graphmod.tracing.experts import expert_lists
 
 Position = tuple[int, Pass]  # A backward pass of the region that starts at that step.
 
@@ -88,6 +89,8 @@ def _last_uses(
             stage = body.stages[index]
             note(tensors_of(stage, body), (region.layout.start, last), stage.outline.mesh.workers)
     note(each.read() for each in lowered.stored if each.ref in passed_on)
+    # An expert may be chosen on some ranks only, and those must not start its all-reduce amid a pass's collectives.
+    note(held_tensors(expert_lists([module for step in lowered.steps for module in step.modules])))
     return list(uses.values())
 
 

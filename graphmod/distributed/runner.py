@@ -3,19 +3,22 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from graphmod import internals
 from graphmod.calls.call import Call, gather
+from graphmod.calls.experts import ExpertCall, ExpertLayout
 from graphmod.calls.randomness import Seed, draw, next_draw
 from graphmod.calls.sharded import sliced_layer
+from graphmod.calls.split import ShardCall
 from graphmod.distributed import outputs, packing, votes
 from graphmod.distributed.backward import link
 from graphmod.distributed.checksums import Checksums
 from graphmod.distributed.communicator import RankCommunicator
+from graphmod.distributed.holders import expert_layout
 from graphmod.distributed.reach import Reached
 from graphmod.distributed.register import Register
 from graphmod.distributed.state import RankState
@@ -128,12 +131,24 @@ class RankRunner(Runner):
             {step.ref for step in self.lowered.steps},
             self._team.compile,
             register.world.rank,
-            lambda call: sliced_layer(
-                call, shardings.get(call.step.ref), register.find, placer.mesh(call.step).workers
+            lambda call: (
+                self._expert_call(call)
+                or sliced_layer(call, shardings.get(call.step.ref), register.find, placer.mesh(call.step).workers)
             ),
             functools.partial(lacking, register, self.lowered, self._reached),
             register.find,
         )
+
+    def _placed_experts(self, decision: ShardingDecision, partition: Partition) -> ExpertLayout | None:
+        """Tokens can go to a step's experts only if all of its workers have rows."""
+        assert isinstance(self.placer, PlanPlacer)
+        layout = expert_layout(decision.step, self.placer.meshes) if decision.routes else None
+        workers = partition.workers[: partition.width]
+        return layout if layout and layout.workers == workers and layout.is_placed(self._register.find) else None
+
+    def _expert_call(self, call: ShardCall) -> Callable[..., Any] | None:
+        layout = self._placed_experts(call.decision, call.partition)
+        return ExpertCall(call, layout, self._register.world.rank) if layout else None
 
     def _objection_to(self, decision: ShardingDecision, partition: Partition) -> str | None:
         step, workers = decision.step, partition.workers[: partition.width]
@@ -144,6 +159,8 @@ class RankRunner(Runner):
             if not all(map(holding.sharding.is_whole_at, workers)):
                 return f"reaches {holding.names[0]!r}, which other ranks hold"
         stored = [each.read() for each in self.lowered.stored if each.ref in step.operands]
+        if self._placed_experts(decision, partition):
+            held = []
         for holding in filter(None, map(self._register.find, [*held, *stored])):
             if not holding.sharding.suits(workers) or holding.sharding.degree not in (1, partition.degree):
                 return f"needs {holding.names[0]!r}, which other ranks hold"

@@ -15,7 +15,7 @@ from graphmod.tables import LITERALS, leaves
 _PACKAGES = ("torch.nn.modules.", "graphmod.layers.")
 _FUNCTION_HOMES = {
     "torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._fft", "torch._C._linalg",
-    "torch._C._special", "_operator", "graphmod.tables", "graphmod.layers.containers",
+    "torch._C._special", "_operator", "graphmod.tables", "graphmod.layers.containers", "graphmod.layers.experts",
 }  # fmt: skip
 # These allocate their result and do not save it for backward.
 _FRESH_MODULES = (nn.Linear, nn.LayerNorm, nn.GroupNorm, internals.BatchNorm, internals.Convolution)

@@ -32,7 +32,7 @@ class _Now:
         return tables.entries(table, length)
 
 
-_NOW = _Now()
+NOW = _Now()
 _Calls = Lowering | _Now
 
 
@@ -58,7 +58,7 @@ class _Container(Layer):
     _settings: tuple[str, ...] = ()
 
     def forward(self, input: Any) -> Any:
-        return self._route(_NOW, input)
+        return self._route(NOW, input)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in self._settings)

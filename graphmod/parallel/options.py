@@ -15,7 +15,7 @@ from graphmod.planner.hardware import Hardware
 from graphmod.planner.schedule import SCHEDULES
 from graphmod.tracing.autocast import cast_to
 
-STRATEGIES = ("auto", "single", "data", "model", "pipeline", "sharded", *PARALLELISMS)
+STRATEGIES = ("auto", "single", "data", "model", "pipeline", "sharded", "expert", *PARALLELISMS)
 PRECISIONS = (torch.bfloat16, torch.float16, torch.float32)
 
 

@@ -177,6 +177,8 @@ def _across_ranks(
         if weights_digest != digests[0][2]:
             raise PlanError(f"rank {rank} has other `weights` than rank 0.\n  Give every rank the same files.")
     holders = world.broadcast_object(holders)
+    for ranks in holders.exchanges:
+        world.group(ranks, "data")
     register = Register(graph, place_weights(graph, holders.shardings, world, stored), world)
     stored.finish()
     return RankedModel(graph, plan, compile, register, holders)

@@ -57,7 +57,7 @@ def plan(
             serve.
         devices: `"auto"` for every accelerator, or a list.
         strategy: `"single"`, `"data"`, `"model"`, `"pipeline"`, `"sharded"`, `"tensor"`, `"sequence"`,
-            `"tensor+sequence"`, or `"auto"` for the best mix of them.
+            `"tensor+sequence"`, `"expert"`, or `"auto"` for the best mix of them.
         schedule: The order of a pipeline's passes in `step`: `"1f1b"`, `"interleaved"` or `"zero-bubble"`. By default
             the planner chooses.
         loss: What `step` calls as `loss(output, target)`.

@@ -32,6 +32,7 @@ from graphmod.sharding.shards import tap
 from graphmod.tables import Leaf, leaves
 from graphmod.tracing.audit import audit
 from graphmod.tracing.entry_check import EntryCheck
+from graphmod.tracing.experts import has_stacked_experts
 from graphmod.tracing.specs import Axis, Distributed, TensorSpec
 
 Axes = tuple[Axis | None, ...]
@@ -197,7 +198,7 @@ class SplitStage:
         call = self.calls[step]
         if call.trust is Trust.WATCHED or step in self._special or step in self._gathers or step.recompute:
             return False
-        if call.trust is Trust.KNOWN and not stays_with_operands(step):
+        if has_stacked_experts(step.modules) or (call.trust is Trust.KNOWN and not stays_with_operands(step)):
             return False
         for ref in step.operands:
             variants = [each.axes for each in self.operands if each.ref == ref] or [self._held[ref]]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from graphmod.errors import count
 from graphmod.planner.axes import in_words
 from graphmod.planner.choosing import GAIN
+from graphmod.planner.experts import expert_shards
 from graphmod.planner.gathering import peers
 from graphmod.planner.job import Candidate, Job
 from graphmod.planner.plan import Activity, Alternative, Forecast, NodePlan, Transfer
@@ -53,6 +54,8 @@ def node_plans(program: SimulatedProgram) -> tuple[NodePlan, ...]:
         reads = tuple(dict.fromkeys(job.tasks[source].name for source in task.reads))
         sharding = candidate.shardings.get(index)
         shards = len(peers(job, index, mesh, candidate.spread)) if sharding and candidate.spread else None
+        if sharding == "experts":
+            shards = expert_shards(task, len(offered))
         how = (offered, candidate.spans.get(index), sharding, shards, task.layout if len(mesh) > 1 else None)
         nodes.append(NodePlan(task.name, task.layer, placement, names.get(mesh, ()), rows, reason, reads, *how))
     return tuple(nodes)
@@ -132,7 +135,8 @@ def _within(program: SimulatedProgram, index: int) -> Iterator[tuple[str, float]
             yield "reduce-shard", sent * job.gradient_bytes[index]
     elif sharding:
         sizes = exchanged_bytes(job, index, len(mesh), sharding, stage.microbatches)
-        yield "exchange", sum(sizes) * stage.microbatches * (len(mesh) - 1)
+        copies = len(mesh) // expert_shards(job.tasks[index], len(mesh)) if sharding == "experts" else 1
+        yield "exchange", sum(sizes) * stage.microbatches * (len(mesh) - copies)
 
 
 def _copies(program: SimulatedProgram, name: str, own: list[int]) -> Iterator[Transfer]:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from graphmod.errors import count
-from graphmod.planner import regions
+from graphmod.planner import experts, regions
 from graphmod.planner.branches import busy_workers, seat_branches
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Job, Workers
@@ -61,6 +61,9 @@ class Search:
             self._try(self._everywhere("single" if self.strategy == "auto" else self.strategy, self.workers[:1]))
         elif self.strategy == "data":
             self._try(self._everywhere("data", self.workers))
+        elif self.strategy == "expert":
+            plain = self._everywhere("expert", self.workers)
+            self._try(dataclasses.replace(plain, shardings=experts.demanded(self.job, self.cluster, plain.meshes)))
         elif self.strategy == "auto":
             self._try_everything()
         else:
@@ -280,7 +283,7 @@ class Search:
         return max(usage.lasting * outcome.margin / capacity if capacity else 0 for usage, capacity in pairs)
 
     def _make_room(self, outcome: Outcome) -> None:
-        if self.cluster.ranks and outcome.candidate.strategy in ("data", "mixed"):
+        if self.cluster.ranks and outcome.candidate.strategy in ("data", "expert", "mixed"):
             outcome = self._sharded(outcome)
         self._slim(outcome)
 
@@ -323,7 +326,8 @@ class Search:
             if (1 - share) * over > 1:
                 continue
             more = regions.roomy_shardings(self.job, self.cluster, outcome.program.meshes, share, least=least)
-            shardings = outcome.candidate.shardings | more
+            earlier = outcome.candidate.shardings
+            shardings = more | earlier if self.strategy == "expert" else earlier | more
             tried.append(self._try(dataclasses.replace(outcome.candidate, shardings=shardings)))
             if tried[-1].fits or (self._budget.spent and self.best):
                 break

@@ -10,8 +10,8 @@ from graphmod.planner.schedule import SCHEDULES
 if TYPE_CHECKING:
     from graphmod.planner.plan import NodePlan, Plan
 
-STRATEGIES = ("single", "data", "model", "pipeline", "mixed", "sharded", *PARALLELISMS)
-SHARDINGS = ("columns", "rows", "gathered")
+STRATEGIES = ("single", "data", "model", "pipeline", "mixed", "sharded", "expert", *PARALLELISMS)
+SHARDINGS = ("columns", "rows", "gathered", "experts")
 PLACEMENTS = ("split", "copied", "whole", "undecided")
 ACTIVITIES = ("forward", "backward", "weights", "recompute", "transfer", "reduce", "optimizer")
 WITHIN_NODES = ("broadcast", "reduce", "exchange", "unshard", "reduce-shard")

@@ -94,6 +94,8 @@ class Task:
     is_loss: bool = False
     features: tuple[int, int] | None = None  # Inputs and outputs of a layer that can be sharded by rows or columns.
     gatherable: int = 0  # Over how many workers its weights can be divided along their first dimension.
+    experts: int = 0  # How many it has that can be put on different ranks.
+    routed: tuple[float, float] = (0.0, 0.0)  # The bytes that go to those, and that come back.
     strays: bool = False  # It trains tensors that none of its modules hold.
     layout: str | None = None  # The placement of its value within a group.
     collectives: tuple[tuple[str, float], ...] = ()  # In its groups: each kind, with the bytes that a step sends.

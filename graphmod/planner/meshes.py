@@ -1,9 +1,10 @@
 """Searching meshes of several axes. Each kind of group has a job of its own, whose tasks cost what one lane does."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 
 from graphmod.errors import PlanError, count
-from graphmod.planner import regions
+from graphmod.planner import experts, regions
 from graphmod.planner.axes import PARALLELISMS, Axes, all_axes, fixed_axes, in_words
 from graphmod.planner.choosing import GAIN, WORK, Search, simplest_fastest
 from graphmod.planner.hardware import Cluster
@@ -151,10 +152,13 @@ class MeshSearch(Search):
         if axes.degree > 1 and not self.cluster.ranks:
             self._try(plain)
             return None
-        if axes.pipeline > 1:
-            self._try_schedules(plain.in_microbatches(self._microbatches(axes.strategy, axes.pipeline, width)))
-        else:
-            self._try(plain.in_microbatches(self.microbatches or 1))
+        placed = experts.placeable(job, meshes) if self.cluster.ranks and self.asked == "auto" else {}
+        spreading = dataclasses.replace(plain, strategy="mixed", shardings=shardings | placed)
+        for each in [plain, spreading] if placed else [plain]:
+            if axes.pipeline > 1:
+                self._try_schedules(each.in_microbatches(self._microbatches(axes.strategy, axes.pipeline, width)))
+            else:
+                self._try(each.in_microbatches(self.microbatches or 1))
         for outcome in sorted(self.outcomes[first:], key=lambda each: each.time)[:2]:
             self._on_meshes.update(self.outcomes[first:])
             if not outcome.fits and self._could_win(outcome):

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from graphmod.planner import experts
 from graphmod.planner import schedule as schedules
 from graphmod.planner.gathering import peers, with_gathers
 from graphmod.planner.hardware import Cluster
@@ -58,8 +59,10 @@ class SimulatedPass(NamedTuple):
 
 
 def exchanged_bytes(job: Job, index: int, workers: int, sharding: str, microbatches: int) -> tuple[float, float]:
-    """The sizes of the two collectives that a layer sharded by rows or columns makes in a forward pass."""
+    """The sizes of the two collectives that a layer sharded by rows, columns or experts makes in a forward pass."""
     task = job.tasks[index]
+    if sharding == "experts":
+        return experts.routed_bytes(task, workers, microbatches)
     operand = sum(job.tasks[source].whole.output for source in task.reads) / microbatches
     result = task.whole.output / microbatches
     if sharding == "columns":
@@ -89,6 +92,11 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
         return with_gathers(own, job, cluster, index)
     before, after = exchanged_bytes(job, index, count, sharding, batches)
     slowest = max(workers, key=lambda worker: cluster.pace(worker, own.arithmetic)) if cluster.slowness else workers[0]
+    if sharding == "experts":
+        copy = workers[: experts.expert_shards(task, count)]
+        together = slowest_shard(task, cluster, (slowest,), batches * count // len(copy))
+        swaps = [_swap(cluster, copy, size) for size in (0, before, after)]
+        return experts.expert_cost(task, own, together, count, batches, swaps)
     together = slowest_shard(task, cluster, (slowest,), batches)
     first, second = (_swap(cluster, workers, size) for size in (before, after))
     returned = first * any(job.tasks[source].needs_grad for source in task.reads)
@@ -238,13 +246,18 @@ class SimulatedProgram:
             return (self.owners[self.job.weights[weight].parcel],)
         return meshes[0] if len(meshes) == 1 else tuple(sorted({worker for mesh in meshes for worker in mesh}))
 
-    def slices(self, weight: int) -> int:
-        """Into how many shards a weight is divided, or each lane's slice of it."""
+    def slices(self, weight: int) -> float:
+        """Into how many shards a weight is divided, or each lane's slice of it. Of experts, the largest counts."""
         for user in self.job.users[weight]:
+            if self.candidate.shardings.get(user) == "experts":
+                return 1 / experts.largest_share(self.job.tasks[user], len(self.meshes[user]))
             if user in self.candidate.shardings:
                 return len(peers(self.job, user, self.meshes[user], self.candidate.spread))
         return 1
 
     def parts(self, weight: int) -> int:
         """How many of a weight's holders have one copy between them."""
-        return self.slices(weight) * (self.job.degree if self.job.weights[weight].sliced else 1)
+        for user in self.job.users[weight]:
+            if self.candidate.shardings.get(user) == "experts":
+                return experts.expert_shards(self.job.tasks[user], len(self.meshes[user]))
+        return int(self.slices(weight)) * (self.job.degree if self.job.weights[weight].sliced else 1)

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from graphmod.planner import experts
 from graphmod.planner.gathering import link_seconds, peers
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
@@ -15,11 +16,12 @@ from graphmod.planner.program import NODE_SECONDS, REGION_SECONDS, SEND_SECONDS,
 def _shardings(job: Job, index: int, workers: int) -> list[str]:
     """The ways in which a task's weights can be divided."""
     task = job.tasks[index]
+    placed = ["experts"] * experts.may_place(job, index, workers)
     alone = task.weights and all(len(job.users[weight]) == 1 for weight in task.weights)
     if not alone or task.reason or task.copied or task.recomputed or task.entangled or not 1 < workers <= task.rows:
-        return []
+        return placed
     ways = [way for way, size in zip(("rows", "columns"), task.features or (0, 0), strict=True) if size >= workers]
-    return [*reversed(ways), *["gathered"] * (task.gatherable >= workers)]
+    return [*placed, *reversed(ways), *["gathered"] * (task.gatherable >= workers)]
 
 
 def _split_seconds(job: Job, cluster: Cluster, index: int, workers: Workers, sharding: str | None) -> float:

@@ -87,6 +87,8 @@ def _nodes(plan: "Plan") -> str:
             rows = " or ".join(map(str, sorted(set(node.rows)))) + " each"
         gathered = f"weights in {node.shards} shards" if node.shards else "weights sharded"
         sharded = {"gathered": gathered, None: ""}.get(node.sharding, f"weights by {node.sharding}")
+        if node.sharding == "experts":
+            sharded = f"experts spread over {node.shards or len(node.workers)}"
         piped = plan.microbatches > 1 and node.placement == "whole" and node.reason in (None, "is pinned")
         how = ", ".join(
             filter(

@@ -13,7 +13,7 @@ from graphmod.errors import GraphError
 from graphmod.ir.standard import is_intercepted
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
-from graphmod.sharding.decision import held_tensors
+from graphmod.sharding.decision import held_tensors, keeps_tokens_apart
 from graphmod.sharding.labels import rule_of
 from graphmod.sharding.placements import REPLICATE, Placement, Shard
 from graphmod.sharding.strategies import Labelled, Rule, Strategy
@@ -21,6 +21,7 @@ from graphmod.tables import Leaf, leaves, map_type, refill
 from graphmod.tracing.audit import audit
 from graphmod.tracing.declarations import signature_of_target
 from graphmod.tracing.entry_check import EntryCheck
+from graphmod.tracing.experts import ExpertList, number_of_experts
 from graphmod.tracing.operators import Modes, trace_operators
 from graphmod.tracing.specs import TensorSpec, signature
 from graphmod.tracing.trace import Op, Slot
@@ -140,6 +141,18 @@ def _labelled(op: Op, step: Step, inputs: list[Slot], held: list[torch.Tensor]) 
     return Labelled(op, labels, line.summed)
 
 
+def _by_tokens(op: Op, step: Step, operands: dict[Ref, Any]) -> Rule | None:
+    """The rule of `Experts`, whose tokens have all the dimensions of its indices but the last."""
+    if step.args != step.operands or not number_of_experts(step) or not keeps_tokens_apart(step, operands):
+        return None
+    tokens = range(op.operands[1].ndim - 1)
+    cut = {*op.operands[:3], *op.results}
+    slots = [*op.operands, *op.results]
+    return Labelled(
+        op, [[dim if slot in cut and dim in tokens else None for dim in range(slot.ndim)] for slot in slots]
+    )
+
+
 def _as_one_call(member: Member, operands: dict[Ref, Any], traced: Any) -> Body:
     """Under autocast, only a trace has the dtypes of its results."""
     step, held = member.step, held_tensors(member.step.modules)
@@ -152,6 +165,8 @@ def _as_one_call(member: Member, operands: dict[Ref, Any], traced: Any) -> Body:
     op = Op(None, CALL, (*inputs, *weights), {}, None, results, True, set(), False)
     if step.kind is Kind.TAP and len(inputs) == 1:
         return Body(inputs, weights, [op], [Labelled(op, [list(range(inputs[0].ndim))] * 2)], outputs)
+    if isinstance(step.target, ExpertList):
+        return Body(inputs, weights, [op], [_by_tokens(op, step, operands)], outputs)
     return Body(inputs, weights, [op], [_labelled(op, step, inputs, distinct)], outputs)
 
 

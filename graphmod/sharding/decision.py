@@ -14,14 +14,15 @@ from graphmod.devices import CPU
 from graphmod.ir.lowering import Openable
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
-from graphmod.sharding.proof import Proof, first_hazard, wiring
+from graphmod.sharding.proof import Proof, first_hazard, key_at_any_size, wiring
 from graphmod.sharding.rules import NotRowWise, needs_all_shards
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, outline, refill
 from graphmod.tracing import calls, losses
+from graphmod.tracing.experts import ExpertList, number_of_experts, operands_of
 from graphmod.tracing.kernels import ReadsData, empty
 from graphmod.tracing.mirror import fingerprint, settings_of
 from graphmod.tracing.sandbox import NeedsInput, try_call
-from graphmod.tracing.specs import Count, Partition, TensorSpec, spec_of
+from graphmod.tracing.specs import Axis, Count, Partition, TensorSpec, spec_of
 from graphmod.tracing.standins import StandIns
 from graphmod.tracing.trace import UNIT, Lessons, Op, Recorder, Slot, Trace
 
@@ -46,6 +47,7 @@ class Line(Leaf):
     key: Hashable
     random: bool
     meets: bool
+    experts: tuple[tuple["Line", ...], ...] = ()  # If it routes tokens, the script of each expert.
 
 
 @dataclass(eq=False)
@@ -65,6 +67,7 @@ class ShardingDecision(Leaf):
     additive: bool = False  # It returns a standard loss, and shards meet nowhere else: they can simply be added up.
     counts_targets: bool = False  # It is a loss that may be a mean over the targets which are not ignored.
     declared: bool = False  # Its backward need not be linear: it calls what was declared row-wise, or has its own.
+    routes: bool = False  # It is a layer of experts, which may be given the tokens of any workers together.
     strays: bool = False  # It reads a tensor that needs a gradient, and that neither its modules nor its operands hold.
     outside: list[torch.Tensor] = field(default_factory=list)  # All such tensors, with a gradient or not.
     numbers: list[tuple[str, float]] = field(default_factory=list)  # Those that it gives to each function.
@@ -206,6 +209,7 @@ class _Trial:
             slot.axis = spec.axis
         proof = Proof(traces, alone=self.alone)
         proof.check()
+        _check_experts(whole, proof)
         if not self.standard and self.step.modules:
             on_originals = self._trace(self.partition.rows, mirrored=False)
             if list(map(wiring, on_originals.ops)) != list(map(wiring, whole.ops)):
@@ -215,6 +219,10 @@ class _Trial:
             if not all(spec.requires_grad for spec in leaves(self.operands[ref], TensorSpec)):
                 raise _Unsplittable("changes its caller's tensor in place")
         decision.outputs = self._outputs(traces, home)
+        proved = len(traces) > 1 and any(spec.axis for spec in specs)
+        decision.routes = bool(number_of_experts(self.step)) and (
+            proved or keeps_tokens_apart(self.step, self.operands)
+        )
         inner_meets = not self.alone and any(op.name == "batch_norm" and needs_all_shards(op) for op in whole.inner_ops)
         decision.meets = bool(proof.meetings) or (inner_meets and any(op.function is False for op in whole.ops))
         if len(proof.meetings) == 1 and not inner_meets and isinstance(whole.outputs, Slot):
@@ -234,7 +242,7 @@ class _Trial:
         if decision.meets or decision.asks or any(op.random for op in whole.ops) or not self.standard:
             for rows in self.partition.sizes:
                 ops = enumerate(traces.get(rows, whole).ops)
-                decision.scripts[rows] = [Line(op.name, op.key, op.random, at in proof.meetings) for at, op in ops]
+                decision.scripts[rows] = [_line(op, op.key, at in proof.meetings) for at, op in ops if not op.rehearsed]
 
     def _trace(self, rows: int, *, mirrored: bool = True) -> Trace:
         recorder = Recorder(self.partition.devices[0], self.lessons, autocast=bool(self.conditions.autocast))
@@ -332,6 +340,22 @@ class _Trial:
         return refill(results[0], merged)
 
 
+def _line(op: Op, key: Hashable, meets: bool) -> Line:
+    experts = tuple(
+        tuple(_line(each, key_at_any_size(each.name, each.args, each.kwargs), False) for each in ops)
+        for ops in op.experts
+    )
+    return Line(op.name, key, op.random or any(line.random for lines in experts for line in lines), meets, experts)
+
+
+def _check_experts(trace: Trace, proof: Proof) -> None:
+    """Shards call an expert at different times, or not at all. So they cannot meet in it, or update a buffer alike."""
+    real = {slot.storage for slot in trace.slots if slot.real is not None}
+    for place, op in enumerate(trace.ops):
+        if op.rehearsed and (place in proof.meetings or real & (op.written | _running_statistics(op))):
+            raise _Unsplittable("has an expert that needs all of its tokens at once, or updates a buffer")
+
+
 def _floats(op: Op) -> list[float]:
     """An integer may be a size, and BatchNorm's momentum may be a running count's inverse."""
     return leaves((op.args, {key: each for key, each in op.kwargs.items() if key != "momentum"}), float)
@@ -377,3 +401,19 @@ def judge(
     except NotRowWise as reason:
         trial.decision.reason, trial.decision.final = str(reason), isinstance(reason, _Unsplittable)
     return trial.decision
+
+
+def keeps_tokens_apart(step: Step, operands: dict[Ref, Any]) -> bool:
+    """For a layer of experts, whose batch may have too few rows to show it. So it is tried on tokens of our own."""
+    if not isinstance(step.target, ExpertList):
+        return True
+    refs = operands_of(step.target, step.args, step.kwargs)
+    if not all(isinstance(ref, Ref) and isinstance(operands[ref], TensorSpec) for ref in refs):
+        return False
+    leading, device = len(operands[refs[1]].shape) - 1, operands[refs[0]].device
+    partition = Partition((device, device), (4, 3), (0, 1))
+    flat = {
+        ref: TensorSpec((7, *spec.shape[leading:]), spec.dtype, device, None, spec.requires_grad, partition, Axis(0))
+        for ref, spec in operands.items()
+    }
+    return judge(step, flat, partition, device, Conditions(), frozenset(), frozenset(), Lessons()).reason is None

@@ -19,6 +19,7 @@ from graphmod.sharding.placements import PARTIAL, Shard, merged
 from graphmod.sharding.spreading import Spread, is_layer, slices_weights
 from graphmod.sharding.strategies import Strategy
 from graphmod.tracing.declarations import is_experts
+from graphmod.tracing.experts import number_of_experts
 
 Stored = Callable[[torch.Tensor], Shard | None]
 _ON_TOKENS = ("embedding", "layer_norm", "rms_norm", "add")
@@ -78,7 +79,7 @@ class Chooser:
     def experts(self) -> None:
         """With no sequence parallelism around them, they still take a share of the tokens each."""
         for node in self._flow.nodes:
-            if node.body.is_call and is_experts(node.member.step.target):
+            if node.body.is_call and (is_experts(node.member.step.target) or number_of_experts(node.member.step)):
                 node.strategy = node.strategy or self._by_tokens(node)
 
     def _cut(self, dim: int, size: int, unit: int = 1, blocks: int = 1) -> Shard:

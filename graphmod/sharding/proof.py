@@ -28,14 +28,26 @@ def _leaf_key(leaf: Any) -> Hashable:
     return (leaf.index,) if isinstance(leaf, Slot) else calls.literal_key(leaf)
 
 
-def wiring(op: Op) -> Hashable:
-    """What a call does and to which tensors, leaving out the sizes that it may be given."""
-    args, kwargs = op.args, op.kwargs
-    if op.name in SIZED:
-        sizes = (list, tuple, int) if op.name in _LOOSE_SIZES else (list, tuple)
+def _without_sizes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name in SIZED:
+        sizes = (list, tuple, int) if name in _LOOSE_SIZES else (list, tuple)
         args = tuple(arg for arg in args if not isinstance(arg, sizes))
         kwargs = {word: value for word, value in kwargs.items() if word not in ("size", "shape", "sizes")}
-    return op.name, len(op.results), outline((args, kwargs), _leaf_key)
+    return args, kwargs
+
+
+def wiring(op: Op) -> Hashable:
+    """What a call does and to which tensors, leaving out the sizes that it may be given."""
+    return op.name, len(op.results), outline(_without_sizes(op.name, op.args, op.kwargs), _leaf_key)
+
+
+def key_at_any_size(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
+    """What must be the same when an expert's call is made for real, on as many rows as the data has sent it."""
+
+    def key(leaf: Any) -> Hashable:
+        return (leaf.ndim,) if isinstance(leaf, Slot | torch.Tensor) else calls.literal_key(leaf)
+
+    return name, None if name == "arange" else outline(_without_sizes(name, args, kwargs), key)
 
 
 def _same_constant(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:

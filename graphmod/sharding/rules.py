@@ -403,6 +403,10 @@ def _loss(op: Op) -> None:
 @_rule([UNIT])
 def _declared(op: Op) -> None:
     """The user's word is the rule. With labels, the rows must lie along one that may be split."""
+    # Experts have been proved, for tokens that lie along the first dimension.
+    axes = {slot.axis for slot in op.operands}
+    if op.experts and (len(axes) > 1 or any(axis and axis.dim for axis in axes)):
+        raise NotRowWise("has a batch whose rows are not its tokens")
     if (signature := signature_of(op.declared)) is None:
         return
     slots = [*op.operands, *op.results]

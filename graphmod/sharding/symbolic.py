@@ -19,6 +19,7 @@ from graphmod.sharding.proof import SIZED
 from graphmod.tables import leaves
 from graphmod.tracing import calls
 from graphmod.tracing.declarations import following
+from graphmod.tracing.experts import without_data
 from graphmod.tracing.trace import UNIT
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -71,7 +72,7 @@ class SymbolicRun(TorchFunctionMode):
             self.names.append(UNIT)
         self._inside += 1
         try:
-            return function(*args, **kwargs)
+            return without_data(function, local)(*args, **kwargs)
         finally:
             self._inside -= 1
 

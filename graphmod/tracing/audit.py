@@ -28,7 +28,7 @@ from graphmod.ir.steps import Step
 from graphmod.ir.structure import Composite, Method, Ref
 from graphmod.tables import LITERALS, leaves
 from graphmod.tracing.calls import words
-from graphmod.tracing.declarations import is_rowwise
+from graphmod.tracing.declarations import is_known_experts, is_rowwise
 from graphmod.tracing.entry_check import EntryCheck
 from graphmod.tracing.mirror import settings_of
 from graphmod.tracing.specs import is_dense
@@ -258,6 +258,8 @@ class _Audit:
         if internals.has_compiled_call(module):
             raise _Watched("is compiled")
         self._check.module(module)
+        if is_known_experts(module):
+            return
         self._class(type(module), made=False)
         self._pending += [*settings_of(module).values(), *internals.children_of(module).values()]
         self._pending += [hook for hooks in internals.hooks_of(module) for hook in hooks.values()]

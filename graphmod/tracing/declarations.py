@@ -10,11 +10,13 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.errors import GraphError
+from graphmod.ir.standard import is_intercepted
 from graphmod.tracing.signatures import Signature, parse
 
 ROWWISE, PER_SHARD = "_graphmod_rowwise", "_graphmod_per_shard_statistics"
 DIMENSIONS = "_graphmod_dimensions"
 _EXPERTS = "... d^, ... k^, ... k^ -> ... d^"
+_EXPERTS_HOMES = ("transformers.", "torch.nn.modules.activation")
 Target = TypeVar("Target", bound=Callable[..., Any])
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -33,8 +35,16 @@ def is_experts(module: Any) -> bool:
     return isinstance(module, nn.Module) and "is_transposed" in vars(module) and hasattr(type(module), "_apply_gate")
 
 
+def is_known_experts(module: Any) -> bool:
+    """Whether it is such a layer, and none but Hugging Face's own code runs in it."""
+    return is_experts(module) and all(
+        type(inner).__module__.startswith(_EXPERTS_HOMES) and not is_intercepted(inner) and type(inner) is not nn.RReLU
+        for inner in module.modules()
+    )
+
+
 def is_rowwise(module: nn.Module) -> bool:
-    return bool(vars(module).get(ROWWISE)) or is_experts(module)
+    return bool(vars(module).get(ROWWISE)) or (is_experts(module) and not is_known_experts(module))
 
 
 def call_declared(function: Callable[..., Any], local: bool, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.tables import LITERALS
-from graphmod.tracing.declarations import PER_SHARD, call_declared, is_rowwise
+from graphmod.tracing.declarations import PER_SHARD, call_declared, is_experts, is_rowwise
 
 # A mirror with its original, by the original's id. Holding the original keeps that id from being used again.
 Mirrors = dict[int, tuple[nn.Module, nn.Module]]
@@ -48,6 +48,8 @@ def adapt(module: nn.Module) -> nn.Module:
         internals.forget_rnn_weights(module)
     if is_rowwise(module) or state.get(PER_SHARD):
         state["forward"] = functools.partial(call_declared, module.forward, bool(state.get(PER_SHARD)))
+    elif is_experts(module):
+        state["forward"] = functools.partial(call_declared, module.forward, True)
     return module
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphmod import internals
 from graphmod.tables import leaves, map_type
-from graphmod.tracing import calls, losses
+from graphmod.tracing import calls, experts, losses
 from graphmod.tracing.kernels import META, MetaKernels, ReadsData, empty
 from graphmod.tracing.specs import has_values, is_dense, memory_order
 
@@ -173,4 +173,6 @@ class StandIns(TorchFunctionMode):
 
     def unit(self, function: Callable[..., Any], local: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call what the user has declared row-wise."""
+        if layer := experts.known_layer(function, local):
+            return experts.balanced(layer, *experts.operands_of(layer, args, kwargs))
         return function(*args, **kwargs)

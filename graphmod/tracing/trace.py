@@ -13,6 +13,7 @@ from graphmod.devices import CPU
 from graphmod.tables import LITERALS, Leaf, leaves, map_leaves, map_type, refill
 from graphmod.tracing import calls
 from graphmod.tracing.declarations import is_experts
+from graphmod.tracing.experts import without_data
 from graphmod.tracing.functions import CustomNodes
 from graphmod.tracing.kernels import ReadsData
 from graphmod.tracing.specs import Axis, has_values, memory_order
@@ -56,6 +57,8 @@ class Op:
     checkpointed: bool  # It runs inside `torch.utils.checkpoint`, and so again in backward, unguarded.
     declared: Any = None  # For a `UNIT`, what was called.
     returns_table: bool = False
+    experts: list[list["Op"]] = field(default_factory=list)  # For a `UNIT` that routes tokens, the calls of each.
+    rehearsed: bool = False  # It is one of those, which a real run makes inside the `UNIT`, on other rows.
 
     def get(self, position: int, keyword: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
@@ -149,6 +152,7 @@ class Recorder(StandIns):
         self._answers, self._dtypes, self._autocast = list(lessons.answers), lessons.dtypes, autocast
         self._inside, self._lessons = 0, lessons
         self._custom, self._saved = CustomNodes(), dict[Hashable, Slot]()
+        self._rehearsals: list[list[Op]] = []  # For the next `UNIT`.
 
     def input(self, tensor: torch.Tensor, *, from_rows: bool) -> torch.Tensor:
         self.trace.inputs.append(slot := self._new_slot(tensor, self.trace.slots))
@@ -246,10 +250,12 @@ class Recorder(StandIns):
             return self.make_up(name, args[0])
 
     def unit(self, function: Callable[..., Any], local: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        declared, function = function, without_data(function, local)
         if self._inside:
             return function(*args, **kwargs)
         with internals.no_function_modes():
             operands = map_type(torch.Tensor, self.twin, (args, kwargs))
+        rehearsals, self._rehearsals = self._rehearsals, []
         with self._recording(local, UNIT, *operands) as results:
             self._inside += 1
             try:
@@ -263,8 +269,19 @@ class Recorder(StandIns):
             with internals.no_function_modes():
                 result = map_type(torch.Tensor, self._vouched_for, result)
             results += leaves(result, torch.Tensor)
-        self.trace.ops[-1].declared = function
+        self.trace.ops[-1].declared, self.trace.ops[-1].experts = declared, rehearsals
         return result
+
+    def rehearse(self, experts: list[Callable[[torch.Tensor], Any]], tokens: torch.Tensor) -> None:
+        """Give every expert all the tokens, so that the proof shows whether it keeps them apart."""
+        rehearsals, ops = [], self.trace.ops
+        for expert in () if self._inside else experts:
+            rows, start = tokens.clone(), len(ops)
+            expert(rows)
+            rehearsals.append([op for op in ops[start:] if not op.rehearsed])
+            for op in ops[start - 1 :]:
+                op.rehearsed = True
+        self._rehearsals = rehearsals
 
     def _vouched_for(self, tensor: torch.Tensor) -> torch.Tensor:
         """A declared call's result, with a backward that is PyTorch's own. It may have lost its gradient on the way."""

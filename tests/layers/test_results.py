@@ -34,7 +34,10 @@ def graph_of(layer):
 
 
 def test_every_layer_is_exported_and_has_a_sample():
-    assert {type(sample.make()) for sample in SAMPLES.values()} == {getattr(gm, name) for name in layers.__all__}
+    elsewhere = {gm.Experts, gm.MixtureOfExperts}  # In test_experts.py.
+    assert {type(sample.make()) for sample in SAMPLES.values()} | elsewhere == {
+        getattr(gm, name) for name in layers.__all__
+    }
 
 
 @every_sample

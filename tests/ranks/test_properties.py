@@ -9,7 +9,7 @@ from tests.ranks.support import on_ranks
 from tests.recipes import check, examples, grouped_recipes, pipelines, recipes
 from tests.sweeps import LONG
 
-SHARDINGS = [None, None, None, "columns", "rows", "gathered"]
+SHARDINGS = [None, None, None, "columns", "rows", "gathered", "experts"]
 
 
 def compare(model, modules, twins, tolerance):
@@ -41,3 +41,11 @@ def test_groups_of_ranks_compute_what_one_device_does(recipe):
 @given(recipe=pipelines([2, 3], SHARDINGS))
 def test_ranks_give_the_same_under_any_schedule(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
+
+
+@examples(30 if LONG else 2)
+@given(recipe=recipes([2, 3], ["seats"], ["experts"]).filter(lambda recipe: not recipe["dtype"].is_complex))
+def test_so_do_ranks_with_spread_experts(recipe):
+    everyone = recipe["seats"][0] | {"workers": tuple(range(recipe["devices"]))}
+    more = {"nodes": [("experts", 0, 0, None), *recipe["nodes"]], "seats": [everyone] * 4 + recipe["seats"]}
+    event(on_ranks(recipe["devices"], on_a_rank, recipe | more)[0])
