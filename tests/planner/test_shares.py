@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import itertools
+import math
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.data import TensorDataset
 
 import graphmod as gm
 from graphmod.costs.speeds import Identity, best_times
+from graphmod.planner.matching import cut_to_match
 from graphmod.planner.rows import shared_sizes
 from graphmod.planner.schedule import even_sizes
 from tests.ranks.support import on_ranks
@@ -166,3 +168,20 @@ def test_measuring_finds_the_slow_rank(tmp_path):
         return same.nodes[0].rows, apart.nodes[0].rows
 
     assert on_ranks(2, run, str(tmp_path)) == [((4, 4), (6, 2))] * 2
+
+
+@examples(60)
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9), st.integers(0, 3)), min_size=1, max_size=7),
+    st.lists(st.tuples(st.sampled_from([0.1, 0.5, 1]), st.sampled_from([5, 15, math.inf])), min_size=1, max_size=3),
+)
+def test_a_matched_cut_fits_and_is_as_fast_as_any(units, seats):
+    def time(stages):
+        held = [[unit for unit, at in zip(units, stages, strict=True) if at == stage] for stage in range(len(seats))]
+        pairs = list(zip(held, seats, strict=True))
+        fits = all(sum(unit[1] for unit in own) <= room for own, (_, room) in pairs)
+        return max(sum(unit[0] for unit in own) / speed for own, (speed, _) in pairs) if fits else math.inf
+
+    best = min(map(time, itertools.combinations_with_replacement(range(len(seats)), len(units))))
+    found = cut_to_match(*zip(*units, strict=True), *zip(*seats, strict=True))
+    assert best == math.inf if found is None else found == sorted(found) and time(found) <= 1.03 * best < math.inf
