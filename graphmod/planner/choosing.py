@@ -82,11 +82,12 @@ class Search:
         if self.cluster.slowness or self.cluster.rooms_differ():
             tight = [each for each in outcomes if not each.fits and self._lasting_load(each) < 1]
             tight = [each for each in tight if max(map(len, each.program.meshes), default=0) > 1]
-            tight = [each for each in tight if each.program.job is self.job]
             fastest, leanest = sorted(tight, key=lambda each: each.time), sorted(tight, key=lambda each: each.load)
             for outcome in dict.fromkeys([*fastest[:3], *leanest[:2]]):
                 if self._could_win(outcome):
+                    job, self.job = self.job, outcome.program.job
                     share_by_room(outcome, self._try)
+                    self.job = job
 
     def _try(self, candidate: Candidate) -> Outcome:
         extras = (self.job, candidate.shares, candidate.spread, *candidate.spans.items(), *candidate.shardings.items())
@@ -163,7 +164,7 @@ class Search:
         return self._cuts[most]
 
     def _try_seated(self, strategy: str, stages: Stages, workers: Sequence[int] = ()) -> None:
-        number = 1 + max(stages.values())
+        number = len(set(stages.values()))
         if number == 1 and self.strategy == "auto":
             return
         meshes = seat_stages(

@@ -97,6 +97,7 @@ class Cluster:
     # Where devices differ: how many times as long as the job's costs say each takes for arithmetic, and for bytes.
     slowness: tuple[tuple[float, float], ...] = ()
     shares: tuple[float, ...] = ()  # Of the rows, in the candidate that is being simulated.
+    degree: int = 1  # So many neighbouring workers then have the same rows.
     level: float = math.inf  # Sizes are worked out for the workers with at most this share.
 
     @property

@@ -7,7 +7,7 @@ from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Job, Workers
 from graphmod.planner.report import format_ranges
 from graphmod.planner.simulator import Outcome
-from graphmod.planner.unequal import speeds_of, worker_rows
+from graphmod.planner.unequal import least_in_group, speeds_of, worker_rows
 
 _MOST_TRIES, _MOST_LISTED = 6, 6
 
@@ -17,7 +17,7 @@ def fast_workers(job: Job, cluster: Cluster) -> list[Workers]:
     speeds = speeds_of(job, cluster)
     bounds = sorted(set(speeds))[1:]
     sets = [tuple(at for at, speed in enumerate(speeds) if speed >= bound) for bound in bounds[:2] + bounds[-1:]]
-    return list(dict.fromkeys([sets[-1][:1], *sets])) if sets else []
+    return [each for each in dict.fromkeys([sets[-1][:1], *sets]) if each != (0,)] if sets else []
 
 
 def _rows(outcome: Outcome) -> dict[Workers, tuple[int, ...]]:
@@ -42,8 +42,8 @@ def _filled(rows: int, speeds: Sequence[float], most: Sequence[float]) -> list[f
 
 def share_by_room(outcome: Outcome, simulate: Callable[[Candidate], Outcome]) -> None:
     """Take rows from the workers that are short of memory and give them to others, until it fits or none has room."""
-    cluster = outcome.program.cluster
-    speeds, most = speeds_of(outcome.program.job, cluster), [float("inf")] * len(cluster.devices)
+    job, cluster = outcome.program.job, outcome.program.cluster
+    speeds, most = least_in_group(speeds_of(job, cluster), job.degree), [float("inf")] * len(cluster.devices)
     for _ in range(_MOST_TRIES):
         shares = list(speeds)
         for mesh, sizes in _rows(outcome).items():
@@ -53,12 +53,13 @@ def share_by_room(outcome: Outcome, simulate: Callable[[Candidate], Outcome]) ->
                     # Not all gradients are there at the peak, so a row may take more than this has it.
                     fitting = rows * (room - usage.lasting) / max(1, usage.peak - usage.lasting)
                     most[worker] = min(most[worker], rows - 1, max(1, int(fitting)) if room > usage.lasting else 0)
+            most = least_in_group(most, job.degree)
             limits = [most[worker] for worker in mesh]
             if min(limits) < 1 or sum(limits) < sum(sizes):
                 return
             for worker, size in zip(mesh, _filled(sum(sizes), [speeds[at] for at in mesh], limits), strict=True):
                 shares[worker] = size
-        outcome = simulate(dataclasses.replace(outcome.candidate, shares=tuple(round(each, 6) for each in shares)))
+        outcome = simulate(dataclasses.replace(outcome.candidate, shares=tuple(shares)))
         if outcome.fits:
             return
 
@@ -92,7 +93,11 @@ def notes(outcome: Outcome) -> Iterator[str]:
     if cluster.shares:
         parts: dict[int, str] = {}
         for mesh, sizes in _rows(outcome).items():
-            parts |= {at: f"{rows / sum(sizes):.1%}" for at, rows in zip(mesh, sizes, strict=True) if len(mesh) > 1}
+            parts |= {
+                at: f"{rows * job.degree / sum(sizes):.1%}"
+                for at, rows in zip(mesh, sizes, strict=True)
+                if len(mesh) > 1
+            }
         why = "so that each has room for its own" if outcome.candidate.shares else "to match the speeds"
         if parts:
             yield f"Rows are shared out {why}: {_listed(cluster, parts)}."

@@ -56,7 +56,7 @@ class Outcome:
 
 def simulate(job: Job, cluster: Cluster, candidate: Candidate) -> Outcome:
     if shares := choose_shares(job, cluster, candidate):
-        cluster = dataclasses.replace(cluster, shares=shares)
+        cluster = dataclasses.replace(cluster, shares=shares, degree=job.degree)
     program = SimulatedProgram(job, cluster, candidate)
     usage = memory_use(program)
     for level in reversed(levels(shares)[:-1]) if shares else ():

@@ -1,6 +1,7 @@
 """What shards cost where workers differ in speed, or in their shares of the rows."""
 
 import functools
+from collections.abc import Sequence
 
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Cost, Job, Task, Workers
@@ -8,6 +9,13 @@ from graphmod.planner.rows import shared_sizes, shares_of
 from graphmod.planner.schedule import even_sizes
 
 _MOST_LEVELS = 6
+_LEAST_SHARE = 1e-6
+
+
+def least_in_group(figures: Sequence[float], degree: int) -> list[float]:
+    """For each worker."""
+    leasts = [min(figures[start : start + degree]) for start in range(0, len(figures), degree)]
+    return [leasts[worker // degree] for worker in range(len(figures))]
 
 
 def speeds_of(job: Job, cluster: Cluster) -> list[float]:
@@ -18,28 +26,38 @@ def speeds_of(job: Job, cluster: Cluster) -> list[float]:
 
 
 def choose_shares(job: Job, cluster: Cluster, candidate: Candidate) -> tuple[float, ...]:
-    """The candidate's own, or else by speed. Empty if the workers of each mesh would have equal ones, as groups do."""
-    if job.degree > 1 or not (candidate.shares or cluster.slowness):
+    """The candidate's own, or else by each group's slowest worker. Empty if they are equal within each mesh."""
+    if not candidate.shares and not cluster.slowness:
         return ()
-    shares = candidate.shares or tuple(float(f"{speed:.3g}") for speed in speeds_of(job, cluster))
+    wanted = candidate.shares or least_in_group(speeds_of(job, cluster), job.degree)
+    top, digits = max(wanted), 6 if candidate.shares else 3
+    shares = tuple(max(_LEAST_SHARE, float(f"{each / top:.{digits}g}")) for each in wanted)
     meshes = {task.mesh or mesh for task, mesh in zip(job.tasks, candidate.meshes, strict=True) if not task.reason}
     return shares if any(len(set(shares_of(shares, mesh))) > 1 for mesh in meshes) else ()
 
 
+def _lanes(task: Task, cluster: Cluster, workers: Workers) -> int:
+    """How many of a task's workers have the same rows. Its `rows` count once for each."""
+    return 1 if len(workers) % cluster.degree or task.rows % cluster.degree else cluster.degree
+
+
 def worker_rows(task: Task, cluster: Cluster, workers: Workers, microbatches: int) -> tuple[int, ...]:
     """Each worker's, in the largest micro-batch."""
-    return _rows(-(-task.rows // microbatches), cluster.shares, workers)
+    lanes = _lanes(task, cluster, workers)
+    return _rows(-(-task.rows // (lanes * microbatches)), cluster.shares, workers, lanes)
 
 
 def shared_rows(task: Task, cluster: Cluster, workers: Workers, microbatches: int) -> tuple[int, ...]:
     """Each worker's in all micro-batches, if the cluster has shares."""
-    parts = even_sizes(task.rows, microbatches) if cluster.shares else []
-    return tuple(map(sum, zip(*[_rows(part, cluster.shares, workers) for part in parts], strict=True)))
+    lanes = _lanes(task, cluster, workers)
+    parts = even_sizes(task.rows // lanes, microbatches) if cluster.shares else []
+    return tuple(map(sum, zip(*[_rows(part, cluster.shares, workers, lanes) for part in parts], strict=True)))
 
 
 @functools.lru_cache(maxsize=4096)
-def _rows(rows: int, shares: tuple[float, ...], workers: Workers) -> tuple[int, ...]:
-    return shared_sizes(max(rows, len(workers)), shares_of(shares, workers))
+def _rows(rows: int, shares: tuple[float, ...], workers: Workers, lanes: int) -> tuple[int, ...]:
+    own = shares_of(shares, workers[::lanes])
+    return tuple(size for size in shared_sizes(max(rows, len(own)), own) for _ in range(lanes))
 
 
 def shard_rows(task: Task, cluster: Cluster, workers: Workers, microbatches: int) -> int:

@@ -115,9 +115,26 @@ def test_a_fast_device_gets_no_more_layers_than_it_has_room_for():
     assert 3 <= layers_on(plan)[0] < 8 and all(each.peak_bytes < each.capacity for each in plan.forecasts)
 
 
-def test_a_very_slow_device_is_left_out():
-    plan = planned(2, "auto", devices=3, flops=[1e8, 2e13, 2e13], memory_bandwidth=[1e7, 6e11, 6e11])
-    assert {worker for node in plan.nodes for worker in node.workers} == {1, 2}
+def test_a_very_slow_device_is_left_out_or_gets_one_row():
+    hardware = {"devices": 3, "flops": [1, 2e13, 2e13]}
+    assert {worker for node in planned(2, "auto", **hardware).nodes for worker in node.workers} == {1, 2}
+    assert gm.Plan.from_json(planned(2, "data", **hardware).to_json()).nodes[0].rows == (1, 2048, 2047)
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("figures", [{"flops": [3e6, 3e6, 3e6, 1e6]}, {"memory": [1e9, 1e9, 1e9, 6e5]}])
+def test_a_group_gets_the_rows_that_suit_its_weakest_worker(figures, workers):
+    module, (x, target) = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8)), torch.randn(2, 2048, 8)
+    twin, hardware = copy.deepcopy(module), gm.Hardware(devices=4, **figures)
+    options = {"devices": workers(4), "hardware": hardware, "mesh": {"tensor": 2}, "loss": nn.MSELoss()}
+    model = gm.parallelize(module, (x,), **options)
+    assert_same_step(model, twin, x, target=target)
+    first, _, weak, _ = rows = model.plan.nodes[0].rows
+    assert (
+        model.plan.degree == 2
+        and rows == sizes_of(model) == (first, first, weak, weak)
+        and first / 4 < weak < first / 2
+    )
 
 
 @pytest.mark.usefixtures("float64")
