@@ -1,5 +1,7 @@
 """A step on one worker of a group: its operators on that worker's pieces, with the collectives between them."""
 
+import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,7 +18,7 @@ from graphmod.sharding.labels import RESHAPES
 from graphmod.sharding.placements import REPLICATE, Placement
 from graphmod.sharding.strategies import Strategy, TheGroup
 from graphmod.sharding.transfers import move
-from graphmod.tables import leaves, map_leaves
+from graphmod.tables import leaves, map_leaves, map_type
 from graphmod.tracing import calls, losses
 from graphmod.tracing.autocast import casting
 from graphmod.tracing.operators import Modes, writes
@@ -30,9 +32,9 @@ class Lane:
 
     device: torch.device
 
-    def draw(self, apart: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A call that may draw random numbers: the same as the rest of the group, or `apart` from it."""
-        return function(*args, **kwargs)
+    def random(self, apart: bool) -> contextlib.AbstractContextManager[Any]:
+        """Within it, a call draws the same numbers as the rest of the group, or others if it is `apart`."""
+        return contextlib.nullcontext()
 
     def loss(self, number: int, function: Callable[..., Any], given: dict[str, Any]) -> Tensor:
         """The step's loss of that number, which may be over the rows of other groups too."""
@@ -51,6 +53,15 @@ def measured(piece: Tensor, shape: tuple[int, ...]) -> Tensor:
 def in_modes(modes: Modes, device: torch.device, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with torch.set_grad_enabled(modes[0]), casting(device.type, modes[1]):
         return function(*args, **kwargs)
+
+
+def drawing(lane: Lane, apart: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with lane.random(apart):
+        return function(*args, **kwargs)
+
+
+def loss_of(lane: Lane, number: int, function: Callable[..., Any], given: dict[str, Any]) -> Tensor:
+    return lane.loss(number, function, given)
 
 
 def assigned(tensor: Tensor, index: Any, value: Any) -> Tensor:
@@ -100,7 +111,7 @@ class _Writer:
         self._nodes: dict[Slot, dict[Placement, fx.Node]] = {}  # The first is as it was made.
         for slot, placement in zip([*body.inputs, *body.weights], local.given, strict=True):
             self._nodes[slot] = {placement: builder.placeholder("weight" if slot in body.weights else "operand")}
-        self._losses = 0
+        self._losses = itertools.count()
 
     def write(self) -> Code:
         local, body = self._local, self._local.body
@@ -148,58 +159,46 @@ class _Writer:
         builder, replicated = self._builder, set(made) <= {REPLICATE}
         if exact := self._local.own_backward and replicated:
             operands = [builder.function(share_of_gradient, each, self._group) for each in operands]
-        node = self._method("call", builder.attribute(self._local, "step"), *operands)
+        node = builder.graph.call_method("call", (self._lane, builder.attribute(self._local, "step"), *operands))
         results = [builder.function(operator.getitem, node, place, name="result") for place in range(len(op.results))]
         return [builder.function(whole_gradient, each, self._group) for each in results] if exact else results
 
     def _write_function(self, op: Op, strategy: Strategy, given: dict[Slot, fx.Node]) -> fx.Node:
         builder = self._builder
         function, args, kwargs = strategy.local(self._place) if strategy.local else _plain_call(op)
-        unread = 0 if op.name in calls.LIKE_FIRST else 1 if op.name in calls.LIKE_SECOND else None
-        if unread is not None and function is op.function and len(args) > unread and isinstance(args[unread], Slot):
-            args = (*args[:unread], self._measured(args[unread]), *args[unread + 1 :])
+        args, kwargs = self._arguments(op, function, args, kwargs, given)
+        if op.name in losses.ALL:
+            loss = builder.attribute(function, op.name)
+            named = kwargs if strategy.local else dict(zip(losses.parameters_of(function), args, strict=False)) | kwargs
+            if strategy.local:
+                loss = builder.function(_Bound, loss, self._group, name=op.name)
+            function, args, kwargs = loss_of, (self._lane, next(self._losses), loss, named), {}
+        if op.random:
+            apart = not set(strategy.placements[len(op.operands) :]) <= {REPLICATE}
+            function, args = drawing, (self._lane, apart, builder.attribute(function, op.name), *args)
+        if modes := self._local.body.modes.get(op):
+            given_modes, inner = builder.attribute(modes, "modes"), builder.attribute(function, op.name)
+            function, args = in_modes, (given_modes, self._device(), inner, *args)
+        node = builder.call(function, calls.name_of(function).rpartition(":")[2], *args, kwargs=kwargs, result=op.name)
+        on_device = leaves((op.args, op.kwargs), (Slot, torch.device)) or op.returns_table
+        return node if on_device else builder.function(move, node, self._device())
 
+    def _arguments(
+        self, op: Op, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], given: dict[Slot, fx.Node]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def argument(leaf: Any) -> Any:
             if isinstance(leaf, Slot):
                 return given[leaf]
             if isinstance(leaf, torch.device):
-                return builder.function(getattr, self._lane, "device", name="device")
+                return self._device()
             return self._group if isinstance(leaf, TheGroup) else leaf
 
-        args, kwargs = _written(builder, map_leaves(argument, (args, kwargs)))
-        callee: Any = builder.attribute(function, op.name) if op.name in losses.ALL else None
-        if op.name in losses.ALL:
-            if strategy.local:
-                callee = builder.function(_Bound, callee, self._group, name=op.name)
-            else:
-                kwargs = dict(zip(losses.parameters_of(function), args, strict=False)) | kwargs
-            self._losses += 1
-            function, args, kwargs = _call_method, (self._lane, "loss", self._losses - 1, callee, kwargs), {}
-        if op.random:
-            apart = not set(strategy.placements[len(op.operands) :]) <= {REPLICATE}
-            function, args = _call_method, (self._lane, "draw", apart, builder.attribute(function, op.name), *args)
-        if modes := self._local.body.modes.get(op):
-            device = builder.function(getattr, self._lane, "device", name="device")
-            function, args = (
-                in_modes,
-                (builder.attribute(modes, "modes"), device, builder.attribute(function, op.name), *args),
-            )
-        if function is _call_method:
-            node = builder.graph.create_node("call_method", args[1], (args[0], *args[2:]), kwargs, name=op.name)
-        else:
-            node = builder.call(
-                function, calls.name_of(function).rpartition(":")[2], *args, kwargs=kwargs, result=op.name
-            )
-        if leaves((op.args, op.kwargs), (Slot, torch.device)) or op.returns_table:
-            return node
-        return builder.function(move, node, builder.function(getattr, self._lane, "device", name="device"))
+        if function is op.function and (place := op.measured_place) is not None:
+            args = (*args[:place], map_type(Slot, self._measured, args[place]), *args[place + 1 :])
+        return _written(self._builder, map_leaves(argument, (args, kwargs)))
 
-    def _method(self, name: str, *args: Any) -> fx.Node:
-        return self._builder.graph.create_node("call_method", name, (self._lane, *args))
-
-
-def _call_method(owner: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(owner, name)(*args, **kwargs)
+    def _device(self) -> fx.Node:
+        return self._builder.function(getattr, self._lane, "device", name="device")
 
 
 def _written(builder: Builder, value: Any) -> Any:

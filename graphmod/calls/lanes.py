@@ -59,9 +59,8 @@ class _Worker(Lane):
             shard.device,
         )
 
-    def draw(self, apart: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self._shard.random.apart if apart else self._shard.random:
-            return function(*args, **kwargs)
+    def random(self, apart: bool) -> contextlib.AbstractContextManager[Any]:
+        return self._shard.random.apart if apart else self._shard.random
 
     def loss(self, number: int, function: Callable[..., Any], given: dict[str, Any]) -> Tensor:
         if any(self._owner.meeting_losses[number : number + 1]):

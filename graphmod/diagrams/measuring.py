@@ -95,14 +95,17 @@ class RunReader:
         # Ranks see copies, which tell nothing of that.
         wanted = None if self.ranks else any(tensor.requires_grad for tensor in tensors)
         copies = len(tensors) > 1 and leaf.spec.axis is None  # Each worker has all of it, and a term of its gradient.
-        seen = Measurement(
-            wanted, tuple(str(each.device) for each in tensors), reading(tensors[: 1 if copies else None])
-        )
+        degree = leaf.degree if isinstance(leaf, Shards) else 1
+        value = reading(tensors[:1] if copies else tensors[::degree])
+        seen = Measurement(wanted, tuple(str(each.device) for each in tensors), value)
         found = [_gradient(tensor) for tensor in tensors] if self.differentiated else []
         if not (grads := [grad for grad in found if grad is not None]):
             return seen
         if copies:
             return dataclasses.replace(seen, grad=reading([torch.stack([grad.cpu() for grad in grads]).sum(0)]))
+        if degree > 1:  # The workers of a group have the same rows.
+            groups = [leaves(found[first : first + degree], torch.Tensor) for first in range(0, len(found), degree)]
+            return dataclasses.replace(seen, grad=reading([sum(x.cpu() for x in own) for own in groups if own]))
         pieces = self._pieces(leaf.spec, found) if len(tensors) > 1 else ()
         return dataclasses.replace(seen, grad=reading(grads), pieces=pieces)
 

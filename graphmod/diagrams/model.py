@@ -18,6 +18,7 @@ class Placement:
     reason: str | None = None
     sharding: str | None = None
     recomputed: bool = False
+    layout: str | None = None
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def _placement(diagram: Diagram, node: NodePlan, scheduled: bool) -> Placement:
     elif node.devices or not scheduled:  # It may have too few rows for all of its mesh.
         workers = workers[: len(node.devices)]
     rows = node.rows if len(node.rows) == len(workers) else ()
-    return Placement(kind, workers, rows, node.reason, node.sharding, node.span is not None)
+    return Placement(kind, workers, rows, node.reason, node.sharding, node.span is not None, node.layout)
 
 
 def _names(parts: list[Part], around: tuple[str, ...] = ()) -> Iterator[tuple[Block, tuple[str, ...]]]:

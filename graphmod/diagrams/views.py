@@ -53,6 +53,7 @@ class View(abc.ABC):
                 card.chips.append(chips)
         self._complete(card, block)
         marks = [_SHARDINGS[each.sharding] for each in block.placements if each.sharding]
+        marks += [each.layout for each in block.placements if each.layout]
         marks += ["recomputed in backward" for each in block.placements if each.recomputed and not block.recompute]
         card.lines += [Line(mark, Tone.MARK) for mark in dict.fromkeys(marks)]
         card.lines += self._remarks(block)

@@ -29,6 +29,7 @@ from graphmod.ir.labels import default_name
 from graphmod.ir.lowering import unchanged
 from graphmod.ir.structure import Declared, Entry, Held, Method, Ref, Structure
 from graphmod.tables import leaves, map_type
+from graphmod.tracing.declarations import signature_of_target
 
 _LAST = 1 << 60
 _PICKS = (tables.entry, operator.getitem, getattr)
@@ -120,11 +121,14 @@ class _Inliner:
 def _choose_nodes(inputs: Sequence[Expression], roots: list[Expression], calls: set[Expression]) -> list[Expression]:
     """The expressions that become nodes, in an order in which they can run.
 
-    One is a node if a module takes it or several nodes do. Sizes and the like are found anew by each node that needs
+    One is a node if several nodes take it, or a module or a function with dimension labels does.
+    Sizes and the like are found anew by each node that needs
     them, since a size means something else on a shard. So is what only one side of a branch computes.
     """
     order, sure = walk(roots), set(walk(roots, lambda each: each.needs))
-    nodes = {*roots, *[operand for call in calls for operand in call.operands if not _is_stored(operand, calls)]}
+    labelled = {each for each in sure if signature_of_target(each.target)}
+    taken = [operand for call in calls | labelled for operand in call.operands if not _is_stored(operand, calls)]
+    nodes = {*roots, *labelled, *taken}
     readers: defaultdict[Expression, set[Expression]] = defaultdict(set)
     drawing: set[Expression] = set()  # Those that draw, or hold a side that does.
     for each in order:

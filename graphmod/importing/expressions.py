@@ -101,6 +101,7 @@ class Pool:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Expression] = {}
+        self.labelled: dict[Any, Any] = {}  # The one target that stands for each function with dimension labels.
 
     @staticmethod
     def key(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:

@@ -104,7 +104,7 @@ def _obstacle(module: nn.Module, call: Call) -> str | None:
     if internals.is_compiled(module) or internals.has_compiled_call(module):
         return "is compiled or scripted"
     if vars(module).get(ROWWISE) or vars(module).get(PER_SHARD):
-        return "was marked by rowwise or per_shard_statistics"
+        return "was marked by rowwise, dimensions or per_shard_statistics"
     if getattr(module, "use_nested_tensor", False):
         given = inspect.signature(module.forward).bind(*call.sample[0], **call.sample[1]).arguments
         if given.get("src_key_padding_mask") is not None:

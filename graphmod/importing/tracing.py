@@ -34,6 +34,7 @@ from graphmod.importing.symbols import Integer, Other, Sizes, Symbol, map_values
 from graphmod.ir.structure import Held, Method, Site
 from graphmod.tables import LITERALS, children, leaves, map_type, rebuild
 from graphmod.tracing import calls
+from graphmod.tracing.declarations import call_declared, following
 from graphmod.tracing.snapshot import Snapshot
 
 _CONSTANTS = (*LITERALS, range, enum.Enum, type, torch.memory_format, torch.layout, types.BuiltinFunctionType)
@@ -186,11 +187,12 @@ class Tracer(TorchFunctionMode):
     @contextlib.contextmanager
     def _listening(self, listener: "Tracer | None") -> Iterator[None]:
         outer, current.listener, trace = current.listener, listener, sys.gettrace()
+        importing, following.importer = following.importer, listener and listener.call_labelled
         sys.settrace(listener.reader.trace if listener else None)
         try:
             yield
         finally:
-            current.listener = outer
+            current.listener, following.importer = outer, importing
             sys.settrace(trace)
 
     @contextlib.contextmanager
@@ -459,8 +461,13 @@ class Tracer(TorchFunctionMode):
         with self._aside():
             return self._record(function, "", args, kwargs)
 
+    def call_labelled(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A function with dimension labels is one operation."""
+        target = self._pool.labelled.setdefault(function, functools.partial(call_declared, function, False))
+        return self.call_function(functools.update_wrapper(target, function), args, kwargs)
+
     def _record(self, target: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        given, keywords = self._expressions((args, kwargs), "computes with")
+        *given, keywords = self._expressions((*args, kwargs), "computes with")  # All rows of a tensor stay apart.
         tensors = leaves((args, kwargs), torch.Tensor)
         versions = list(map(internals.version, tensors))
         result = self._really(target, *self._plain((args, kwargs)))

@@ -19,7 +19,7 @@ from graphmod.graph.taken import Taken
 from graphmod.storage import catalogue, limits, rules
 from graphmod.storage.limits import Refusal, expect
 from graphmod.storage.names import Finder, Namer
-from graphmod.tracing.declarations import rowwise
+from graphmod.tracing.declarations import call_labelled, dimensions, rowwise
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "size": torch.Size, "set": set, "frozenset": frozenset}
 _PARTS: dict[str, tuple[Any, tuple[str, ...]]] = {
@@ -119,6 +119,8 @@ class Encoder:
         if (function := rules.rowwise_function(value)) is not None:
             return {"rowwise": {"object": self.namer.name(value)} if self.namer.was_given(value) else inner(function)}
         if not self.namer.was_given(value):
+            if kind is functools.partial and value.func is call_labelled:
+                return {"dimensions": [value.args[0], inner(value.args[1])]}
             if kind is functools.partial:
                 return {"partial": [inner(value.func), inner(list(value.args)), inner(value.keywords)]}
             if isinstance(value, enum.Enum) and value.name in kind.__members__:
@@ -182,6 +184,8 @@ class Decoder:
             case "rowwise", dict():
                 function = inner(content)
                 return function if rules.rowwise_function(function) is not None else rowwise(function)
+            case "dimensions", [str(labels), dict(function)]:
+                return rules.rowwise_function(dimensions(inner(function), labels))
             case "partial", [dict(function), list(args), {"dict": _} as keywords]:
                 return functools.partial(inner(function), *inner(args), **inner(keywords))
             case "enum", [name, str(member)]:

@@ -25,6 +25,7 @@ class _Following(threading.local):
     """What follows this thread's calls one by one: an analysis, a shard, or its guard."""
 
     mode: Any = None
+    importer: Any = None  # What `from_module` does with a call that has dimension labels.
 
 
 following = _Following()
@@ -49,8 +50,11 @@ def is_rowwise(module: nn.Module) -> bool:
 
 def call_declared(function: Callable[..., Any], local: bool, /, *args: Any, **kwargs: Any) -> Any:
     """Make a call that counts as one row-wise operation, whatever it does inside."""
-    mode = None if torch.compiler.is_dynamo_compiling() else following.mode
-    return function(*args, **kwargs) if mode is None else mode.unit(function, local, args, kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return function(*args, **kwargs)
+    if following.importer and signature_of(function):
+        return following.importer(function, args, kwargs)
+    return function(*args, **kwargs) if following.mode is None else following.mode.unit(function, local, args, kwargs)
 
 
 def rowwise(target: Target) -> Target:

@@ -64,9 +64,15 @@ class Op:
         return self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
 
     @property
+    def measured_place(self) -> int | None:
+        """The argument of which it takes only the shape, dtype or device, if there is one."""
+        place = 0 if self.name in calls.LIKE_FIRST else 1 if self.name in calls.LIKE_SECOND else len(self.args)
+        return place if place < len(self.args) else None
+
+    @property
     def operands(self) -> list[Slot]:
         """The tensors whose numbers it reads."""
-        skipped = 0 if self.name in calls.LIKE_FIRST else 1 if self.name in calls.LIKE_SECOND else None
+        skipped = self.measured_place
         return leaves(([arg for place, arg in enumerate(self.args) if place != skipped], self.kwargs), Slot)
 
 

@@ -1,7 +1,6 @@
 """Small models with every form of block that groups divide."""
 
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -57,6 +56,8 @@ HUGGING_FACE = {
 
 
 def hugging_face(name):
+    import transformers  # Most ranks have no need of it.
+
     kind, settings = HUGGING_FACE[name]
     config = getattr(transformers, f"{kind}Config")(**settings)
     return transformers.AutoModelForCausalLM.from_config(config)
