@@ -1,5 +1,6 @@
 """The model that `parallelize` returns."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from graphmod.distributed.loader import Loader
 from graphmod.errors import GraphError, describe
 from graphmod.ir.codegen import Trail
 from graphmod.parallel.opening import Openings, is_for_opened
+from graphmod.parallel.trackers import without_module_trackers
 from graphmod.planner.plan import Plan
 from graphmod.runtime import blame
 from graphmod.runtime.binding import Mode, own_loss
@@ -154,7 +156,8 @@ class ParallelModel(internals.Facade):
         """`action`, given the executor for such a call."""
         executor = vars(self)["_executor"] or self._own_executor()
         openings = vars(self).get("_openings")
-        return openings.call(inputs, named, action) if openings else action(executor)
+        with without_module_trackers() if any(internals.GLOBAL_HOOKS) else contextlib.nullcontext():
+            return openings.call(inputs, named, action) if openings else action(executor)
 
     def _own_executor(self) -> Executor:
         """That of the latest call."""

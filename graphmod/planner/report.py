@@ -82,8 +82,9 @@ def _table(heading: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
 
 def _nodes(plan: "Plan") -> str:
     def cells(node: "NodePlan") -> tuple[str, ...]:
-        rows = "+".join(map(str, node.rows))
-        if len(node.rows) > 4:
+        by_group = node.rows if len(node.rows) % plan.degree else node.rows[:: plan.degree]
+        rows = "+".join(map(str, by_group))
+        if len(by_group) > 4:
             rows = " or ".join(map(str, sorted(set(node.rows)))) + " each"
         gathered = f"weights in {node.shards} shards" if node.shards else "weights sharded"
         sharded = {"gathered": gathered, None: ""}.get(node.sharding, f"weights by {node.sharding}")

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from graphmod.planner.schedule import even_sizes
-from graphmod.sharding.dataflow import Dataflow, Node
+from graphmod.sharding.dataflow import Dataflow, Node, Value
 from graphmod.sharding.labels import ATTENTION, PRODUCTS
 from graphmod.sharding.placements import PARTIAL, Shard, merged
 from graphmod.sharding.spreading import Spread, is_layer, slices_weights
@@ -127,13 +127,13 @@ class Chooser:
                     yield strategy
 
     def _hidden_features(self) -> None:
-        """The widest first, so that what is summed is narrow."""
+        """The widest first, so that what is summed is narrow. A layer that widens its input is cut by its outputs."""
         for node in sorted(self._layers, key=lambda node: -_activation(node)[1]):
-            for strategy in () if node.strategy else self._even(node, _activation(node)[0]):
-                if (
-                    PARTIAL in strategy.placements
-                    and (spread := Spread(node, strategy, self._degree, gives_up=True)).closed
-                ):
+            if node.strategy or _width(node) > _activation(node)[1]:
+                continue
+            for strategy in self._even(node, _activation(node)[0]):
+                spread = Spread(node, strategy, self._degree, gives_up=True)
+                if PARTIAL in strategy.placements and spread.closed and sum(map(is_layer, spread.chosen)) > 1:
                     self._commit(spread.chosen)
                     break
 
@@ -143,7 +143,7 @@ class Chooser:
             for strategy in () if node.strategy else self._even(node, len(node.operands)):
                 if slices_weights(node, strategy):
                     spread = Spread(node, strategy, self._degree)
-                    widens = node.results[0].slot.shape[-1] >= _activation(node)[1]
+                    widens = _width(node) >= _activation(node)[1]
                     if widens or spread.closed or any(own.communicates for own in spread.chosen.values()):
                         self._commit(spread.chosen)
                     break
@@ -188,4 +188,12 @@ def _is_static(node: Node) -> bool:
 def _activation(node: Node) -> tuple[int, int]:
     """The position of a layer's input, and its width."""
     position = next(at for at, each in enumerate(node.operands) if not each.static)
-    return position, (node.values[position].slot.shape or (1,))[-1]
+    return position, _features(node, node.values[position])
+
+
+def _width(node: Node) -> int:
+    return _features(node, node.results[0])
+
+
+def _features(node: Node, value: Value) -> int:
+    return (value.slot.shape or (1,))[1 if node.op.name.startswith("conv") else -1]

@@ -6,8 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+from torch.utils.flop_counter import FlopCounterMode
 
 import graphmod as gm
 from graphmod.distributed.sharded_tensor import ShardedTensor
@@ -55,22 +54,10 @@ def assert_same_step(model, twin, batch):
     assert_same_share(model, twin, TOLERANCE)
 
 
-class Arithmetic(TorchDispatchMode):
-    """`FlopCounterMode` would hook every module, and so keep all of them closed."""
-
-    total = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **kwargs or {})
-        if formula := flop_registry.get(func.overloadpacket):
-            self.total += formula(*args, **kwargs or {}, out_val=result)
-        return result
-
-
 def arithmetic(call):
-    with Arithmetic() as counter:
+    with FlopCounterMode(display=False) as counter:
         call()
-    return counter.total
+    return counter.get_total_flops()
 
 
 @pytest.mark.parametrize("make", [bloom, mixtral])
