@@ -1,15 +1,17 @@
 """Autocast does not act on the meta device. What it would do on a real one is found by asking it, with fake tensors."""
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 
 from graphmod import internals
+from graphmod.devices import CPU
 from graphmod.tables import leaves, map_type, outline
 
-_known: dict[Hashable, list[torch.dtype] | None] = {}
+_known: dict[Hashable, list[torch.dtype]] = {}
 
 
 @contextlib.contextmanager
@@ -58,12 +60,15 @@ def fake_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def result_dtypes(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> list[torch.dtype] | None:
-    """Those of a call on `device` under this thread's autocast, or None if fake tensors cannot tell."""
-    if (key := call_key(func, (args, kwargs), device)) not in _known:
-        try:
-            with faking():
-                args, kwargs = map_type(torch.Tensor, lambda each: fake_like(each, device), (args, kwargs))
-                _known[key] = [each.dtype for each in leaves(func(*args, **kwargs), torch.Tensor)]
-        except (RuntimeError, TypeError, ValueError, AssertionError):
-            _known[key] = None
-    return _known[key]
+    """Those of a call on `device` under this thread's autocast, or None if fake tensors cannot tell.
+
+    Indexing and a few other calls fail even on fake tensors if PyTorch was built without the device. The CPU stands in.
+    """
+    key, dtype = call_key(func, (args, kwargs), device), cast_to(device.type)
+    for each in dict.fromkeys([device, CPU]):
+        if key not in _known:
+            with contextlib.suppress(RuntimeError, TypeError, ValueError, AssertionError), faking():
+                fakes = map_type(torch.Tensor, functools.partial(fake_like, device=each), (args, kwargs))
+                with casting(each.type, dtype):
+                    _known[key] = [result.dtype for result in leaves(func(*fakes[0], **fakes[1]), torch.Tensor)]
+    return _known.get(key)

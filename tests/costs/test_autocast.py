@@ -92,3 +92,10 @@ def test_measuring_is_in_the_precision_that_is_planned_for(tmp_path, monkeypatch
     plain = measured()
     new = measured(autocast=torch.bfloat16) - plain
     assert len(new) > 4 and any("product" in key and "bfloat16" in key for key in new)
+
+
+def test_groups_of_gpus_that_are_not_here_divide_code_that_indexes():
+    module = nn.Sequential(nn.Linear(64, 64), Function(lambda x: x[..., :32].contiguous().tanh()), nn.Linear(32, 64))
+    options = {"hardware": gm.Hardware(devices=2), "strategy": "sequence", "autocast": torch.bfloat16}
+    plan = gm.plan(module, (torch.empty(1, 512, 64),), **options)
+    assert [node.layout for node in plan.nodes[:2]] == ["Shard(1)"] * 2
