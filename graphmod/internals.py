@@ -204,6 +204,7 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return [value for formal, value in pairs if formal.alias_info and formal.alias_info.is_write]
 
 
+@functools.cache
 def returns_fresh_tensors(operator: Any) -> bool:
     schema = operator._schema
     return all(formal.alias_info is None for formal in (*schema.arguments, *schema.returns)) and (
@@ -211,6 +212,7 @@ def returns_fresh_tensors(operator: Any) -> bool:
     )
 
 
+@functools.cache
 def takes_device(operator: Any) -> bool:
     return any(formal.name == "device" and formal.kwarg_only for formal in operator._schema.arguments)
 

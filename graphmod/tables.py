@@ -17,12 +17,16 @@ class Leaf:
     __slots__ = ()
 
 
-_COMMON_LEAVES = (Leaf, *LITERALS, torch.Tensor)
+_COMMON_LEAVES = (torch.Tensor, Leaf, int, *LITERALS)  # The likeliest first.
 _SEQUENCES = (list, tuple)
 
 
 def children(value: Any) -> list[Any] | None:
     """The entries of a table in order, or None for a leaf."""
+    if type(value) is tuple or type(value) is list:
+        return list(value)
+    if type(value) is dict:
+        return list(value.values())
     if isinstance(value, _COMMON_LEAVES):
         return None
     if isinstance(value, _SEQUENCES):
@@ -63,14 +67,25 @@ def map_leaves(function: Callable[[Any], Any], value: Any, keep: type | tuple[ty
     """Apply `function` to each leaf, and to tables of a type in `keep`. A table with no changed entry is not copied."""
     if isinstance(value, keep) or (items := children(value)) is None:
         return function(value)
-    mapped = [map_leaves(function, item, keep) for item in items]
-    changed = torch.compiler.is_compiling() or any(map(operator.is_not, mapped, items))  # It cannot trace `is`.
-    return rebuild(value, mapped) if changed else value
+    return _with_items(value, items, [map_leaves(function, item, keep) for item in items])
+
+
+def _with_items(table: Any, old: list[Any], new: list[Any]) -> Any:
+    changed = torch.compiler.is_compiling() or any(map(operator.is_not, new, old))  # It cannot trace `is`.
+    return rebuild(table, new) if changed else table
 
 
 def map_type(kind: type | tuple[type, ...], function: Callable[[Any], Any], value: Any) -> Any:
     """Apply `function` to the leaves of one kind."""
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, value)
+    if (items := children(value)) is None:
+        return function(value) if isinstance(value, kind) else value
+    mapped = []
+    for item in items:  # Analysis spends a third of its time in these loops, so they make no call for a common leaf.
+        if type(item) is tuple or not isinstance(item, _COMMON_LEAVES):
+            mapped.append(map_type(kind, function, item))
+        else:
+            mapped.append(function(item) if isinstance(item, kind) else item)
+    return _with_items(value, items, mapped)
 
 
 def leaves(value: Any, kind: type | tuple[type, ...] = object) -> list[Any]:
@@ -79,7 +94,13 @@ def leaves(value: Any, kind: type | tuple[type, ...] = object) -> list[Any]:
         return [value]
     if (items := children(value)) is None:
         return [value] if isinstance(value, kind) else []
-    return [leaf for item in items for leaf in leaves(item, kind)]
+    found = []
+    for item in items:
+        if type(item) is tuple or not isinstance(item, _COMMON_LEAVES):
+            found += leaves(item, kind)
+        elif isinstance(item, kind):
+            found.append(item)
+    return found
 
 
 def refill(value: Any, items: Iterable[Any], kind: type | tuple[type, ...] = object) -> Any:

@@ -14,6 +14,7 @@ import graphmod as gm
 from graphmod.distributed.sharded_tensor import piece_of
 from tests.ranks.support import on_ranks
 from tests.support import assert_close
+from tests.sweeps import pairs, some
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 WIDTH = 48
@@ -88,9 +89,7 @@ def seed():
 
 
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize(
-    ("plan", "way"), [("pipeline", "itself"), ("sharded", "itself"), ("pipeline", "parts"), ("sharded", "parts")]
-)
+@pytest.mark.parametrize(("plan", "way"), pairs(PLANS, ["itself", "parts"]))
 def test_lightning_trains_evaluates_and_resumes_as_on_one_device(plan, way, tmp_path):
     def run(folder):
         settings = {
@@ -203,7 +202,7 @@ def history(trainer):
     return [{name: entry[name] for name in names if name in entry} for entry in trainer.state.log_history]
 
 
-@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("plan", some(reversed(PLANS)))  # The next test has a pipeline.
 def test_hugging_faces_trainer_trains_evaluates_and_resumes_as_on_one_device(plan, tmp_path):
     def run(folder, options):
         seed()

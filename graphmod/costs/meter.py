@@ -93,9 +93,8 @@ class Meter(internals.TorchDispatchMode):
                 return func.decompose(*args, **kwargs or {})
         result = func(*args, **(kwargs := kwargs or {}))
         with internals.no_function_modes():
-            tensors = [each for each in leaves((args, kwargs, result), torch.Tensor) if each.layout is torch.strided]
             self.calls += func is not torch.ops.aten.detach.default
-            if len(tensors) == len(leaves((args, kwargs, result), torch.Tensor)):
+            if all(each.layout is torch.strided for each in leaves((args, kwargs, result), torch.Tensor)):
                 self._note(func, args, kwargs, result)
         return result
 

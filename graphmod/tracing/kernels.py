@@ -19,7 +19,10 @@ class ReadsData(BaseException):
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, order: tuple[int, ...] | None = None) -> torch.Tensor:
-    tensor = torch.empty_permuted(shape, order or tuple(range(len(shape))), dtype=dtype, device=META)
+    if order:
+        tensor = torch.empty_permuted(shape, order, dtype=dtype, device=META)
+    else:  # Its kernel is several times as fast.
+        tensor = torch.empty(shape, dtype=dtype, device=META)
     internals.forbid_data_access(tensor)
     return tensor
 

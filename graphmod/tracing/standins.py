@@ -82,9 +82,9 @@ class StandIns(TorchFunctionMode):
         if id(tensor) in self._twins:
             return self._twins[id(tensor)]
         with internals.no_function_modes(), internals.no_dispatch_modes():
-            weight = isinstance(tensor, torch.nn.Parameter)
             if self.is_stand_in(tensor):
                 return tensor
+            weight = isinstance(tensor, torch.nn.Parameter)
             if not is_dense(tensor):
                 raise NotImplementedError(f"no stand-in for a {type(tensor).__name__} of layout {tensor.layout}")
             twin = empty(tuple(tensor.shape), tensor.dtype, memory_order(tensor))

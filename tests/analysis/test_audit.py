@@ -22,6 +22,7 @@ import graphmod as gm
 from benchmarks import workloads
 from tests.recipes import examples
 from tests.support import Function, assert_close, assert_same_call, assert_wholly_split, parallel_pair
+from tests.sweeps import LONG
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -347,7 +348,7 @@ def test_a_switch_is_obeyed_however_it_is_reached(link):
     check_switch("environment", [link]), check_switch("list", [link])
 
 
-@examples(60)
+@examples(60 if LONG else 20)
 @given(switch=st.sampled_from(sorted(SWITCHES)), links=st.lists(st.sampled_from(sorted(LINKS)), min_size=2, max_size=5))
 def test_any_switch_is_obeyed_through_any_references(switch, links):
     check_switch(switch, links)

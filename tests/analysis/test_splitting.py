@@ -11,6 +11,7 @@ import graphmod as gm
 from benchmarks.workloads import GPT, token_loss
 from tests.scheduled import assert_same_step
 from tests.support import Function, assert_ran_whole, assert_same_call, latest_placements, latest_regions, parallel_pair
+from tests.sweeps import pairs
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -21,10 +22,12 @@ def _gpt():
     return gm.from_module(model, torch.randint(16, (3, 5))), model
 
 
-@pytest.mark.parametrize("strategy", ["data", "pipeline"])
-@pytest.mark.parametrize("count", [2, 4])
-@pytest.mark.parametrize("shape", [(8, 16), (8, 8), (4, 8), (2, 8)])
-def test_positions_are_not_taken_for_rows(shape, count, strategy, workers):
+@pytest.mark.parametrize(
+    ("shape", "way"),
+    pairs([(8, 16), (8, 8), (4, 8), (2, 8)], [(2, "data"), (2, "pipeline"), (4, "data"), (4, "pipeline")]),
+)
+def test_positions_are_not_taken_for_rows(shape, way, workers):
+    count, strategy = way
     graph, plain = map(copy.deepcopy, _gpt())
     ids, target = torch.randint(16, (2, *shape))
     options = {"loss": token_loss, "example_target": target, "microbatches": 2 if strategy == "pipeline" else None}

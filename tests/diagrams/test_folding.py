@@ -8,6 +8,7 @@ import graphmod as gm
 from tests.diagrams.models import residual, tangle, unrolled
 from tests.diagrams.scene import Scene
 from tests.support import seated
+from tests.sweeps import some
 from viz.gallery import transformer
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -122,7 +123,7 @@ def test_every_node_is_drawn_or_counted(seed):
         assert len([title for title in scene.titles if title != "Σ"]) + sum(more) == len(nodes) + 1
 
 
-@pytest.mark.parametrize("reach", [5, 5000])
+@pytest.mark.parametrize("reach", some([5000, 5]))
 def test_five_thousand_nodes_that_do_not_repeat_are_grouped(reach):
     scene = Scene(tangle(5000, reach))
     sizes = [re.fullmatch(r"([\d,]+) nodes", node.lines[1]) for node in scene.nodes[1:-1]]

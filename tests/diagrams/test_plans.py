@@ -11,6 +11,7 @@ from graphmod.text import format_bytes
 from tests.diagrams.scene import Scene, names
 from tests.ranks.support import on_ranks
 from tests.support import seated
+from tests.sweeps import pairs
 from viz.gallery import transformer, u_net
 
 MOVES = ("scatter", "gather", "send", "broadcast", "reduce", "exchange")
@@ -38,8 +39,7 @@ def pipeline():
     return gm.plan(graph, (tokens,), hardware=hardware, strategy="pipeline", microbatches=4, loss=nn.MSELoss())
 
 
-@pytest.mark.parametrize("strategy", ["data", "model", "pipeline"])
-@pytest.mark.parametrize("alone", [True, False])
+@pytest.mark.parametrize(("strategy", "alone"), pairs(["data", "model", "pipeline"], [True, False]))
 def test_every_transfer_of_a_plan_is_shown_and_mirrored(strategy, alone):
     with torch.device("meta"):
         graph, images = u_net(), torch.empty(16, 3, 256, 256)

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import graphmod as gm
 from tests.importing.support import assert_same_seeded_call, imported
 from tests.support import assert_close
+from tests.sweeps import pairs
 
 pytestmark = pytest.mark.usefixtures("float64")
 Pair = collections.namedtuple("Pair", "first second")
@@ -228,12 +229,12 @@ def assert_same_everywhere(graph, reference):
         assert_same_seeded_call(graph, reference, torch.randn(rows, length, 4) + shift)
 
 
-@pytest.mark.parametrize("name", OPEN)
-def test_it_is_opened(name, workers):
+@pytest.mark.parametrize(("name", "strategy"), pairs(OPEN, ["data", "pipeline"]))
+def test_it_is_opened(name, strategy, workers):
     graph, reference = imported(Outer(Model(OPEN[name])), torch.randn(3, 5, 4))
     assert {"inner.a", "inner.b"} & set(graph.find_nodes(nn.Linear))
     assert_same_everywhere(graph, reference)
-    for strategy in ("data", "pipeline") if name != "noise in training" else ():
+    if name != "noise in training":
         model = gm.parallelize(graph.eval(), torch.randn(4, 5, 4), devices=workers(2), strategy=strategy)
         assert_same_seeded_call(model.eval(), reference.eval(), torch.randn(5, 9, 4))
 

@@ -12,6 +12,7 @@ from tests.importing.models import MODELS, gpt2, text
 from tests.importing.support import assert_same_seeded_call, imported, without_dropout
 from tests.ranks.support import on_ranks
 from tests.support import assert_close, gradients, latest_placements
+from tests.sweeps import LONG, pairs, some
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore:enable_nested_tensor")]
 # These two normalise in float32 whatever their dtype, and so round a shard's gradient differently.
@@ -34,7 +35,7 @@ def prepared(name):
     return copy.deepcopy(graph), copy.deepcopy(reference), keywords
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "t5"])
+@pytest.mark.parametrize("name", some(["gpt2", "llama", "t5"], 3))
 def test_using_the_original_does_not_outdate_the_graph(name, tmp_path):
     model, keywords = MODELS[name]()
     graph, reference = imported(model.eval(), given := keywords(2, 6))
@@ -45,7 +46,7 @@ def test_using_the_original_does_not_outdate_the_graph(name, tmp_path):
     assert_same_seeded_call(graph, reference, extra=no_cache(reference), **given)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", some(MODELS, start=1))
 def test_it_is_the_same_model_in_both_modes_and_at_any_size(name):
     model, keywords = MODELS[name]()
     graph, reference = imported(model.eval(), keywords(2, 6))
@@ -61,7 +62,7 @@ def test_it_is_the_same_model_in_both_modes_and_at_any_size(name):
         assert_same_seeded_call(graph, reference, extra=no_cache(reference), **keywords(rows, length))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", some(MODELS))
 def test_every_node_that_reads_the_batch_is_split(name, workers):
     graph, reference, keywords = prepared(name)
     model = gm.parallelize(graph, example_kwargs=keywords(4, 6), devices=workers(2), strategy="data")
@@ -71,8 +72,10 @@ def test_every_node_that_reads_the_batch_is_split(name, workers):
     assert not whole and len(latest_placements(model)) >= 4
 
 
-@pytest.mark.parametrize("strategy", ["model", "pipeline"])
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "llama"])
+STAGED = [name for name in MODELS if name != "llama" and (LONG or name != "t5")]
+
+
+@pytest.mark.parametrize(("name", "strategy"), pairs(STAGED, ["pipeline", "model"]))
 def test_it_is_cut_into_stages(name, strategy, workers):
     graph, reference, keywords = prepared(name)
     devices = workers(2)

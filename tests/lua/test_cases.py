@@ -6,8 +6,11 @@ import torch
 import graphmod as gm
 from tests.lua.loader import CASES, assert_call_matches, assert_close, assert_matches, build, flat, nested, read
 from tests.ranks.support import on_ranks
-from tests.sweeps import pairs
+from tests.sweeps import pairs, some
 
+# On several devices, a short run takes a quarter of the random graphs, which are by far the largest.
+RANDOM = [name for name in CASES if name.startswith("random")]
+SPREAD = [name for name in CASES if name not in RANDOM or name in some(RANDOM, 4)]
 every_case = pytest.mark.parametrize("name", CASES)
 
 
@@ -49,7 +52,7 @@ def test_data_strategy_matches_lua_where_rows_mix(name, devices):
     assert_call_matches(model, case)
 
 
-@pytest.mark.parametrize(("name", "strategy"), pairs(CASES, ["single", "model", "pipeline", "auto"]))
+@pytest.mark.parametrize(("name", "strategy"), pairs(some(SPREAD), ["single", "model", "pipeline", "auto"]))
 def test_every_other_strategy_matches_lua(name, strategy, devices):
     case = build(name)
     model = gm.parallelize(case.graph, case.inputs, devices=devices, strategy=strategy)
@@ -64,12 +67,12 @@ def matches_on_a_rank(name, strategy):
     assert_call_matches(model, case)
 
 
-@pytest.mark.parametrize(("name", "strategy"), pairs(CASES, ["data", "model", "pipeline"]))
+@pytest.mark.parametrize(("name", "strategy"), pairs(some(SPREAD, start=1), ["data", "model", "pipeline"]))
 def test_ranks_match_lua(name, strategy):
     on_ranks(2, matches_on_a_rank, name, strategy)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if read(name)["batch_separable"]])
+@pytest.mark.parametrize("name", [name for name in SPREAD if read(name)["batch_separable"]])
 def test_data_strategy_matches_lua_and_splits_every_node_that_keeps_rows_apart(name, devices):
     case = build(name)
     model = gm.parallelize(case.graph, case.inputs, devices=devices, strategy="data")

@@ -10,6 +10,7 @@ from torch import nn
 import graphmod as gm
 from tests.importing.models import TEXT, VOCABULARY, padding, tokens
 from tests.support import Function, assert_close, assert_same_call, latest_placements, parallel_pair
+from tests.sweeps import pairs
 
 pytestmark = pytest.mark.usefixtures("float64")
 SIZES = TEXT | {"num_hidden_layers": 1, "vocab_size": VOCABULARY, "use_cache": False}
@@ -24,8 +25,7 @@ def planned(model):
     return {node.name: node.reason or len(node.rows) for node in model.plan.nodes if node.placement != "copied"}
 
 
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("padded", [True, False])
+@pytest.mark.parametrize(("name", "padded"), pairs(MODELS, [True, False]))
 def test_a_hugging_face_model_runs_as_its_plan_says(name, padded, workers):
     mask = padding(4, 6) if padded else torch.ones(4, 6, dtype=torch.int64)
     example, plain = {"input_ids": tokens(4, 6), "attention_mask": mask}, MODELS[name]().eval()

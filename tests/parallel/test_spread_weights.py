@@ -12,6 +12,7 @@ import graphmod as gm
 from graphmod.sharding.transfers import check_links
 from tests.ranks.test_habits import HABITS, declare, loss_of, sgd, train
 from tests.support import assert_close, assert_same_state
+from tests.sweeps import pairs
 
 pytestmark = pytest.mark.usefixtures("float64")
 STRATEGIES = ("data", "model", "pipeline")
@@ -93,13 +94,12 @@ MORE = (stacked_norms, sub_modules, gradient_penalty, assigned_gradients, closur
 ALL = HABITS | {each.__name__: each for each in MORE}
 
 
-@pytest.mark.parametrize("name", ALL)
-def test_a_habit_gives_one_devices_result(name, workers):
-    for strategy in STRATEGIES:
-        model, net, twin = spread(workers(3), strategy)
-        owners = [each.device for each in net[3:].parameters()]
-        assert_same_habit(ALL[name], model, net, twin, 1e-5 if name == "scaling" else 1e-9)
-        assert [each.device for each in net[3:].parameters()] == owners
+@pytest.mark.parametrize(("name", "strategy"), pairs(ALL, STRATEGIES))
+def test_a_habit_gives_one_devices_result(name, strategy, workers):
+    model, net, twin = spread(workers(3), strategy)
+    owners = [each.device for each in net[3:].parameters()]
+    assert_same_habit(ALL[name], model, net, twin, 1e-5 if name == "scaling" else 1e-9)
+    assert [each.device for each in net[3:].parameters()] == owners
 
 
 class Balanced(nn.Linear):

@@ -10,6 +10,7 @@ from torch import nn
 import graphmod as gm
 from tests.planner import models
 from tests.support import Function, assert_close, assert_same_state
+from tests.sweeps import pairs, some
 
 MIB = 1 << 20
 
@@ -35,8 +36,7 @@ def predicted(plan):
     return max(forecast.peak_bytes for forecast in plan.forecasts)
 
 
-@pytest.mark.parametrize("strategy", ["single", "data", "model", "pipeline"])
-@pytest.mark.parametrize("make", models.ALL)
+@pytest.mark.parametrize(("make", "strategy"), pairs(models.ALL, ["model", "pipeline", "single", "data"]))
 def test_the_predicted_peak_is_within_15_percent(make, strategy, sim):
     # Replicas' gradients arrive in an order that varies from run to run, and the forecast is for the worst.
     runs = [trained_peaks(sim, make, strategy=strategy) for _ in range(4 if strategy == "data" else 1)]
@@ -60,7 +60,7 @@ def test_inference_keeps_no_activations(strategy, sim):
     assert max(sim.peaks()) <= 1.1 * predicted(model.plan) < 5 * inputs[0].nbytes
 
 
-@pytest.mark.parametrize("make", [models.wide_output, models.normed_conv_net, models.two_towers, models.residual])
+@pytest.mark.parametrize("make", some([models.wide_output, models.normed_conv_net, models.two_towers, models.residual]))
 def test_ever_tighter_plans_fit_until_one_is_refused(make, sim):
     module, inputs, _, loss = make()
     memory, fitted = predicted(gm.plan(module, inputs, devices=sim.DEVICES, strategy="single", loss=loss)), 0

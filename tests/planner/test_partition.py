@@ -16,6 +16,7 @@ from graphmod import PlanError
 from graphmod.planner import partition
 from graphmod.planner.search import lattice, phases
 from tests.planner.reference import brute_force, chain, peak, random_graph
+from tests.sweeps import LONG, some
 
 both_kinds = pytest.mark.parametrize("contiguous", [True, False], ids=["contiguous", "free"])
 
@@ -38,7 +39,7 @@ def small_cases(count, training):
 @both_kinds
 @pytest.mark.parametrize("training", [False, True])
 def test_small_graphs_reach_the_optimum_or_are_proved_not_to_fit(contiguous, training):
-    for graph, devices, memory in small_cases(100, training):
+    for graph, devices, memory in small_cases(100 if LONG else 30, training):
         optimum = brute_force(graph, devices, memory, contiguous)
         if math.isinf(optimum):
             with pytest.raises(PlanError, match="proved"):
@@ -76,7 +77,7 @@ def test_annealing_finds_what_the_exact_search_does(contiguous, monkeypatch):
     assert found == pytest.approx(exact, rel=0.03)
 
 
-@pytest.mark.parametrize("devices", [1, 3, 5, 16, 200])
+@pytest.mark.parametrize("devices", some([1, 3, 5, 16, 200]))
 def test_a_free_placement_is_valid_and_never_worse(devices):
     graph = random_graph(devices, 80, 0.03, training=True)
     memory = max(80, 400 / devices)

@@ -8,7 +8,8 @@
     assert on_ranks(2, sums, 10) == [21, 21]
 
 Each call starts from the caller's random state and default dtype. An error on any rank is raised in the test, and
-costs the next call a new pool, so catch an expected one inside the function. A hang fails with each rank's stack.
+costs the next call a new pool, with all that its ranks had imported. So catch an expected one inside the function, or
+use `gm.launch`. A hang fails with each rank's stack.
 """
 
 import atexit

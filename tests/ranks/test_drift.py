@@ -10,6 +10,7 @@ import graphmod as gm
 from graphmod.distributed.sharded_tensor import piece_of
 from tests.ranks.support import on_ranks
 from tests.support import assert_close, seated
+from tests.sweeps import pairs
 
 ALL = (0, 1, 2)
 PLANS = {
@@ -36,15 +37,14 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_of_weights_on_one_rank_is_an_error_at_the_next_call(edit):
+@pytest.mark.parametrize(("edit", "plan"), pairs(EDITS, PLANS))
+def test_an_edit_of_weights_on_one_rank_is_an_error_at_the_next_call(edit, plan):
     def check():
-        for meshes in PLANS.values():
-            net, model, x = steady(meshes)
-            if dist.get_rank() == 1:
-                EDITS[edit](net)
-            with pytest.raises(gm.PlanError, match="weights on every rank"):
-                model.step(x, target=x)
+        net, model, x = steady(PLANS[plan])
+        if dist.get_rank() == 1:
+            EDITS[edit](net)
+        with pytest.raises(gm.PlanError, match="weights on every rank"):
+            model.step(x, target=x)
 
     on_ranks(3, check)
 

@@ -17,6 +17,7 @@ from tests.ranks.support import on_ranks
 from tests.scheduled import assert_same_call, assert_same_state, assert_same_step, everyones, mlp
 from tests.scheduled import place as place_on
 from tests.support import Function, assert_close, latest_placements
+from tests.sweeps import pairs
 
 pytestmark = pytest.mark.usefixtures("float64")
 place = functools.partial(place_on, "auto")
@@ -33,8 +34,7 @@ def on_three_ranks(body):
     return test
 
 
-@pytest.mark.parametrize("microbatches", [1, 2])
-@pytest.mark.parametrize("sharding", ["columns", "rows", "gathered"])
+@pytest.mark.parametrize(("sharding", "microbatches"), pairs(["columns", "rows", "gathered"], [2, 1]))
 @on_three_ranks
 def test_sliced_layers(sharding, microbatches):
     net = nn.Sequential(nn.Embedding(11, 7, padding_idx=5), nn.Linear(7, 8), nn.Tanh(), nn.Linear(8, 5, bias=False))
@@ -278,8 +278,7 @@ def rescale(self, x):
     return self.layer(x)
 
 
-@pytest.mark.parametrize("sharding", [None, "gathered"])
-@pytest.mark.parametrize("change", [clamp, rescale])
+@pytest.mark.parametrize(("change", "sharding"), pairs([clamp, rescale], [None, "gathered"]))
 @on_three_ranks
 def test_a_forward_that_changes_a_weight_changes_it_on_every_rank(change, sharding):
     net = nn.Sequential(

@@ -20,7 +20,7 @@ from tests.ranks.support import on_ranks
 from tests.ranks.test_pretrained_models import SIZES, TOLERANCE, arithmetic, padded
 from tests.scheduled import assert_same_call, assert_same_step, place
 from tests.support import Function, assert_close, latest_placements, latest_regions
-from tests.sweeps import LONG, pairs
+from tests.sweeps import LONG, pairs, some
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -243,9 +243,7 @@ def assert_same_loss(model, twin, batch, tolerance=TOLERANCE):
     assert_same_share(model, twin, tolerance)
 
 
-@pytest.mark.parametrize(
-    ("name", "implementation"), pairs(list(MODELS)[: None if LONG else 3], ["batched_mm", "eager", "grouped_mm"])
-)
+@pytest.mark.parametrize(("name", "implementation"), pairs(some(MODELS, 6), ["grouped_mm", "batched_mm", "eager"]))
 def test_hugging_faces_experts_are_spread(name, implementation):
     def check():
         net, batch = pretrained(name, implementation), padded()
@@ -266,7 +264,7 @@ def block(number, implementation):
     return gm.Graph(inputs := [gm.Input(), gm.Input(), gm.Input()], gm.apply(layer, *inputs).annotate(name="experts"))
 
 
-@pytest.mark.parametrize(("ranks", "shards", "number"), [(2, None, 3), (3, None, 2), *[(4, 2, 3)] * LONG])
+@pytest.mark.parametrize(("ranks", "shards", "number"), [(2, None, 3), *[(3, None, 2), (4, 2, 3)] * LONG])
 def test_stacked_experts_are_steady_whichever_ranks_get_tokens(ranks, shards, number):
     def check():
         model, twin = spread(block(number, "eager"), shards)

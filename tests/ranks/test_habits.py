@@ -19,6 +19,7 @@ from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
 from tests.scheduled import place
 from tests.support import Function, assert_close
+from tests.sweeps import pairs
 
 pytestmark = pytest.mark.usefixtures("float64")
 ALL = (0, 1, 2)
@@ -235,20 +236,19 @@ HABITS = {
 }
 
 
-@pytest.mark.parametrize("name", HABITS)
-def test_a_habit_gives_one_devices_result(name):
+@pytest.mark.parametrize(("name", "plan"), pairs(HABITS, ["slices", "stages"]))
+def test_a_habit_gives_one_devices_result(name, plan):
     def check():
-        for meshes in PLANS.values():
-            model, twin = place("auto", net := declare(), meshes)
-            assert sum(piece_of(each).numel() for each in net.parameters()) < sum(map(torch.numel, twin.parameters()))
-            assert [*map(id, model.parameters())] == [*map(id, net.parameters())]
-            results = []
-            for pair in ((model, net), (twin, twin)):
-                torch.manual_seed(1)
-                results.append(whole_of(HABITS[name](*pair)))
-            tolerance = 1e-5 if name == "scaling" else 1e-9
-            assert_close(*results, tolerance)
-            assert_same_share(model, twin, tolerance)
+        model, twin = place("auto", net := declare(), PLANS[plan])
+        assert sum(piece_of(each).numel() for each in net.parameters()) < sum(map(torch.numel, twin.parameters()))
+        assert [*map(id, model.parameters())] == [*map(id, net.parameters())]
+        results = []
+        for pair in ((model, net), (twin, twin)):
+            torch.manual_seed(1)
+            results.append(whole_of(HABITS[name](*pair)))
+        tolerance = 1e-5 if name == "scaling" else 1e-9
+        assert_close(*results, tolerance)
+        assert_same_share(model, twin, tolerance)
 
     on_ranks(3, check)
 

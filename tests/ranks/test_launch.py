@@ -183,7 +183,7 @@ def test_running_out_of_memory_in_a_receive_ends_the_job_at_once():
         model(x)
 
     with pytest.raises(torch.OutOfMemoryError, match=r"(?s)no room.*on rank 1 of 2"):
-        on_ranks(2, train)
+        gm.launch(train, devices=TWO)
 
 
 SCRIPT = """

@@ -16,6 +16,7 @@ from graphmod.distributed.sharded_tensor import whole_of
 from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
 from tests.support import Function, assert_close, seated
+from tests.sweeps import pairs
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -31,7 +32,7 @@ def mlp(middle=None):
     return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 6), middle or nn.Tanh(), nn.Linear(6, 5))
 
 
-def compare(scenario):
+def compare(scenario, meshes):
     """`scenario(spread)` builds a model, spreads it, and returns it with what it has found."""
 
     def plain(net, loss=None):
@@ -41,20 +42,18 @@ def compare(scenario):
 
         return net, step
 
+    def spread(net, loss=None):
+        model = seated(net, "auto", meshes, loss=loss)
+        return model, model.step
+
     def check():
-        for meshes in PLANS.values():
-
-            def spread(net, loss=None, meshes=meshes):
-                model = seated(net, "auto", meshes, loss=loss)
-                return model, model.step
-
-            outcomes = []
-            for each in (spread, plain):
-                torch.manual_seed(0), random.seed(0), np.random.seed(0)
-                outcomes.append(scenario(each))
-            (model, ours), (twin, theirs) = outcomes
-            assert_close(whole_of(ours), theirs)
-            assert_same_share(model, twin)
+        outcomes = []
+        for each in (spread, plain):
+            torch.manual_seed(0), random.seed(0), np.random.seed(0)
+            outcomes.append(scenario(each))
+        (model, ours), (twin, theirs) = outcomes
+        assert_close(whole_of(ours), theirs)
+        assert_same_share(model, twin)
 
     on_ranks(3, check)
 
@@ -261,9 +260,9 @@ SCENARIOS = [
 ]
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
-def test_it_gives_one_devices_result(scenario):
-    compare(scenario)
+@pytest.mark.parametrize(("scenario", "plan"), pairs(SCENARIOS, PLANS))
+def test_it_gives_one_devices_result(scenario, plan):
+    compare(scenario, PLANS[plan])
 
 
 def refuses_a_part_of_a_gradient(devices):

@@ -13,6 +13,7 @@ from graphmod.distributed.sharded_tensor import ShardedTensor
 from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
 from tests.support import assert_close, latest_regions
+from tests.sweeps import some
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -60,7 +61,7 @@ def arithmetic(call):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("make", [bloom, mixtral])
+@pytest.mark.parametrize("make", some([bloom, mixtral]))
 def test_each_rank_does_half_of_the_arithmetic(make):
     def check():
         net, batch = make(), padded()

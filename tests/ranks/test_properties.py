@@ -25,7 +25,7 @@ def on_a_rank(recipe):
     return outcome
 
 
-@examples(60 if LONG else 20)
+@examples(60 if LONG else 10)
 @given(recipe=recipes([2, 3], ["seats"] * 4 + ["data", "model", "pipeline", "auto"], SHARDINGS))
 def test_ranks_compute_what_one_device_does(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
@@ -43,7 +43,7 @@ def test_ranks_give_the_same_under_any_schedule(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
 
 
-@examples(30 if LONG else 2)
+@examples(30 if LONG else 1)
 @given(recipe=recipes([2, 3], ["seats"], ["experts"]).filter(lambda recipe: not recipe["dtype"].is_complex))
 def test_so_do_ranks_with_spread_experts(recipe):
     everyone = recipe["seats"][0] | {"workers": tuple(range(recipe["devices"]))}

@@ -18,6 +18,7 @@ from tests.ranks import traffic
 from tests.ranks.support import on_ranks
 from tests.scheduled import assert_same_call, assert_same_state, assert_same_step, everyones, mlp, place
 from tests.support import Function, assert_close, latest_placements
+from tests.sweeps import some
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -93,7 +94,7 @@ def python_calls(step):
     return sum(entered)
 
 
-@pytest.mark.parametrize("name", ["gpt", "imported", "per shard"])
+@pytest.mark.parametrize("name", some(["gpt", "imported", "per shard"]))
 def test_a_step_enters_about_as_many_python_functions_as_under_ddp(name):
     def count():
         job = JOBS[name]()

@@ -108,7 +108,7 @@ def test_an_error_in_one_replica_names_its_node_and_rank_and_the_next_job_works(
         return model.step(torch.tensor(tokens), target=torch.arange(4))
 
     with pytest.raises(IndexError, match=r"(?s)'words'.*on rank 1 of 2"):
-        on_ranks(2, step, [0, 1, 2, 99])
+        gm.launch(step, [0, 1, 2, 99], devices=["cpu", "cpu"])
     assert on_ranks(2, step, [0, 1, 2, 3])[0].isfinite()
 
 

@@ -13,6 +13,7 @@ from graphmod.sharding import propagation
 from tests.ranks.support import on_ranks
 from tests.scheduled import assert_same_call, assert_same_step, mlp, place
 from tests.support import Function, latest_placements, latest_regions, parallel_pair
+from tests.sweeps import some
 
 pytestmark = pytest.mark.usefixtures("float64")
 FIRST = [(4, 3), (6, 5), (7, 4), (8, 6)]  # Rows and lengths. The last is the first of a family.
@@ -47,7 +48,7 @@ def test_after_a_few_sizes_a_new_one_needs_no_analysis(kind, workers):
     check_gpt(functools.partial(place, workers(2)), kind)
 
 
-@pytest.mark.parametrize("kind", ["plain", "pipeline", "model"])
+@pytest.mark.parametrize("kind", some(["pipeline", "plain", "model"], 3))
 def test_nor_does_it_across_ranks(kind):
     on_ranks(2, lambda: check_gpt(functools.partial(place, "auto"), kind))
 

@@ -243,7 +243,7 @@ def test_a_rank_that_is_killed_while_saving_leaves_the_previous_checkpoint(tmp_p
         training.train(1).save(tmp_path, step=2)
 
     with pytest.raises(RuntimeError, match=r"rank 1 of 2 .* was killed"):
-        on_ranks(2, save_twice)
+        gm.launch(save_twice, devices=["cpu", "cpu"])
     model = layers(3)
     assert gm.load_checkpoint(tmp_path, model) == {"step": 1}
     assert_close(dict(model.state_dict()), dict(layers().state_dict()), 0)
