@@ -64,5 +64,5 @@ def demanded(job: Job, cluster: Cluster, meshes: Sequence[Workers]) -> dict[int,
         )
     raise PlanError(
         "strategy='expert' found no node that is a layer of several experts: graphmod.Experts or Hugging Face's,"
-        " with no hook, and not inside a checkpointed or closed module.\n  Give an example, or use strategy='auto'."
+        " with no hook, and not inside a module that stays closed.\n  Give an example, or use strategy='auto'."
     )

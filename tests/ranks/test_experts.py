@@ -111,6 +111,22 @@ def test_experts_may_be_frozen_tied_constant_or_recomputed():
     on_ranks(3, check)
 
 
+@pytest.mark.parametrize(("span", "schedule"), pairs([0, None], ["1f1b", "zero-bubble"]))
+def test_experts_may_be_in_a_span_or_have_backward_in_halves(span, schedule):
+    def check():
+        net, x, seat = (
+            nn.Sequential(nn.Linear(4, 4), mixture()),
+            torch.randn(4, 2, 4),
+            {"workers": (0, 1), "span": span},
+        )
+        seats, options = {"1.experts": seat | {"sharding": "experts"}, ...: seat}, {"changes": {"schedule": schedule}}
+        model, twin = place(["cpu"] * 2, net, seats, 2, example=(x,), loss=nn.MSELoss(), **options)
+        assert_same_step(model, twin, x, target=x)
+        assert {stage.outline.mesh.span for stage in latest_regions(model)[0].body.stages} == {span}
+
+    on_ranks(2, check)
+
+
 def by_the_environment(x):
     return x - x.mean(0 if os.environ.get("GRAPHMOD_MIX") else 1, keepdim=True)
 
