@@ -23,7 +23,7 @@ class Region(Leaf):
     layout: Layout
     body: SplitStages | WholeStages
     wiring: Wiring
-    may_stream: bool  # If its loss is differentiated at once, it runs backward itself, one forward and one backward.
+    may_stream: bool  # If its loss is differentiated at once, it runs backward itself, under the plan's schedule.
     structure: int  # Equal for regions that differ only in their sizes.
     resized: bool = False  # Its stages were proved and run under the guard for other sizes.
 
