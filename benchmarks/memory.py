@@ -3,6 +3,7 @@
 python -m benchmarks.memory
 """
 
+import copy
 import gc
 from collections.abc import Callable
 
@@ -11,6 +12,7 @@ from torch import nn
 
 import graphmod as gm
 from benchmarks import workloads
+from graphmod.planner.schedule import SCHEDULES
 from tests import simdev
 
 MIB = 1 << 20
@@ -55,6 +57,21 @@ def largest_batch(way: str, build: Callable[[], nn.Module], loss: nn.Module, dat
     return fits
 
 
+def schedules() -> None:
+    """With SGD, so that nearly all is activations."""
+    blocks = nn.Sequential(*[workloads.DecoderBlock(32, 4, 0.0) for _ in range(8)])
+    print("\nFour stages and 8 micro-batches: peak MiB on each device")
+    for title, module, shape in (("blocks", blocks, (64, 32, 32)), ("layers", workloads.stack(32, 16), (8192, 32))):
+        x, options = torch.randn(shape), {"strategy": "pipeline", "microbatches": 8, "optimizer": torch.optim.SGD}
+        for schedule in SCHEDULES:
+            simdev.write_off()
+            model = gm.parallelize(
+                copy.deepcopy(module), (x,), devices=simdev.DEVICES, schedule=schedule, loss=nn.MSELoss(), **options
+            )
+            model.step(x, target=x)
+            print(f"  {f'{title}, {schedule}':22}{''.join(f'{peak / MIB:8.2f}' for peak in simdev.peaks())}")
+
+
 def main() -> None:
     simdev.register()
     simdev.shim_data_parallel()
@@ -70,6 +87,7 @@ def main() -> None:
     largest = {way: largest_batch(way, *wide) for way in WAYS}
     for way, rows in largest.items():
         print(f"  {way:18}{rows:8}{rows / largest[WAYS[0]]:8.2f}")
+    schedules()
 
 
 if __name__ == "__main__":

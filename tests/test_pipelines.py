@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import graphmod as gm
 from graphmod import internals
+from graphmod.planner.plan import WeightSlices
 from graphmod.runtime import halves
 from graphmod.runtime.loop import Loop
 from tests import scheduled
@@ -192,6 +193,25 @@ def test_no_arithmetic_is_done_twice():
         return products.total
 
     assert on_ranks(2, count) == [2 * 3 * 2, 3 * 2]  # Three for each layer and micro-batch.
+
+
+@pytest.mark.parametrize(("way", "products"), [("columns", 8), ("gathered", 4), ("tensor", 8)])
+def test_no_collective_is_repeated_in_the_weight_half(way, products):
+    def count(schedule):
+        torch.manual_seed(0)
+        outer, wide = (0, 1), {"workers": (2, 3), "sharding": None if way == "tensor" else way}
+        changes = {"schedule": schedule}
+        if way == "tensor":
+            slices = [WeightSlices(name, dim, ((0, 2), (1, 2))) for name, dim in (("2.weight", 0), ("4.weight", 1))]
+            changes |= {"degree": 2, "parallelism": way, "slices": tuple(slices)}
+        seats = [outer, outer, wide, (2, 3), wide, (2, 3), outer, outer, outer]
+        model, twin = scheduled.place("auto", mlp(4, 4), seats, 3, changes=changes, loss=nn.MSELoss())
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+            found = steps(model, twin, 12, 4, times=2).total()
+        return exchange.call_count, found
+
+    plain, split = on_ranks(4, lambda: [count("1f1b"), count("zero-bubble")])[2]
+    assert plain[0] == split[0] >= 2 * 3 and split[1] == 3 * products
 
 
 @everywhere(2)

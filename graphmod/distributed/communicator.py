@@ -229,7 +229,8 @@ class RankCommunicator(Communicator):
 
     def attempt(self, action: Callable[[], None], during: Pass | None = None) -> None:
         """In a checked run, a rank that has failed skips its passes, and goes through all its communication."""
-        stage = self._region.body.stages[during.stage] if during else None
+        talks = during is not None and during.half != "weights"
+        stage = self._region.body.stages[during.stage] if during and talks else None
         if during and stage and len(stage.outline.mesh.workers) > 1:
             self._messages.flush()
             early = during.backward and not during.half and self._history is None
