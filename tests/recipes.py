@@ -280,9 +280,9 @@ def grouping(recipe, model):
 
 
 @st.composite
-def pipelines(draw, counts, shardings=(None,)):
+def pipelines(draw, others):
     """Recipes whose steps follow their schedule, which few others do: every node can be cut into micro-batches."""
-    recipe = draw(recipes(counts, ["seats"], shardings) | grouped_recipes(counts, shardings))
+    recipe = draw(others)
     kinds = ["linear", "linear", "convolution", "mlp", "shared", "add", "product", "detach", "doubles in place"]
     kinds += [] if recipe["dtype"].is_complex else ["layer norm", "attention", "relu in place"]
     node = st.tuples(

@@ -42,6 +42,6 @@ def test_groups_give_the_same(recipe, workers):
 
 
 @examples(80 if LONG else 6)
-@given(recipe=pipelines([2, 3, 4]))
+@given(recipe=pipelines(recipes([2, 3, 4], ["seats"])))
 def test_any_schedule_of_any_stages_gives_the_same(recipe, workers):
     event(check(recipe, workers(recipe["devices"])))

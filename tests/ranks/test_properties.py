@@ -38,7 +38,7 @@ def test_groups_of_ranks_compute_what_one_device_does(recipe):
 
 
 @examples(60 if LONG else 4)
-@given(recipe=pipelines([2, 3], SHARDINGS))
+@given(recipe=pipelines(recipes([2, 3], ["seats"], SHARDINGS) | grouped_recipes([2, 4])))
 def test_ranks_give_the_same_under_any_schedule(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
 
