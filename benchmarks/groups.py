@@ -92,12 +92,12 @@ def graphmod(module: nn.Module, ids: torch.Tensor, target: torch.Tensor, **optio
 
 def work(rival: Rival) -> list[float]:
     """The most that any rank does in a step: its arithmetic, and the bytes of activations that it saves."""
-    saved: dict[int, int] = {}
+    saved: dict[int, torch.UntypedStorage] = {}  # That of a gathered weight is emptied after use.
     weights = {getattr(each, "piece", each).untyped_storage().data_ptr() for each in rival.module.parameters()}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
         if (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            saved[storage.data_ptr()] = storage.nbytes()
+            saved[storage.data_ptr()] = storage
         return tensor
 
     attention = {
@@ -111,7 +111,7 @@ def work(rival: Rival) -> list[float]:
         torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
     ):
         rival.backward()
-    dist.all_reduce(found := torch.tensor([counter.get_total_flops(), sum(saved.values())]), dist.ReduceOp.MAX)
+    dist.all_reduce(found := torch.tensor([counter.get_total_flops(), sum(map(len, saved.values()))]), dist.ReduceOp.MAX)
     return found.tolist()
 
 
