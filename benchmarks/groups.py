@@ -111,7 +111,9 @@ def work(rival: Rival) -> list[float]:
         torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
     ):
         rival.backward()
-    dist.all_reduce(found := torch.tensor([counter.get_total_flops(), sum(map(len, saved.values()))]), dist.ReduceOp.MAX)
+    dist.all_reduce(
+        found := torch.tensor([counter.get_total_flops(), sum(map(len, saved.values()))]), dist.ReduceOp.MAX
+    )
     return found.tolist()
 
 

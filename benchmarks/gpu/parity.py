@@ -49,6 +49,7 @@ MODELS = {"BatchNorm": with_batch_norm, "tied weights": with_tied_weights}
 STRATEGIES = ("single", "data", "model", "pipeline", "auto")
 CASES = [
     *(Case(f"{name}, {strategy}", build, strategy) for name, build in MODELS.items() for strategy in STRATEGIES),
+    *(Case(f"tied weights, {strategy}", with_tied_weights, strategy) for strategy in ("tensor", "sequence")),
     Case("sharded weights, data", with_heavy_weights, "data", sharded=True),
 ]
 

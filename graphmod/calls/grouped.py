@@ -1,6 +1,7 @@
 """A step on one worker of a group: its operators on that worker's pieces, with the collectives between them."""
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -10,9 +11,10 @@ import torch
 from torch import fx
 
 from graphmod.ir.codegen import Builder, Code
+from graphmod.ir.structure import Ref
 from graphmod.sharding.collectives import Group
 from graphmod.sharding.conversions import all_reduce, conversions
-from graphmod.sharding.dataflow import CALL
+from graphmod.sharding.dataflow import CALL, Body
 from graphmod.sharding.division import LocalStep
 from graphmod.sharding.labels import RESHAPES
 from graphmod.sharding.placements import REPLICATE, Placement
@@ -222,3 +224,18 @@ def _plain_call(op: Op) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, 
 def write_local(local: LocalStep, place: int) -> Code:
     """`function(lane, group, *tensors)` takes the tensors of the operands and then the weights, and returns a list."""
     return _Writer(local, place).write()
+
+
+class LocalPrograms:
+    """The local steps of a region, for each number of rows that a group has. Code is written as it is needed."""
+
+    def __init__(self) -> None:
+        self.steps: dict[Ref, dict[int, LocalStep]] = {}
+        self._written = functools.cache(write_local)
+        self._found: dict[tuple[Ref, int, int], tuple[Body, Code]] = {}
+
+    def find(self, ref: Ref, rows: int, place: int) -> tuple[Body, Code]:
+        if (key := (ref, rows, place)) not in self._found:
+            local = self.steps[ref][rows]
+            self._found[key] = local.body, self._written(local, place)
+        return self._found[key]

@@ -2,18 +2,17 @@
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from graphmod.calls.grouped import Lane, write_local
+from graphmod.calls.grouped import Lane
 from graphmod.calls.guard import loss_of_rows
 from graphmod.calls.protection import copy_operands
 from graphmod.calls.shard import ShardContext
 from graphmod.calls.split import ShardCall, recomputed_shard
 from graphmod.errors import GraphError
-from graphmod.ir.codegen import Code
 from graphmod.sharding.division import LocalStep
 from graphmod.sharding.placements import REPLICATE
 from graphmod.sharding.strategies import local_shape
@@ -25,27 +24,22 @@ Tensor = torch.Tensor
 
 
 class GroupCall:
-    """`locals` has the local step for each number of rows. `special` takes the place of the step's own call."""
+    """`special` takes the place of the step's own call. What depends on sizes comes with the shard."""
 
-    def __init__(self, call: ShardCall, special: Callable[..., Any] | None, locals: Mapping[int, LocalStep]) -> None:
-        self.call, self.special, self.locals = call, special, locals
+    def __init__(self, call: ShardCall, special: Callable[..., Any] | None) -> None:
+        self.call, self.special = call, special
         script = next(iter(call.decision.scripts.values()), [])
         self.meeting_losses = [line.meets for line in script if line.name in losses.ALL]
-        self._codes: dict[tuple[int, int], Code] = {}
-
-    def code(self, rows: int, place: int) -> Code:
-        if (rows, place) not in self._codes:
-            self._codes[rows, place] = write_local(self.locals[rows], place)
-        return self._codes[rows, place]
 
     def __call__(self, shard: ShardContext, *operands: Any) -> Any:
-        call, group, body = self.call, shard.lanes, self.locals[shard.rows].body
-        assert group
+        call, group = self.call, shard.lanes
+        assert group and shard.programs
+        body, code = shard.programs.find(call.step.ref, shard.rows, group.place)
         if call.step.recompute and not body.is_call and not shard.checkpointed and torch.is_grad_enabled():
             return recomputed_shard(call.step, call.state, self, shard, *operands)
         lane, keys = _Worker(self, shard, operands, body.outputs), call.state.keys
         weights = [shard.weights[keys[place]] for place in body.weights.values()]
-        found = self.code(shard.rows, group.place).plain(lane, group, *leaves(operands, Tensor), *weights)
+        found = code.plain(lane, group, *leaves(operands, Tensor), *weights)
         return found[0] if type(lane.result) is Slot else refill(lane.result, found, (Slot, Tensor))
 
 

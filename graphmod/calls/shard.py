@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphmod.calls.grouped import LocalPrograms
 from graphmod.calls.losses import Counted
 from graphmod.calls.randomness import RandomStream
 from graphmod.calls.replicas import Replica, State, Weights
@@ -32,6 +33,7 @@ class ShardContext:
     guarded: bool  # Settled nodes run under the guard too.
     loss: Step | None  # The step whose result is a partial sum.
     lanes: Group | None = None  # Its group, if it is in one. Then `partition` and `group` are those of its lane.
+    programs: LocalPrograms | None = None
     counted: Counted | None = None  # What that step's mean is over.
     checkpointed: bool = False
 

@@ -15,23 +15,14 @@ from graphmod.costs.tracing import Trace, count_at, trace_step
 from graphmod.ir.steps import Invocation, Kind, Step
 from graphmod.ir.structure import Composite, Ref
 from graphmod.sharding.collectives import Group
-from graphmod.sharding.dataflow import Body, Dataflow, Member
+from graphmod.sharding.dataflow import Body, Dataflow, Member, at_rows
 from graphmod.sharding.decision import held_tensors, holder, tensor_places
 from graphmod.sharding.division import Division, LocalStep, divide
 from graphmod.sharding.strategies import local_shape
-from graphmod.tables import leaves, map_leaves, refill
+from graphmod.tables import leaves, refill
 from graphmod.tracing.mirror import Mirrors, mirror
 from graphmod.tracing.operators import Modes
-from graphmod.tracing.specs import Count, TensorSpec
-
-
-def _at(specs: Any, rows: int) -> Any:
-    def own(leaf: Any) -> Any:
-        if isinstance(leaf, TensorSpec):
-            return dataclasses.replace(leaf, shape=leaf.shape_at(rows), partition=None, axis=None)
-        return count_at(leaf, rows) if isinstance(leaf, Count) else leaf
-
-    return map_leaves(own, specs)
+from graphmod.tracing.specs import TensorSpec
 
 
 class Lanes:
@@ -49,8 +40,10 @@ class Lanes:
         for step in lowered.steps:
             finding = survey.findings.get(step.ref)
             if finding and finding.traces and not finding.reason and step.ref not in whole:
-                operands = _at(dict(zip(step.operands, finding.operands, strict=True)), rows)
-                self.members[step.ref] = Member(step, operands, _at(finding.outputs, rows), False, finding.declared)
+                operands = at_rows(dict(zip(step.operands, finding.operands, strict=True)), rows, count_at)
+                self.members[step.ref] = Member(
+                    step, operands, at_rows(finding.outputs, rows, count_at), False, finding.declared
+                )
             elif step.kind is not Kind.CHECK:
                 self._exported.update(step.operands)
         stored = {each.ref for each in lowered.stored}

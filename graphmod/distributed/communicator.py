@@ -285,9 +285,9 @@ class RankCommunicator(Communicator):
             votes.digest((self.share.digest, kind, inputs, self.share.layout_of(region))),
             serial,
             ready,
-            next_draw() % _EXACT if (grouped := isinstance(body, SplitStages) and body.groups) else 0,
+            next_draw() % _EXACT if region.groups else 0,
         ]
-        if grouped:
+        if region.groups:
             self.call.seed = Seed(self._seed_of_first_rank)
         if first:
             numbers += self.share.checksums.take(self._named(), now=not ready, weights=True)

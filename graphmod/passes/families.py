@@ -5,6 +5,7 @@ meet the family's conditions share the latest region's code, and get only messag
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,9 +19,11 @@ from graphmod.calls.split import Trust
 from graphmod.ir.steps import Kind
 from graphmod.ir.structure import Ref
 from graphmod.passes.context import Context
-from graphmod.passes.layout import Layout
+from graphmod.passes.group_families import GroupFamily
+from graphmod.passes.layout import GRAPH_BATCH, Layout
 from graphmod.passes.region import Region
 from graphmod.passes.stages import SplitStages, Wanted, axes_of
+from graphmod.passes.wiring import Home, wire_split
 from graphmod.sharding.batches import table_batch
 from graphmod.sharding.propagation import Batch
 from graphmod.sharding.symbolic import NotGeneral, SymbolicRun, symbols_in
@@ -49,7 +52,9 @@ def _kind(leaf: Any) -> Hashable:
 
 def _resized_partition(partition: Partition, rows: int, shares: Sequence[float]) -> Partition:
     devices = dict(zip(partition.workers, partition.devices, strict=True))
-    return Partition.over(rows, partition.workers[: partition.width], devices, partition.microbatches, shares=shares)
+    return Partition.over(
+        rows, partition.workers[: partition.width], devices, partition.microbatches, partition.degree, shares
+    )
 
 
 class _Sample(NamedTuple):
@@ -66,8 +71,6 @@ class Family:
         self.region, self._base, self._layout = latest.region, latest.sizes, latest.region.layout
         assert isinstance(latest.region.body, SplitStages)
         self.body, self._serial = latest.region.body, latest.region.body.serial
-        if self.body.groups:
-            raise NotGeneral("its groups' code has sizes in it")
         if any(tells_symbols_from_numbers(call.step) for call in self.body.calls if call.trust is not Trust.KNOWN):
             raise NotGeneral("its code may test the type or identity of a size, or make text of it")
         self._outside = self._outside_operands()
@@ -84,6 +87,8 @@ class Family:
         self._groups = [self._row_places, *alike.values()] if self._row_places else list(alike.values())
         self._partitions = list(dict.fromkeys(self._layout.partitions.values()))
         ends = [ref for stage in self.body.stages for ref in (stage.steps[0].ref, *stage.results)]
+        self._groups_of = GroupFamily(latest.region.groups, self._layout, context) if latest.region.groups else None
+        ends += self._layout.partitions if self._groups_of else ()
         self._partition_numbers = {ref: self._partitions.index(self._layout.partitions[ref]) for ref in ends}
         hints = [max(sample.sizes[group[0]] for sample in samples) for group in self._groups]
         if min(hints, default=0) < 2:
@@ -105,6 +110,9 @@ class Family:
         if (found := self._values(sizes)) is None:
             return None
         (values, partitions), old = found, self._layout
+        enough = self._context.placer.enough_rows
+        if self._groups_of and min(specs[GRAPH_BATCH].partition.rows, enough) != min(old.partition.rows, enough):
+            return None  # It would have other groups.
         layout = dataclasses.replace(old, specs=dict(specs), batches={})
         layout.partitions = {ref: partitions[number] for ref, number in self._partition_numbers.items()}
         entering = dict(specs)
@@ -129,7 +137,17 @@ class Family:
             layout.specs[ref] = refill(old.specs[ref], resized, TensorSpec)
         return layout
 
-    def wanted(self, layout: Layout, operand: Wanted) -> Any:
+    def resized(self, layout: Layout, specs: dict[Ref, Any], home: Home) -> Region | None:
+        """The region for one of its layouts. None if groups would divide a step that its code does not."""
+        groups, found = None, self._values(_sizes(specs))
+        if self._groups_of and found:
+            groups = self._groups_of.at(layout, found[0], by_rows=bool(self._row_places))
+            if not groups.divided.issubset(self.body.divided):
+                return None
+        wiring = wire_split(self.body, layout, functools.partial(self._wanted, layout), self._context, home, groups)
+        return dataclasses.replace(self.region, layout=layout, wiring=wiring, groups=groups, resized=True)
+
+    def _wanted(self, layout: Layout, operand: Wanted) -> Any:
         held = layout.specs[operand.ref]
         if operand.ref in layout.partitions:
             return held
@@ -181,7 +199,7 @@ class Family:
     def _find_rows(self) -> list[int]:
         pairs = [zip(self._places[ref], axes, strict=True) for ref, axes in self._outside.items()]
         places = [dims[axis.dim] for tensors in pairs for dims, axis in tensors if axis]
-        if not places and len(self._layout.partition.sizes) > 1:
+        if not places and len(self._layout.partition.lane(0).sizes) > 1:
             raise NotGeneral("it splits nothing")
         return places
 
@@ -209,6 +227,8 @@ class Family:
             if ref not in self._places:
                 tensors = leaves(values[ref], torch.Tensor)
                 self._table_shapes[ref] = [list(map(run.formula, each.shape)) for each in tensors]
+        if self._groups_of and not one_row:
+            self._groups_of.note_values(values, run)
         return run.conditions()
 
     def _run(self, run: SymbolicRun, replica: Replica, sizes: list[Any]) -> dict[Ref, Any]:
@@ -227,12 +247,14 @@ class Family:
             elif step.kind is Kind.LEAVE:
                 values[step.ref] = values[step.operands[0]]
             elif step.kind is Kind.CALL:
-                call, run.names = calls[step], []
+                call, run.names, run.arguments = calls[step], [], []
                 operands = copy_operands([values[ref] for ref in step.operands], call.copied)
                 with run:
                     values[step.ref] = replica.function(step)(*operands)
                 if not step.is_standard() and run.names != call.names:
                     raise NotGeneral(f"{step.title} makes other calls when its sizes are symbols")
+                if self._groups_of:
+                    self._groups_of.note_calls(step, run, values[step.ref])
         return values
 
 

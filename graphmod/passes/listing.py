@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from graphmod.errors import count
 from graphmod.ir.codegen import identifier
+from graphmod.passes.groups import Groups
 from graphmod.passes.region import Region
 from graphmod.passes.stages import SplitStage, SplitStages
 from graphmod.passes.whole_stages import WholeStage
@@ -43,11 +44,13 @@ def _heading(stage: SplitStage | WholeStage, port: Ports) -> Iterator[str]:
         yield printable(f"# {step.title} is watched, because it {reason}")
 
 
-def _local_steps(stage: SplitStage) -> Iterator[str]:
+def _local_steps(stage: SplitStage, groups: Groups) -> Iterator[str]:
     """As the first worker of a group runs them."""
-    for step, call in stage.grouped.items():
-        rows, local = next(iter(call.locals.items()))
-        source = call.code(rows, 0).source.replace("def forward", f"def {identifier(step.origin.name)}", 1)
+    for step in stage.grouped:
+        rows, local = next(iter(groups.steps[step.ref].items()))
+        source = groups.find(step.ref, rows, 0)[1].source.replace(
+            "def forward", f"def {identifier(step.origin.name)}", 1
+        )
         yield f"# Gives {local.layout or 'no tensor'}\n{source}"
 
 
@@ -91,7 +94,7 @@ def listing(regions: Sequence[Region], parts: Sequence[tuple[Region | None, Sequ
             blocks.append("\n".join([*_heading(stage, port), source]))
             for each in stage.gatherings.values() if isinstance(stage, SplitStage) else ():
                 blocks.append(each.code.source.replace("def forward", f"def {identifier(each.name)}", 1))
-            blocks += _local_steps(stage) if isinstance(stage, SplitStage) else []
+            blocks += _local_steps(stage, region.groups) if isinstance(stage, SplitStage) and region.groups else []
             number += 1
     lines: list[str] = []
     entered: set[Region] = set()

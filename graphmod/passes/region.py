@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 from graphmod.ir.structure import Ref
 from graphmod.passes.context import Context
-from graphmod.passes.groups import Groups
+from graphmod.passes.groups import Groups, members_of
 from graphmod.passes.layout import Layout
 from graphmod.passes.stages import SplitStages, Wanted
 from graphmod.passes.whole_stages import WholeStages
@@ -25,6 +25,7 @@ class Region(Leaf):
     wiring: Wiring
     may_stream: bool  # If its loss is differentiated at once, it runs backward itself, under the plan's schedule.
     structure: int  # Equal for regions that differ only in their sizes.
+    groups: Groups | None = None
     resized: bool = False  # Its stages were proved and run under the guard for other sizes.
 
     @functools.cached_property
@@ -35,7 +36,8 @@ class Region(Leaf):
         specs = leaves(
             [self.layout.specs[ref] for ref in self.body.outputs if ref in self.layout.partitions], TensorSpec
         )
-        return zlib.crc32(repr((self.structure, sizes, shapes, [(each.shape, each.axis) for each in specs])).encode())
+        outline = (self.structure, sizes, shapes, [(each.shape, each.axis) for each in specs])
+        return zlib.crc32(repr(outline).encode(), self.groups.digest if self.groups else 0)
 
     def holds(self) -> bool:
         """Its entry check."""
@@ -67,7 +69,8 @@ class Emitter:
             return Region(
                 layout, whole, wire_whole(whole, layout.specs, context, home_of), False, _structure(layout, False)
             )
-        body, placements = SplitStages(layout, context), dict(layout.split)
+        groups = Groups(layout, context, members_of(layout, context)) if layout.partition.degree > 1 else None
+        body, placements = SplitStages(layout, context, groups.divided if groups else ()), dict(layout.split)
 
         def wanted(operand: Wanted) -> Any:
             placement = placements[operand.reader]
@@ -77,9 +80,10 @@ class Emitter:
         return Region(
             layout,
             body,
-            wire_split(body, layout, wanted, context, home_of),
+            wire_split(body, layout, wanted, context, home_of, groups),
             streams,
-            _structure(layout, streams, body.groups),
+            _structure(layout, streams),
+            groups,
         )
 
     def _whole_stages(self, layout: Layout) -> WholeStages:
@@ -106,7 +110,7 @@ class Emitter:
         return not any(spec.requires_grad for spec in earlier) and not any(each.strays for each in decisions)
 
 
-def _structure(layout: Layout, streams: bool, groups: Groups | None = None) -> int:
+def _structure(layout: Layout, streams: bool) -> int:
     steps = []
     for step, placement in layout.split:
         if placement:
@@ -116,4 +120,4 @@ def _structure(layout: Layout, streams: bool, groups: Groups | None = None) -> i
             steps.append((step.ref.index, placement.partition.workers, decision.meets, len(decision.buffers), axes))
     reason = layout.refused and layout.refused.decision.step.ref
     outline = (len(layout.before), layout.stop, steps, bool(layout.loss), streams, reason)
-    return zlib.crc32(repr(outline).encode(), groups.digest if groups else 0)
+    return zlib.crc32(repr(outline).encode())

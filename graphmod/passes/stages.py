@@ -22,7 +22,6 @@ from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.compiling import CompiledShards, Subgraph, subgraphs
 from graphmod.passes.context import Context
-from graphmod.passes.groups import Groups
 from graphmod.passes.layout import Layout
 from graphmod.planner.buckets import gather_limit
 from graphmod.planner.schedule import Mesh, Stage, form_stages
@@ -71,7 +70,7 @@ class SplitStage:
         context: Context,
         exported: Collection[Ref],
         replicas: dict[int, Replica],
-        groups: Groups | None,
+        divided: Collection[Ref],
     ) -> None:
         self.outline, self._context, self._replicas = outline, context, replicas
         self._placements = dict(layout.split[place] for place in outline.nodes)
@@ -85,11 +84,9 @@ class SplitStage:
         self.calls = {step: self._shard_call(placement) for step, placement in self._placements.items() if placement}
         self._special = {step: made for step, call in self.calls.items() if (made := context.specialise(call))}
         self.grouped = {
-            step: GroupCall(call, self._special.get(step), groups.locals[step.ref])
-            for step, call in self.calls.items()
-            if groups and not all(local.is_plain for local in groups.locals[step.ref].values())
+            step: GroupCall(call, self._special.get(step)) for step, call in self.calls.items() if step.ref in divided
         }
-        self._in_groups = groups is not None
+        self._in_groups = layout.partition.degree > 1
         self._gathers = self._gather_buckets()
         self.gatherings: dict[int, Gathering] = {}
         self.stored = [each.ref for each in self.operands if each.ref in context.stored]
@@ -287,8 +284,9 @@ def _modules_of(calls: Iterable[ShardCall]) -> set[nn.Module]:
 class SplitStages:
     """The stages of a split region, each worker's replica, and the entry check that says whether they may run."""
 
-    def __init__(self, layout: Layout, context: Context) -> None:
-        self._layout, self._context = layout, context
+    def __init__(self, layout: Layout, context: Context, divided: Collection[Ref]) -> None:
+        """`divided` are the steps whose work groups divide."""
+        self._layout, self._context, self.divided = layout, context, divided
         steps = [step for step, _ in layout.split]
         self.inputs = list(
             dict.fromkeys(ref for step in steps for ref in step.operands if ref not in layout.partitions)
@@ -303,9 +301,8 @@ class SplitStages:
                 used = [module for place in outline.nodes for module in steps[place].modules]
                 modules.setdefault(worker, {}).update(dict.fromkeys(used))
         self.replicas = {worker: Replica(own) for worker, own in modules.items()}
-        self.groups = Groups(layout, context, self.outputs) if layout.partition.degree > 1 else None
         exported = {*self.outputs, *shared}
-        self.stages = [SplitStage(each, layout, context, exported, self.replicas, self.groups) for each in outlines]
+        self.stages = [SplitStage(each, layout, context, exported, self.replicas, divided) for each in outlines]
         self.calls = [call for stage in self.stages for call in stage.calls.values()]
         self._own_calls = [call for stage in self.stages if stage.is_here for call in stage.calls.values()]
         self._stored = [each for each in context.lowered.stored if each.ref in self.inputs]
@@ -315,7 +312,7 @@ class SplitStages:
         """Whether the proofs still stand. If something was only replaced by its equal, the replicas take that over."""
         if self._check.holds() and all(each.read() is self.stored[each.ref] for each in self._stored):
             return not self.watched or all(call.decision.holds() for call in self.watched)
-        if self.groups or not self._layout.holds():  # Their code has in it whatever the steps' code has read.
+        if self.divided or not self._layout.holds():  # Their code has in it whatever the steps' code has read.
             return False
         for stage in self.stages:
             stage.read()

@@ -9,6 +9,7 @@ from typing import Any
 
 from graphmod.ir.structure import Ref
 from graphmod.passes.context import Context
+from graphmod.passes.groups import Groups
 from graphmod.passes.layout import Layout
 from graphmod.passes.stages import SplitStages, Wanted
 from graphmod.passes.whole_stages import WholeStages
@@ -75,7 +76,12 @@ class Wiring:
 
 
 def wire_split(
-    body: SplitStages, layout: Layout, wanted: Callable[[Wanted], Any], context: Context, home: Home
+    body: SplitStages,
+    layout: Layout,
+    wanted: Callable[[Wanted], Any],
+    context: Context,
+    home: Home,
+    groups: Groups | None,
 ) -> Wiring:
     """`wanted` gives the specs in which a stage reads an operand."""
     ports = [Ports(layout.partitions[stage.steps[0].ref]) for stage in body.stages]
@@ -91,7 +97,7 @@ def wire_split(
             if ref in context.stored:
                 continue
             specs = wanted(operand)
-            pieces = body.groups.piece_shapes(ref, layout.partitions[ref]) if body.groups and ref in makers else []
+            pieces = groups.piece_shapes(ref, layout.partitions[ref]) if groups and ref in makers else []
             if key in received:  # It has come to these workers already.
                 source, first = received[key]
                 held = map_type((TensorSpec, Count), functools.partial(dataclasses.replace, partition=partition), specs)

@@ -168,6 +168,7 @@ class Loop:
             call.guarded,
             self.region.layout.loss,
             lanes,
+            self.region.groups,
         )
 
     def _forward_whole(self, communicator: Communicator, during: Pass, stage: WholeStage) -> None:

@@ -1,7 +1,5 @@
 """A module lowered for one form of call, with the regions that have been generated for it."""
 
-import dataclasses
-import functools
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -26,7 +24,6 @@ from graphmod.passes.listing import listing
 from graphmod.passes.region import Emitter, Region
 from graphmod.passes.scheduled import Objection, PlanPlacer
 from graphmod.passes.stages import SplitStages
-from graphmod.passes.wiring import wire_split
 from graphmod.planner.plan import Plan
 from graphmod.planner.schedule import Collective, Instruction
 from graphmod.runtime.binding import Binding, Request
@@ -234,13 +231,10 @@ class Runner(Binding):
             return region
         general = not call.guarded and not conditions.serial and not internals.function_modes()
         layout, family = (general and self._families.find(kind, specs)) or (None, None)
-        if layout and family:
-            wanted = functools.partial(family.wanted, layout)
-            wiring = wire_split(family.body, layout, wanted, self.context, communicator.home)
-            region = dataclasses.replace(family.region, layout=layout, wiring=wiring, resized=True)
-        elif layout:
+        region = family.resized(layout, specs, communicator.home) if layout and family else None
+        if layout and not family:
             region = self._emitter.emit(layout, communicator.home)
-        else:
+        elif region is None:
             region = self._emitter.emit(self._lay_out(start, specs, conditions, split), communicator.home)
             if general:
                 self._families.note(kind, specs, region)

@@ -17,13 +17,13 @@ from graphmod.sharding.decision import held_tensors, keeps_tokens_apart
 from graphmod.sharding.labels import rule_of
 from graphmod.sharding.placements import REPLICATE, Placement, Shard
 from graphmod.sharding.strategies import Labelled, Rule, Strategy
-from graphmod.tables import Leaf, leaves, map_type, refill
+from graphmod.tables import Leaf, leaves, map_leaves, map_type, outline, refill
 from graphmod.tracing.audit import audit
 from graphmod.tracing.declarations import signature_of_target
 from graphmod.tracing.entry_check import EntryCheck
 from graphmod.tracing.experts import ExpertList, number_of_experts
-from graphmod.tracing.operators import Modes, trace_operators
-from graphmod.tracing.specs import TensorSpec, signature
+from graphmod.tracing.operators import Modes, trace_operators, writes
+from graphmod.tracing.specs import Count, TensorSpec, signature
 from graphmod.tracing.trace import Op, Slot
 
 CALL = "<the step itself>"
@@ -118,6 +118,17 @@ def _replicated(count: int) -> Strategy:
     return Strategy((REPLICATE,) * count)
 
 
+def at_rows(specs: Any, rows: int, count_at: Callable[[Count, int], Any] = Count.at) -> Any:
+    """As a group that has so many rows sees them."""
+
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, TensorSpec):
+            return dataclasses.replace(leaf, shape=leaf.shape_at(rows), partition=None, axis=None)
+        return count_at(leaf, rows) if isinstance(leaf, Count) else leaf
+
+    return map_leaves(own, specs)
+
+
 def _slot(spec: TensorSpec | torch.Tensor) -> Slot:
     order = spec.order if isinstance(spec, TensorSpec) else None
     return Slot(-1, tuple(spec.shape), spec.dtype, order, spec.requires_grad, 0)
@@ -190,6 +201,20 @@ def _body(member: Member, operands: dict[Ref, Any], device: torch.device, modes:
     return Body(trace.inputs, weights, trace.ops, list(map(rule_of, trace.ops)), trace.outputs, found.modes)
 
 
+def _content(body: Body) -> Hashable:
+    """Equal for bodies that make the same calls. The repeats of a block then share their strategies and their code."""
+
+    def key(leaf: Any) -> Hashable:
+        if isinstance(leaf, Slot):
+            return leaf.index, leaf.shape, leaf.dtype, leaf.requires_grad, body.weights.get(leaf)
+        return type(leaf), repr(leaf)
+
+    made = [
+        (op.function, writes(op), body.modes.get(op), outline((op.args, op.kwargs, op.results), key)) for op in body.ops
+    ]
+    return outline((body.inputs, list(body.weights), body.outputs), key), *made
+
+
 class Dataflow:
     """`stored` are the operands that are a graph's own tensors. `bodies` may be kept, by what `likeness` gives."""
 
@@ -213,7 +238,8 @@ class Dataflow:
             operands = {ref: _with_dtypes(member.operands[ref], values) for ref, values in given.items()}
             key = (likeness(member.step), signature(list(operands.values())), member[3:], modes)
             if key not in bodies:
-                bodies[key] = _body(member, operands, device, modes)
+                body = _body(member, operands, device, modes)
+                bodies[key] = body if body.is_call else bodies.setdefault(_content(body), body)
             self._add(member, bodies[key], [value for values in given.values() for value in values])
 
     def _operand(self, ref: Ref, specs: Any) -> list[Value]:

@@ -8,7 +8,7 @@ that the number of rows only ever multiplies one dimension of a tensor and is us
 import contextlib
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from graphmod import internals
 from graphmod.sharding.proof import SIZED
-from graphmod.tables import leaves
+from graphmod.tables import leaves, outline
 from graphmod.tracing import calls
 from graphmod.tracing.declarations import following
 from graphmod.tracing.experts import without_data
@@ -44,6 +44,7 @@ class SymbolicRun(TorchFunctionMode):
         self.symbols = self._sizes.symbols
         self._rows = self._sizes.expression(self.symbols[0]) if with_rows else None
         self.names: list[str] = []  # Of the calls so far, as a script has them.
+        self.arguments: list[Hashable] = []  # For each, where it has symbolic numbers, and which.
         self._inside = 0
 
     @contextlib.contextmanager
@@ -67,6 +68,16 @@ class SymbolicRun(TorchFunctionMode):
         """A size, as a function of the symbols' values."""
         return self._sizes.formula(size)
 
+    def spelled(self, value: Any) -> Hashable:
+        """Equal for tables that have the same symbolic numbers in the same places."""
+
+        def key(leaf: Any) -> Hashable:
+            if isinstance(leaf, torch.Size):
+                return tuple(map(key, leaf))
+            return self._sizes.expression(leaf) if isinstance(leaf, SYMBOLS) else None
+
+        return outline(value, key)
+
     def unit(self, function: Callable[..., Any], local: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._inside:
             self.names.append(UNIT)
@@ -83,6 +94,7 @@ class SymbolicRun(TorchFunctionMode):
             return result
         if not self._inside:
             self.names.append(name)
+            self.arguments.append(self.spelled((args, kwargs)))
         if self._rows is not None:
             self._check_rows(name, symbols_in((args, kwargs)), leaves(result, torch.Tensor))
         return result

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import graphmod as gm
-from tests.groups.models import GPT, token_loss, tokens
+from tests.groups.models import GPT, Block, token_loss, tokens
 from tests.scheduled import assert_same_step
-from tests.support import Function, assert_same_call, latest_placements, seated
+from tests.support import Function, assert_same_call, latest_placements, latest_regions, seated
 
 SEEN = []
 
@@ -156,3 +156,28 @@ def test_a_setting_that_changes_is_not_left_behind_in_the_groups_code():
     for slope in (0.1, 0.1, 0.7):
         model.module[1].negative_slope = twin[1].negative_slope = slope
         assert_same_call(model, twin, x)
+
+
+def scaled_by_length(x):
+    return x / x.shape[1] + x.new_ones(x.shape[1] + 1).cumsum(0)[1:, None]
+
+
+def scaled_by_twelve(x):
+    return x / 12 + x.new_ones(x.shape[1] + 1).cumsum(0)[1:, None]
+
+
+@pytest.mark.parametrize(("rows", "workers"), [(1, 2), (5, 4)])
+def test_new_lengths_reuse_the_proofs(rows, workers):
+    """At the last length that is analysed, the two functions make the same calls."""
+    layers = [nn.Linear(4, 4), Function(scaled_by_length), Function(scaled_by_twelve), Block(4, 2, 0.0)]
+    twin, inputs = (
+        copy.deepcopy(net := nn.Sequential(*layers).double()),
+        [torch.randn(rows, n, 4).double() for n in (10, 11, 12, 17, 5)],
+    )
+    changes = {"parallelism": "sequence", "degree": 2}
+    model = seated(net, ["cpu"] * workers, [tuple(range(workers))], example=(inputs[0],), changes=changes)
+    for x in inputs:
+        assert_same_call(model, twin, x)
+    (region,) = latest_regions(model)
+    assert region.resized and len(region.groups.divided) == 4
+    assert_same_call(model, twin, torch.randn(rows, 1, 4).double())
