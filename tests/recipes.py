@@ -254,7 +254,7 @@ def recipes(draw, counts, strategies, shardings=(None,)):
 
 
 @st.composite
-def grouped_recipes(draw, counts, shardings=(None,)):
+def grouped_recipes(draw, counts, shardings=(None,), *, ranks=False):
     """Most seats are whole groups. Each weight is sliced along the next of the `slices`, where that is possible."""
     recipe = draw(recipes(counts, ["seats"], shardings))
     count = recipe["devices"]
@@ -262,6 +262,8 @@ def grouped_recipes(draw, counts, shardings=(None,)):
     groups = [tuple(range(first, first + degree)) for first in range(0, count - degree + 1, degree)]
     meshes = st.sampled_from([*groups, *[sum(groups, ())] * 3])
     seats = [seat | {"workers": draw(meshes)} if draw(st.integers(0, 7)) else seat for seat in recipe["seats"]]
+    if not ranks:
+        recipe["microbatches"], seats = 1, [seat | {"span": None} for seat in seats]
     slices = st.lists(st.tuples(st.sampled_from([None, 0, 0, 1]), st.booleans()), min_size=1, max_size=4)
     parallelism = st.sampled_from(["tensor", "sequence", "tensor+sequence"])
     return recipe | {"seats": seats, "groups": (degree, draw(parallelism), draw(slices))}

@@ -57,6 +57,10 @@ def specs_of(held: Any) -> Any:
     return map_leaves(spec, held)
 
 
+def _summed(grads: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([grad.cpu() for grad in grads]).sum(0)
+
+
 def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
@@ -102,10 +106,10 @@ class RunReader:
         if not (grads := [grad for grad in found if grad is not None]):
             return seen
         if copies:
-            return dataclasses.replace(seen, grad=reading([torch.stack([grad.cpu() for grad in grads]).sum(0)]))
+            return dataclasses.replace(seen, grad=reading([_summed(grads)]))
         if degree > 1:  # The workers of a group have the same rows.
             groups = [leaves(found[first : first + degree], torch.Tensor) for first in range(0, len(found), degree)]
-            return dataclasses.replace(seen, grad=reading([sum(x.cpu() for x in own) for own in groups if own]))
+            return dataclasses.replace(seen, grad=reading([_summed(own) for own in groups if own]))
         pieces = self._pieces(leaf.spec, found) if len(tensors) > 1 else ()
         return dataclasses.replace(seen, grad=reading(grads), pieces=pieces)
 

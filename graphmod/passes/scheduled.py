@@ -92,9 +92,6 @@ class PlanPlacer(Placer):
         self.schedule = plan.schedule
         self._degree, self.parallelism = plan.degree, plan.parallelism
         self._widest = max((len(each) // self._degree_of(each) for each, _ in self.meshes.of.values()), default=1)
-        if plan.degree > 1 and objection is None:  # In one autograd graph, groups can neither stream nor run again.
-            self._microbatches = 1
-            self.meshes.of = {ref: Mesh(mesh.workers) for ref, mesh in self.meshes.of.items()}
         self.enough_rows = self._widest * self._microbatches
 
     def may_split(self, step: Step) -> bool:

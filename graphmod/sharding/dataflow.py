@@ -204,7 +204,7 @@ def _body(member: Member, operands: dict[Ref, Any], device: torch.device, modes:
 def _content(body: Body) -> Hashable:
     """Equal for bodies that make the same calls. The repeats of a block then share their strategies and their code."""
 
-    def key(leaf: Any) -> Hashable:
+    def key(leaf: Any) -> Any:
         if isinstance(leaf, Slot):
             return leaf.index, leaf.shape, leaf.dtype, leaf.requires_grad, body.weights.get(leaf)
         return type(leaf), repr(leaf)
