@@ -19,7 +19,7 @@ from graphmod.importing.symbols import spelled_out
 from graphmod.importing.tracing import Call
 from graphmod.ir.lowering import Openable
 from graphmod.tables import LITERALS, leaves
-from graphmod.tracing.declarations import PER_SHARD, ROWWISE
+from graphmod.tracing.declarations import PER_SHARD, ROWWISE, is_known_experts
 
 _INPUTS = (torch.Tensor, *LITERALS)
 _STACKS = (nn.Sequential, nn.Transformer, nn.TransformerEncoder, nn.TransformerDecoder)
@@ -80,6 +80,8 @@ def is_layer(module: nn.Module) -> bool:
     own = [name for name, _ in module.named_children() if name != "parametrizations"]
     if has_followed_hook(module):  # As one node it could not be split.
         return is_hooked(module) or isinstance(module, nn.RNNBase)
+    if is_known_experts(module):  # Opened, it could not have its experts on different ranks.
+        return True
     return not own or (kind.__module__.startswith("torch.nn.modules.") and kind not in _STACKS)
 
 

@@ -116,9 +116,9 @@ def test_a_mixture_of_experts_has_its_router_loss_and_only_its_experts_closed(wo
     def keywords(rows, length):
         return labelled(rows, length) | {"output_router_logits": True, "output_hidden_states": True}
 
-    with pytest.warns(UserWarning, match="experts"):
-        graph = gm.from_module(model, keywords(4, 6))
-    assert set(graph.opaque) == {f"model.layers.{number}.mlp.experts" for number in range(2)}
+    graph = gm.from_module(model, keywords(4, 6))
+    experts = graph.find_nodes(type(model.model.layers[0].mlp.experts))
+    assert not graph.opaque and set(experts) == {f"model.layers.{number}.mlp.experts" for number in range(2)}
     assert len((output := graph(**keywords(2, 3))).router_logits) == 2 and len(output.hidden_states) == 3
     assert "model.layers.1.self_attn.q_proj" in assert_spread(
         graph, reference, keywords, workers(2), ("experts", "softmax")

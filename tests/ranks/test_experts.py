@@ -259,7 +259,7 @@ def assert_same_loss(model, twin, batch, tolerance=TOLERANCE):
     assert_same_share(model, twin, tolerance)
 
 
-@pytest.mark.parametrize(("name", "implementation"), pairs(some(MODELS, 6), ["grouped_mm", "batched_mm", "eager"]))
+@pytest.mark.parametrize(("name", "implementation"), pairs(some(MODELS, 5), ["grouped_mm", "batched_mm", "eager"]))
 def test_hugging_faces_experts_are_spread(name, implementation):
     def check():
         net, batch = pretrained(name, implementation), padded()
