@@ -25,7 +25,7 @@ lint: .venv/installed
 
 # Many tests start a process, and each would compile the package again where Python writes no bytecode.
 pytest: .venv/installed
-	$(BIN)/python -m compileall -q graphmod
+	$(BIN)/python -m compileall -q graphmod tests benchmarks
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist worksteal
 
 # A GPU machine may have no network, so this installs nothing. ARGS=--dry-run tries it on the CPU.

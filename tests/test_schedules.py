@@ -24,6 +24,7 @@ from tests import support
 from tests.ranks.support import on_ranks
 from tests.scheduled import assert_same_call, assert_same_state, assert_same_step, everyones, mlp, place
 from tests.support import Function, assert_close, forward_backward, latest_placements, latest_regions
+from tests.sweeps import some
 
 pytestmark = pytest.mark.usefixtures("float64")
 CHAIN = [(0,), (0,), (1,), (1,), (2,), (2,)]
@@ -484,7 +485,7 @@ def test_without_gradients_no_stage_runs_far_ahead(place):
 
 
 @everywhere(2)
-@cases("gpt", "imported", "pipeline")
+@cases(*some(["gpt", "imported", "pipeline"]))
 def test_a_settled_stage_is_one_graph_with_its_loss(place, kind):
     graphs = []
     net, size = workloads.GPT(12, 2, 2, words=11, dropout=0.0), (4, 3)

@@ -160,7 +160,7 @@ def _squares(output, _):
     return nn.functional.mse_loss(output.logits, torch.ones_like(output.logits))
 
 
-@pytest.mark.parametrize(("name", "strategy"), [("gpt2", "data"), ("vit", "pipeline"), ("resnet", "data")])
+@pytest.mark.parametrize(("name", "strategy"), some([("vit", "pipeline"), ("gpt2", "data"), ("resnet", "data")]))
 def test_it_trains_across_ranks(name, strategy):
     graph, reference, keywords = prepared(name)
     given = keywords(5, 7)

@@ -14,6 +14,7 @@ import graphmod as gm
 from tests.planner import models
 from tests.ranks.support import fake_ranks
 from tests.support import Function, assert_same_call
+from tests.sweeps import some
 
 GIB = 1 << 30
 # Two processes on one machine's CPU.
@@ -206,7 +207,7 @@ def test_data_parallel_weights_are_sharded_only_when_memory_calls_for_it():
     assert shardings(GIB // 5) == {"gathered"}
 
 
-@pytest.mark.parametrize("size", [64, 1024])
+@pytest.mark.parametrize("size", some([1024, 64]))
 def test_a_plan_for_many_ranks_stays_short(size):
     """The fake process group sends nothing, so this shows only that a plan is made."""
     with fake_ranks(size):

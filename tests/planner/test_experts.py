@@ -8,7 +8,7 @@ from torch import nn
 import graphmod as gm
 from tests.diagrams.scene import Scene
 from tests.planner.test_choices import GIB, meta
-from tests.sweeps import LONG
+from tests.sweeps import LONG, some
 
 ONLY_ARITHMETIC = gm.Hardware(devices=1, flops=1e9, memory_bandwidth=1e18)
 
@@ -32,7 +32,7 @@ def stacked(number=8, top_k=2):
 
 
 @pytest.mark.parametrize("make", [listed, stacked])
-@pytest.mark.parametrize("top_k", [1, 3])
+@pytest.mark.parametrize("top_k", some([3, 1]))
 def test_each_token_costs_its_top_experts(make, top_k):
     plan = gm.plan(make(top_k=top_k), (meta(8, 64, 512),), hardware=ONLY_ARITHMETIC, optimizer=None)
     assert plan.step_time == pytest.approx(8 * 64 * top_k * 2 * (2 * 512 * 3072) / 1e9, rel=0.01)

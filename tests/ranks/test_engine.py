@@ -17,7 +17,7 @@ from tests.ranks.support import on_ranks
 from tests.scheduled import assert_same_call, assert_same_state, assert_same_step, everyones, mlp
 from tests.scheduled import place as place_on
 from tests.support import Function, assert_close, latest_placements
-from tests.sweeps import pairs
+from tests.sweeps import pairs, some
 
 pytestmark = pytest.mark.usefixtures("float64")
 place = functools.partial(place_on, "auto")
@@ -214,7 +214,7 @@ def test_autocast(seats):
     assert_same_state(model, twin, 2e-2)
 
 
-@pytest.mark.parametrize("seats", [[ALL], [(0,), (1, 2)], [(2,)]])
+@pytest.mark.parametrize("seats", some([[(0,), (1, 2)], [ALL], [(2,)]]))
 @on_three_ranks
 def test_the_loaders_shards_train_as_whole_batches_do(seats):
     model, twin = place(mlp(), seats, 2, loss=nn.MSELoss())

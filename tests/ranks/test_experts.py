@@ -67,7 +67,7 @@ def test_training_gives_the_gradients_of_one_device(ranks, shards, microbatches)
                 for each in optimizers:
                     each.step(), each.zero_grad()
             assert latest_placements(model)["1.experts"] == ranks * microbatches
-            for rows in (9, 1):
+            for rows in some([1, 9]):
                 assert_same_call(model, twin, torch.randn(rows, 2, 4))
         seen.assert_cannot_deadlock()
         assert gm.verify(model, x)
@@ -96,7 +96,7 @@ def test_experts_may_be_frozen_tied_constant_or_recomputed():
     def check():
         tied, frozen = nn.Linear(4, 4), nn.Linear(4, 4).requires_grad_(False)
         graph = routed([tied, nn.Linear(4, 4), frozen, Function(torch.ones_like), tied])
-        for recompute in (False, True):
+        for recompute in some([True, False]):
             inputs = [gm.Input(), gm.Input(), gm.Input()]
             node = copy.deepcopy(graph.experts)(*inputs).annotate(name="experts").recompute(recompute)
             model, twin = spread(gm.Graph(inputs, node))
@@ -214,9 +214,9 @@ def test_whole_experts_beside_gathered_weights_keep_their_missing_gradients():
 
 def test_a_checkpoint_is_resumed_under_another_plan(tmp_path):
     def check():
-        x, twin = torch.randn(6, 4), two_mixtures()
+        x, twin = torch.randn(6, 4), nn.Sequential(nn.Linear(4, 4), mixture())
         blank, theirs = copy.deepcopy(twin), torch.optim.Adam(twin.parameters(), 0.1, eps=0.1)
-        for number, strategy in enumerate(["expert", "pipeline", "expert"]):
+        for number, strategy in enumerate(["expert", "pipeline", *["expert"] * LONG]):
             model = gm.parallelize(copy.deepcopy(blank), (x,), strategy=strategy, loss=nn.MSELoss(), costs="estimate")
             ours = torch.optim.Adam(model.parameters(), 0.1, eps=0.1)
             if number:
@@ -234,12 +234,12 @@ ROUTED = SIZES | {"num_hidden_layers": 1, "num_key_value_heads": 2, "num_experts
 SMALL = {"moe_intermediate_size": 8}
 LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
 MODELS = {
+    "Olmoe": {"num_experts": 5, "eos_token_id": 2, "output_router_logits": True},
     "GptOss": {"num_local_experts": 5, "head_dim": 8, "output_router_logits": True},
     "Mixtral": {"num_local_experts": 5, "output_router_logits": True},
     "DeepseekV3": {"n_routed_experts": 5, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0} | SMALL | LATENT,
     "Qwen2Moe": {"num_experts": 5, "shared_expert_intermediate_size": 8} | SMALL,
     "Qwen3Moe": {"num_experts": 5, "head_dim": 8, "output_router_logits": True} | SMALL,
-    "Olmoe": {"num_experts": 5, "eos_token_id": 2},
 }
 
 
@@ -259,7 +259,7 @@ def assert_same_loss(model, twin, batch, tolerance=TOLERANCE):
     assert_same_share(model, twin, tolerance)
 
 
-@pytest.mark.parametrize(("name", "implementation"), pairs(some(MODELS, 5), ["grouped_mm", "batched_mm", "eager"]))
+@pytest.mark.parametrize(("name", "implementation"), pairs(some(MODELS, 6), ["batched_mm", "grouped_mm", "eager"]))
 def test_hugging_faces_experts_are_spread(name, implementation):
     def check():
         net, batch = pretrained(name, implementation), padded()
@@ -302,7 +302,7 @@ def test_a_mixture_generates_and_is_saved(tmp_path):
         net, batch = pretrained("Mixtral", output_router_logits=False).eval(), padded()
         twin = copy.deepcopy(net)
         model = gm.parallelize(net, batch, strategy="expert", costs="estimate")
-        assert gm.verify(model, **batch)
+        assert not LONG or gm.verify(model, **batch)
         del batch["labels"]
         with mock.patch(
             "graphmod.distributed.sharded_tensor._all_gather", side_effect=AssertionError("experts were gathered")

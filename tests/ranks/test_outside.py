@@ -16,7 +16,7 @@ from graphmod.distributed.sharded_tensor import whole_of
 from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
 from tests.support import Function, assert_close, seated
-from tests.sweeps import pairs
+from tests.sweeps import pairs, some
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -357,7 +357,7 @@ def test_a_checkpoint_keeps_the_weights_of_the_loss(held, tmp_path):
 def test_quantization_aware_training(tmp_path):
     def check():
         torch.set_default_dtype(torch.float32)
-        for meshes in PLANS.values():
+        for meshes in some(PLANS.values()):
             net = nn.Sequential(quantization.QuantStub(), *mlp(nn.ReLU()), quantization.DeQuantStub())
             net.qconfig = quantization.get_default_qat_qconfig("x86")
             twin = copy.deepcopy(quantization.prepare_qat(net, inplace=True))

@@ -43,7 +43,7 @@ def check_gpt(place, kind):
     steps([(4, 1), (1, 4), (3, 9)])
 
 
-@pytest.mark.parametrize("kind", ["plain", "imported", "pipeline"])
+@pytest.mark.parametrize("kind", some(["plain", "pipeline", "imported"]))
 def test_after_a_few_sizes_a_new_one_needs_no_analysis(kind, workers):
     check_gpt(functools.partial(place, workers(2)), kind)
 
