@@ -564,6 +564,14 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def will_accumulate(node: Any) -> bool:
+    """Whether the backward pass that is running adds to the `grad` of the leaf that has this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It refuses to say of what `torch.autograd.grad` is to return.
+        return False
+
+
 def backward_keeps_graph() -> bool:
     """Whether the backward pass that is running was asked to `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -117,6 +117,9 @@ class GraphmodStrategy(pl.strategies.DDPStrategy):
     predict_step = _spreading(pl.strategies.Strategy.predict_step)
     backward = _spreading(pl.strategies.Strategy.backward)  # It may repeat a call, under activation checkpointing.
 
+    def block_backward_sync(self) -> Any:
+        return self._spreader.accumulating()
+
     def process_dataloader(self, dataloader: Any) -> Any:
         batches.check_whole(dataloader)
         return dataloader

@@ -79,7 +79,7 @@ class Trainer(transformers.Trainer):
         self._last: Spreader | None = None
         super().__init__(*args, **kwargs)
         # On the instance, so that a subclass may replace them.
-        self.training_step: Any = functools.partial(self._step, self.training_step)
+        self.training_step: Any = functools.partial(self._training_step, self.training_step)
         self.prediction_step: Any = functools.partial(self._prediction_step, self.prediction_step)
 
     train = _on_one_device("train")
@@ -136,6 +136,10 @@ class Trainer(transformers.Trainer):
     def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._spreader.intercepting():
             return step(*args, **kwargs)
+
+    def _training_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._spreader.accumulating(not self.accelerator.sync_gradients):
+            return self._step(step, *args, **kwargs)
 
     def _prediction_step(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         loader = self.accelerator.gradient_state.active_dataloader

@@ -1,5 +1,6 @@
 """Random graphs, batches, dtypes and plans, and their check against plain PyTorch."""
 
+import contextlib
 import copy
 import itertools
 import os
@@ -249,6 +250,9 @@ def recipes(draw, counts, strategies, shardings=(None,)):
         "loss": draw(st.sampled_from(list(LOSSES))),
         "habits": draw(st.lists(st.sampled_from(list(HABITS)), max_size=3)),
         "calls": draw(st.one_of(any_calls(), any_calls(), repeated_calls(), repeated_calls(), growing_calls())),
+        "shards": draw(st.sampled_from([None, 2])),
+        # For one call after another: None, or else it is under `no_sync`, with this as `sharded`.
+        "unsynced": draw(st.just([None]) | st.lists(st.sampled_from([None, True, False]), min_size=2, max_size=4)),
         "shares": draw(st.just(()) | st.tuples(*[st.sampled_from([0.1, 1.0, 1.5, 4.0])] * count)),
     }
 
@@ -261,7 +265,9 @@ def grouped_recipes(draw, counts, shardings=(None,), *, ranks=False):
     degree = draw(st.integers(2, count))
     groups = [tuple(range(first, first + degree)) for first in range(0, count - degree + 1, degree)]
     meshes = st.sampled_from([*groups, *[sum(groups, ())] * 3])
-    seats = [seat | {"workers": draw(meshes)} if draw(st.integers(0, 7)) else seat for seat in recipe["seats"]]
+    seats = [
+        seat | {"workers": draw(meshes) if draw(st.integers(0, 7)) else seat["workers"][:1]} for seat in recipe["seats"]
+    ]
     if not ranks:
         recipe["microbatches"], seats = 1, [seat | {"span": None} for seat in seats]
     slices = st.lists(st.tuples(st.sampled_from([None, 0, 0, 1]), st.booleans()), min_size=1, max_size=4)
@@ -362,6 +368,11 @@ def examples(number):
     )
 
 
+def hybrid(seat, shards):
+    fits = shards and seat["sharding"] == "gathered" and len(seat["workers"]) % shards == 0
+    return seat | {"shards": shards} if fits else seat
+
+
 def check(recipe, devices, compare=same_state):
     """Returns whether the last call was split."""
     torch.manual_seed(0)
@@ -374,7 +385,7 @@ def check(recipe, devices, compare=same_state):
         model = seated(
             model,
             devices,
-            recipe["seats"],
+            [hybrid(seat, recipe["shards"]) for seat in recipe["seats"]],
             recipe["microbatches"],
             changes={"shares": recipe["shares"], "schedule": recipe["schedule"]} | grouping(recipe, model),
             loss=loss,
@@ -391,10 +402,13 @@ def check(recipe, devices, compare=same_state):
     def reference(*inputs):
         return evaluate(recipe, twins, inputs, lambda module, value, _: module(value.clone()))
 
-    with warnings.catch_warnings():
+    unsynced = itertools.cycle(recipe["unsynced"] if recipe["strategy"] else [None])
+    with warnings.catch_warnings(), contextlib.ExitStack() as block:
         warnings.filterwarnings("ignore", ".*nothing to split")
         for rows, training, as_run, mix in recipe["calls"]:
             switch(mix)
+            if (sharded := next(unsynced)) is not None:
+                block.enter_context(model.no_sync(sharded=sharded))
             inputs = [torch.randn(rows, recipe["width"], recipe["width"], dtype=dtype) for _ in recipe["inputs"]]
             for each in (model, *filter(None, twins)):
                 each.train(training)
@@ -412,7 +426,9 @@ def check(recipe, devices, compare=same_state):
                 assert_close((run.output, run.backward(grads)), (expected, wanted), tolerance)
             else:
                 assert_close(forward_backward(model, inputs, {}), forward_backward(reference, inputs, {}), tolerance)
-            compare(model, modules, twins, tolerance)
+            block.close()
+            if sharded is None:
+                compare(model, modules, twins, tolerance)
             if latest_regions(model):
                 assert_cannot_deadlock(model)
             for habit in recipe["habits"] if weights[0] else ():

@@ -36,6 +36,7 @@ class ShardContext:
     programs: LocalPrograms | None = None
     counted: Counted | None = None  # What that step's mean is over.
     checkpointed: bool = False
+    gather: Callable[[int], Any] | None = None  # It puts together the weights of the stage's gathering of a number.
 
     @property
     def device(self) -> torch.device:

@@ -37,6 +37,10 @@ def _features(step: Step) -> tuple[int, int] | None:
     return None
 
 
+def _gatherable(tensor: torch.Tensor) -> int:
+    return len(tensor) if isinstance(tensor, nn.Parameter) and tensor.dim() else 0
+
+
 class _Assembly:
     def __init__(self, survey: Survey, parcels: Parcels, cluster: Cluster, prices: Estimates, training: bool) -> None:
         self.survey, self.parcels, self.cluster, self.prices, self.training = survey, parcels, cluster, prices, training
@@ -126,10 +130,6 @@ class _Assembly:
             needs_grad, saves, alias = self.training, {*reads} if self.training else set(), None
         if (constraint := (step.pin, step.table)) not in self._seats:
             self._seats[constraint] = demanded_seat(step, self.cluster.devices)
-        plain = not any(ref in self.stored for ref in step.operands) and all(
-            isinstance(t, nn.Parameter) for t in tensors
-        )
-        plain &= not expert_lists(step.modules)
         experts = number_of_experts(step) if trace else 0
         return Task(
             name,
@@ -155,7 +155,7 @@ class _Assembly:
             recomputed=step.recompute,
             is_loss=step.ref in self.survey.borrowed or step.ref == self.survey.lowered.outputs[1],
             features=_features(step) if trace else None,
-            gatherable=min((len(each) if each.dim() else 0 for each in tensors), default=0) if plain and trace else 0,
+            gatherable=max(map(_gatherable, tensors), default=0) if trace and not expert_lists(step.modules) else 0,
             experts=experts,
             routed=self._routed(step) if experts else (0.0, 0.0),
             strays=finding.strays,
@@ -173,9 +173,11 @@ def make_job(survey: Survey, parcels: Parcels, cluster: Cluster, prices: Estimat
     def weight(index: int, tensor: torch.Tensor, parcel: int) -> Weight:
         size, cast = tensor.nbytes, tensor.nbytes * assembly.casts.get(index, 0)
         if not appetite or not tensor.requires_grad:
-            return Weight(size, parcel, cast=cast)
+            return Weight(size, parcel, cast=cast, gatherable=_gatherable(tensor))
         update, calling = prices.update(tensor, appetite), appetite.calls * CALL_SECONDS
-        return Weight(size, parcel, True, size * appetite.state, update, cast, calling=calling)
+        return Weight(
+            size, parcel, True, size * appetite.state, update, cast, calling=calling, gatherable=_gatherable(tensor)
+        )
 
     outputs = [assembly.places[ref] for ref in leaves(survey.lowered.outputs, Ref) if ref in assembly.places]
     last = survey.findings[assembly.steps[-1].ref] if assembly.steps else Finding()

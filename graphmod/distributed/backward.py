@@ -1,5 +1,6 @@
 """The autograd nodes that stand for a call across ranks, and for its backward. All ranks take part in each."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,11 @@ def _seeded(edges: Sequence[Any], grads: Grads) -> tape.Record:
     return last
 
 
+def _accumulates(node: Any, weights: int) -> bool:
+    """It does not under `torch.autograd.grad`, or if `inputs` leave a weight out. They are the node's last inputs."""
+    return all(internals.will_accumulate(leaf) for leaf, _ in node.next_functions[::-1][:weights])
+
+
 class _Call(torch.autograd.Function):
     """Its first result is empty. Whatever takes that runs before this in backward, while the call is still kept."""
 
@@ -56,7 +62,9 @@ class _Call(torch.autograd.Function):
         if torch.is_grad_enabled():
             found = _Backward.apply(communicator, reducer, edges, *ctx.saved_tensors, *grads, *sources)
         else:
-            found = [grad for _, grad in communicator.backward(_seeded(edges, grads), reducer, grads, retain=retain)]
+            accumulates = functools.partial(_accumulates, ctx, len(reducer.trained))
+            pairs = communicator.backward(_seeded(edges, grads), reducer, grads, retain=retain, accumulates=accumulates)
+            found = [grad for _, grad in pairs]
         return *[None] * 6, *found
 
 

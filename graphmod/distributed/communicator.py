@@ -18,16 +18,20 @@ from graphmod.calls.guard import GuardFailure
 from graphmod.calls.randomness import Seed, next_draw
 from graphmod.calls.replicas import Weights
 from graphmod.distributed import agreement, packing, votes
+from graphmod.distributed.accumulation import Sums
 from graphmod.distributed.buffers import BufferRun
 from graphmod.distributed.channel import Channel, RankGroup
 from graphmod.distributed.checksums import Named
 from graphmod.distributed.findings import Findings, RankReport
+from graphmod.distributed.gathers import Gathers, Itinerary
 from graphmod.distributed.history import History
 from graphmod.distributed.messages import Messages
 from graphmod.distributed.outputs import Remote
 from graphmod.distributed.outside import Outside
 from graphmod.distributed.reducer import Reducer, Reduction
+from graphmod.distributed.sharded_tensor import whole_of
 from graphmod.distributed.state import RankState
+from graphmod.distributed.unsharder import Unsharder
 from graphmod.distributed.whole import WholeRun
 from graphmod.distributed.world import start_all_gather
 from graphmod.errors import GraphError, PlanError
@@ -68,6 +72,9 @@ class RankCommunicator(Communicator):
         super().__init__(call)
         self.share, self.inputs, self._given = share, inputs, given
         self.world, self.channel, self.leaves = share.world, Channel(share.world), share.leaves()
+        self.gather = self._unsharder = Unsharder(self.channel)
+        self._accumulation, self._skip = share.register.accumulation, share.register.accumulation.skip
+        self._gathers: dict[Region, tuple[Gathers, Weights]] = {}  # As forward found them.
         self.outside = Outside(clock, share.world.rank)
         self.homes: dict[Ref, int] = {}
         self.known: dict[Ref, Any] = {}  # The specs of values that have a home, alike on all ranks.
@@ -101,11 +108,25 @@ class RankCommunicator(Communicator):
         if (source := step.operands[0]) in self.homes:
             self.homes[step.ref], self.known[step.ref] = self.homes[source], self.known[source]
         if source in self.share.context.stored:
-            value = map_type(torch.Tensor, self.leaves.lend, value)
+            value = map_type(torch.Tensor, self._lend_whole, value)
         return tap(value)
 
+    def _lend_whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A sliced weight is gathered, and is then one more input of the call."""
+        if not self.share.register.sharding(tensor).sliced:
+            return self.leaves.lend(tensor)
+        whole = whole_of(tensor)
+        return tape.collecting(whole, self.outside.box(whole)) if whole.requires_grad else whole
+
     def run(self, region: Region, values: dict[Ref, Any]) -> dict[Ref, Any]:
-        body, streamed, rank = region.body, self.streams(region), self.world.rank
+        body, streamed, rank, sums = region.body, self.streams(region), self.world.rank, Sums()
+        if streamed:
+            assert isinstance(body, SplitStages)
+            self.share.buffer_updates(body)  # It brings the register up to date.
+            reducer = self.share.reducer([region], self.leaves, streamed=True)
+            # Pending gradients can join the all-reduces only if no scale is applied afterwards.
+            sums = self._sums(reducer, lambda: True, carries=region.layout.partition.microbatches == 1)
+            streamed = not sums.carried
         self._region, self._messages = region, Messages(self.channel, region.layout.start)
         instructions = region.wiring.instructions(rank, streamed=streamed)
         if isinstance(body, WholeStages):
@@ -114,10 +135,12 @@ class RankCommunicator(Communicator):
             values = values | self._whole.supplies()
         else:
             self._buffers = BufferRun(self.share.buffer_updates(body), streamed=streamed)
+            if (gathers := self.share.gathers(body)).keys:
+                self._gathers[region] = gathers, self.leaves.of(body)
+        self._follow(region, streamed=streamed, backward=False)
         loop = Loop(region, self.call, values, taped=self.call.conditions.grad, streamed=streamed)
         if streamed:
-            reducer = self.share.reducer([region], self.leaves, streamed=True)
-            self._reduction = Reduction(reducer, self.channel, loop.terms)
+            self._reduction = self._reduce(reducer, loop.terms, sums, [region])
             instructions = reducer.insert(region, instructions)
             instructions += region.wiring.instructions(rank, streamed=True, backward=True)
         self._begin_region(region, streamed)
@@ -145,22 +168,33 @@ class RankCommunicator(Communicator):
         self.outside.release()
 
     def backward(
-        self, last: tape.Record, reducer: Reducer, grads: Grads | None, *, retain: bool, history: History | None = None
+        self,
+        last: tape.Record,
+        reducer: Reducer,
+        grads: Grads | None,
+        *,
+        retain: bool,
+        history: History | None = None,
+        accumulates: Callable[[], bool] = lambda: False,
     ) -> Gradients:
         """Run backward through all regions. `last` leads from the results, whose gradients are `grads`.
 
         Returns the gradient of each input, and then of each weight. With a `history`, they can be differentiated.
+        Only a backward that `accumulates` in every weight's `grad` can skip its sums.
         """
+        sums = self._sums(reducer, accumulates, carries=True)
         own = None if grads is None else self._begin_backward(grads, "an output")
         steady = None not in self._keys and grads is not None and history is None
         self._key, self._history = (*self._keys, own) if steady else None, history
         self._findings = self.share.findings(self._key)
         self.channel.checked = self._findings is None or self._findings.sparse
-        self._reduction, codes = Reduction(reducer, self.channel, {}), dict[Hashable, int]()
+        self._reduction = self._reduce(reducer, {}, sums, [loop.region for loop in self.loops])
+        codes: dict[Hashable, int] = {}
         try:
             self.attempt(functools.partial(self.differentiate, last, retain=True))
             for loop in reversed(self.loops):
                 self._region, loop.retain = loop.region, retain
+                self._follow(loop.region, streamed=False, backward=True)
                 self._messages = Messages(self.channel, loop.region.layout.start)
                 self._messages.known = self._findings.codes if self._findings else {}
                 instructions = loop.region.wiring.instructions(self.world.rank, streamed=False, backward=True)
@@ -186,6 +220,8 @@ class RankCommunicator(Communicator):
         try:
             for loop in self.loops:
                 self._region, self._messages = loop.region, Messages(self.channel, loop.region.layout.start)
+                if loop.region in self._gathers:
+                    self._unsharder.follow(*self._gathers[loop.region], Itinerary({}, {}))
                 with self.world.working_apart():
                     history.run(self, loop, self.world.rank)
                 self._messages.finish()
@@ -200,6 +236,21 @@ class RankCommunicator(Communicator):
             self._history.differentiate(self, record)
         else:
             record.backward(self, retain=retain)
+
+    def _sums(self, reducer: Reducer, accumulates: Callable[[], bool], *, carries: bool) -> Sums:
+        """`no_sync` counts around either pass."""
+        weights, skip = (each.tensor for each in reducer.trained), max(self._skip, self._accumulation.skip)
+        return self._accumulation.agree(skip, weights, accumulates, carries=carries)
+
+    def _reduce(self, reducer: Reducer, terms: dict[int, torch.Tensor], sums: Sums, regions: list[Region]) -> Reduction:
+        gathered = [self._gathers[region][0].keys for region in regions if region in self._gathers]
+        return Reduction(reducer, self.channel, terms, self._unsharder, sums, set().union(*gathered))
+
+    def _follow(self, region: Region, *, streamed: bool, backward: bool) -> None:
+        if region in self._gathers:
+            gathers, weights = self._gathers[region]
+            itinerary = self.share.itinerary(region, gathers, streamed=streamed, backward=backward)
+            self._unsharder.follow(gathers, weights, itinerary)
 
     def _begin_backward(self, grads: Grads, of: str) -> int:
         own = votes.digest([grad is not None for grad in grads])
@@ -236,6 +287,9 @@ class RankCommunicator(Communicator):
             early = during.backward and not during.half and self._history is None
             if early and self._reduction and self._reduction.listen((self._region.layout.start, during)):
                 self.leaves.arrivals.listener = self._reduction.arrived
+        gathers = during and self._region in self._gathers
+        if during and stage and gathers:
+            self._unsharder.begin_pass(during, stage.outline.mesh.workers)
         try:
             if self._failure is None:
                 action()
@@ -248,6 +302,8 @@ class RankCommunicator(Communicator):
             self._failure = error
         finally:
             self.leaves.arrivals.listener = None
+        if stage and gathers:
+            self._unsharder.end_pass()
         if stage and stage.has_collectives:
             self.channel.open()
             self.channel.end_pass(stage.outline.mesh.workers, failed=self._failure is not None)
@@ -370,6 +426,7 @@ class RankCommunicator(Communicator):
 
     def _abandon(self, error: BaseException) -> None:
         self.channel.agree, self._failure = None, None
+        self._unsharder.reset()
         if self._reduction:
             self._reduction.discard(wait=votes.is_shared(error))
         for _, box in self.inputs:

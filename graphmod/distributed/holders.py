@@ -45,7 +45,9 @@ def holders_of(module: nn.Module, lowered: Lowered, plan: Plan, ranks: Ranks) ->
     calls = [(step, meshes.of[step.ref].workers) for step in lowered.steps if step.kind is Kind.CALL]
     homes = {inner: workers[0] for step, workers in calls[::-1] for each in step.modules for inner in each.modules()}
     uses, slots = _uses(lowered, meshes), find_slots(module)
-    slices = _group_slices(slots, plan)
+    # Ranks that gather a weight must agree on whether it has a gradient, and with experts the data decides that.
+    routed = {id(each) for step, _ in calls if expert_lists(step.modules) for each in held_tensors(step.modules)}
+    slices = {each: cut for each, cut in _group_slices(slots, plan).items() if id(each.tensor) not in routed}
     sparse = {id(each) for inner in module.modules() if _is_sparse(inner) for each in inner.parameters()}
     shardings = {}
     for each in slots:
@@ -82,13 +84,15 @@ def _uses(lowered: Lowered, meshes: Meshes) -> dict[int, dict[_Use, None]]:
             for tensor, needed in layout.needs():
                 use = _Use(needed.ranks, needed.dim, needed.shards, needed.sliced, may_be_empty=True)
                 uses.setdefault(id(tensor), {})[use] = None
-        if expert_lists(step.modules):  # Ranks that gather a weight must agree on whether it has a gradient.
+        if expert_lists(step.modules):
             sharding = None
         for tensor in () if layout else held_tensors(step.modules):
             use = _Use(workers, dims.get(id(tensor), 0) if sharding else None, meshes.shards.get(step.ref))
             uses.setdefault(id(tensor), {})[use] = None
         for ref in stored.keys() & step.operands:
-            uses.setdefault(id(stored[ref]), {})[_Use(workers, gathers=False)] = None
+            gathers = step.kind is Kind.CALL and sharding in (None, "gathered")
+            use = _Use(workers, 0 if sharding else None, meshes.shards.get(step.ref), gathers)
+            uses.setdefault(id(stored[ref]), {})[use] = None
     for ref in stored.keys() & leaves(lowered.outputs, Ref):
         uses.pop(id(stored[ref]), None)  # All ranks return it.
     return uses
@@ -112,7 +116,8 @@ def _sliced(shape: torch.Size, uses: Sequence[_Use], group_slice: Shard | None, 
     asked = [use for use in uses if use.dim is not None] if all(use.gathers for use in uses) else []
     for cut, places in [(group_slice, degree), (None, 1)] if group_slice and degree > 1 else [(None, 1)]:
         for use in [*asked, uses[0]._replace(dim=None)]:
-            shards = 1 if use.dim is None else math.gcd(use.shards or 0, *[len(one.workers) // places for one in uses])
+            groups = [max(1, len(one.workers) // places) for one in uses]
+            shards = 1 if use.dim is None else math.gcd(use.shards or 0, *groups)
             if any(len(one.workers) % (shards * places) for one in uses):
                 continue
             copies = sorted({copy for one in uses for copy in Sharding(one.workers, shards=shards * places).copies})

@@ -1,10 +1,13 @@
 """The leaves that stand for a rank's weights in its steps, so that gradients are summed before anyone sees them."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 from graphmod.calls.replicas import Weights
 from graphmod.distributed.sharded_tensor import piece_of
@@ -20,7 +23,7 @@ class Arrivals:
     def __init__(self) -> None:
         self.listener: Callable[[torch.Tensor], None] | None = None
 
-    def __call__(self, leaf: torch.Tensor) -> None:
+    def __call__(self, leaf: torch.Tensor, *_: Any) -> None:
         if self.listener:
             self.listener(leaf)
 
@@ -35,7 +38,7 @@ class Leaves:
         self._owns: list[torch.Tensor] = []
         self._lasting = True
         self._lent: set[int] = set()
-        self._hooked: set[int] = set()
+        self._hooked: dict[int, Any] = {}  # A leaf's node, and so its hook, lasts only while something holds it.
         self._weights: weakref.WeakKeyDictionary[SplitStages, tuple[int, Weights]] = weakref.WeakKeyDictionary()
         self.arrivals = Arrivals()
 
@@ -74,5 +77,7 @@ class Leaves:
     def listen_to(self, leaves: Iterable[torch.Tensor]) -> None:
         for leaf in leaves:
             if id(leaf) not in self._hooked:
-                self._hooked.add(id(leaf))
-                leaf.register_post_accumulate_grad_hook(self.arrivals)
+                with torch.inference_mode(False):
+                    node = self._hooked[id(leaf)] = get_gradient_edge(leaf).node
+                # Unlike a hook on the leaf, it is also called if the gradient is left to a reduce-scatter.
+                node.register_hook(functools.partial(self.arrivals, leaf))

@@ -15,10 +15,12 @@ import torch.distributed as dist
 from graphmod import internals
 from graphmod.calls import losses
 from graphmod.devices import CPU
+from graphmod.distributed.accumulation import Skip, Sums
 from graphmod.distributed.channel import Channel
 from graphmod.distributed.leaves import Leaves
 from graphmod.distributed.register import Register
 from graphmod.distributed.sharded_tensor import ShardedTensor, wrap
+from graphmod.distributed.unsharder import Unsharder
 from graphmod.ir.steps import Lowered
 from graphmod.ir.structure import Ref
 from graphmod.passes.region import Region
@@ -42,6 +44,7 @@ class Trained:
 
     number: int
     tensor: torch.Tensor
+    sharding: Sharding
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +52,12 @@ class Held(Trained):
     """One of which this rank has all or a slice."""
 
     leaf: torch.Tensor
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        """Only that of an unsliced weight stays sparse."""
+        grad = self.leaf.grad
+        return grad if grad is None or grad.layout is torch.strided or not self.sharding.sliced else grad.to_dense()
 
 
 @dataclass(eq=False)
@@ -100,7 +109,7 @@ class Reducer:
     def __init__(
         self, regions: Sequence[Region], streamed: bool, lowered: Lowered, register: Register, leaves: Leaves
     ) -> None:
-        world = register.world
+        world, self.accumulation = register.world, register.accumulation
         self.trained: list[Trained] = []
         self.weights: list[Held] = []
         shared: list[tuple[Held | None, Sharding, Position | None]] = []
@@ -109,8 +118,8 @@ class Reducer:
             sharding = register.sharding(tensor)
             if not tensor.requires_grad or not tensor.is_leaf:
                 continue
-            self.trained.append(Trained(number, tensor))
-            trained = Held(number, tensor, leaves.lend(tensor)) if world.rank in sharding.ranks else None
+            self.trained.append(Trained(number, tensor, sharding))
+            trained = Held(number, tensor, sharding, leaves.lend(tensor)) if world.rank in sharding.ranks else None
             if trained:
                 self.weights.append(trained)
             if len(sharding.copies) > 1:
@@ -167,16 +176,30 @@ class Reducer:
 
 
 class Reduction:
-    """The gradients of one backward on this rank. In a streamed run, forward passes add to the `terms` of the loss."""
+    """The gradients of one backward on this rank. In a streamed run, forward passes add to the `terms` of the loss.
 
-    def __init__(self, reducer: Reducer, channel: Channel, terms: dict[int, torch.Tensor]) -> None:
-        self.reducer, self._channel, self._terms = reducer, channel, terms
+    `gathered` are the ids of the weights that any rank gathers.
+    """
+
+    def __init__(
+        self,
+        reducer: Reducer,
+        channel: Channel,
+        terms: dict[int, torch.Tensor],
+        unsharder: Unsharder,
+        sums: Sums,
+        gathered: Collection[int],
+    ) -> None:
+        self.reducer, self._channel, self._terms, self._unsharder = reducer, channel, terms, unsharder
+        self._sums, self._lanes = sums, gathered if sums.skip is Skip.ALL else ()
         self._started: dict[GradientBucket, tuple[torch.Tensor, Any]] = {}
         self._missing: set[int] = set()
         self.sparse: dict[int, torch.Tensor] = {}
         self._waiting: list[GradientBucket] = []
+        self._due: list[GradientBucket] = []  # The first waits for a reduce-scatter.
         self._awaited: dict[int, GradientBucket] = {}
         self._counts: dict[GradientBucket, int] = {}
+        unsharder.keeps, unsharder.on_settled = sums.skip is Skip.ALL, self._start_due
 
     def listen(self, position: Position) -> bool:
         """Get ready for a pass. Returns whether any bucket can start before its end."""
@@ -193,15 +216,23 @@ class Reduction:
 
     def start(self, collective: Collective) -> None:
         bucket = self.reducer.bucket_of[collective]
-        if bucket in self._started or not bucket.weights:
-            return
+        if bucket.weights and not self._sums.skip and bucket not in self._started and bucket not in self._due:
+            self._due.append(bucket)
+            self._start_due()
+
+    def _start_due(self) -> None:
+        while self._due and not self._unsharder.is_summing(each.leaf for each in self._due[0].weights):
+            self._all_reduce(self._due.pop(0))
+
+    def _all_reduce(self, bucket: GradientBucket) -> None:
         group, grads = self._channel.data_group(bucket.ranks), []
+        has_others = bool(self._unsharder.unasked or self._sums.carried)
         for weight in bucket.weights:
-            grad, weight.leaf.grad = weight.leaf.grad, None
+            grad, weight.leaf.grad = weight.grad, None
             if grad is None or grad.layout is not torch.strided:
                 self._note_odd(weight, grad)
                 grad = torch.zeros_like(weight.leaf, layout=torch.strided)
-            grads.append(grad)
+            grads.append(self._with_others(weight, grad) if has_others else grad)
         if bucket is self.reducer.carrier:
             grads.append(self._padded_term(grads[0]))
         if len(grads) == 1 and grads[0].is_contiguous() and bucket.weights[0].leaf.is_contiguous():
@@ -212,7 +243,7 @@ class Reduction:
 
     def loss(self, dtype: torch.dtype) -> torch.Tensor | None:
         """The sum of all ranks' terms, if a bucket has carried them in at least this precision."""
-        if self.reducer.carrier is None:
+        if self.reducer.carrier is None or self._sums.skip:
             return None
         flat, work = self._started[self.reducer.carrier]
         if torch.promote_types(dtype, flat.dtype) != flat.dtype:
@@ -222,59 +253,101 @@ class Reduction:
 
     def missing(self) -> list[int]:
         """The weights that have no dense gradient on this rank, of those that concern other ranks."""
-        for weight in self.reducer.unshared:
-            grad = weight.leaf.grad
-            if isinstance(weight.tensor, ShardedTensor) and (grad is None or grad.layout is not torch.strided):
+        waiting = [each for bucket in self.reducer.buckets if bucket not in self._started for each in bucket.weights]
+        for weight in [*waiting, *(each for each in self.reducer.unshared if isinstance(each.tensor, ShardedTensor))]:
+            grad = weight.grad
+            if id(weight.tensor) not in self._unsharder.kept and (grad is None or grad.layout is not torch.strided):
                 self._note_odd(weight, grad)
-        for bucket in self.reducer.buckets:
-            for weight in () if bucket in self._started else bucket.weights:
-                if (grad := weight.leaf.grad) is None or grad.layout is not torch.strided:
-                    self._note_odd(weight, grad)
         return sorted(self._missing)
 
     def results(
         self, missing: Sequence[Collection[int]], sparse: Sequence[dict[int, torch.Tensor]], scale: torch.Tensor | None
     ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
-        """Each weight with its gradient, given what is `missing` and what is `sparse` on each rank."""
+        """Each weight with its gradient, given what is `missing` and what is `sparse` on each rank.
+
+        That of a weight whose sum is skipped or carried goes straight to its `grad`.
+        """
+        reducer, carried = self.reducer, self._sums.carried
+        absent = {
+            each.number
+            for each in reducer.trained
+            if each.number in missing[each.sharding.ranks[0]]
+            and id(each.tensor) not in carried
+            and all(each.number in missing[rank] for rank in each.sharding.ranks)
+        }
+        skipped = self._put_off(absent, scale) if self._sums.skip else set()
         found: dict[int, torch.Tensor | None] = {}
-        for weight in self.reducer.unshared:
-            found[weight.number], weight.leaf.grad = weight.leaf.grad, None
+        for weight in reducer.unshared:
+            found[weight.number] = self._take(weight)
         scaled = [grad for grad in found.values() if grad is not None]
-        for bucket, (flat, work) in self._started.items():
-            work.wait()
-            scaled.append(flat)
-            numbers, ranks = [each.number for each in bucket.weights], bucket.ranks
-            found.update(zip(numbers, bucket.layout.views(flat), strict=False))
-            for number in self._missing.intersection(numbers):
-                if all(number in missing[rank] for rank in ranks):
-                    found[number] = None
-            for rank in ranks if sparse else ():
+        for bucket in reducer.buckets:
+            numbers = [each.number for each in bucket.weights]
+            if bucket in self._started:
+                flat, work = self._started.pop(bucket)
+                work.wait()
+                scaled.append(flat)
+                found.update(zip(numbers, bucket.layout.views(flat), strict=False))
+            found.update(dict.fromkeys((absent | skipped).intersection(numbers)))
+            for rank in bucket.ranks if sparse else ():
                 for number in sparse[rank].keys() & numbers:
-                    part, total = sparse[rank][number].to(flat.device), found[number]
+                    part, total = sparse[rank][number].to(self._channel.world.device), found[number]
                     if total is None:
                         scaled.append(total := part.clone())
                         found[number] = total
                     else:
                         total.add_(part)
-        self._started.clear()
-        if scale is not None:
-            internals.scale_tensors([grad for grad in scaled if grad.layout is torch.strided], scale)
-            for grad in scaled:
-                if grad.layout is not torch.strided:
-                    grad.mul_(scale)
-        for weight in self.reducer.elsewhere:
+        _scale(scaled, scale)
+        for weight in reducer.elsewhere:
             if (total := found[weight.number]) is not None:
                 found[weight.number] = move(total, weight.tensor.device)
-        for each in self.reducer.sharded:
-            found[each.number] = _sharded_gradient(each, found.get(each.number), missing, sparse, scale)
-        return [(each.tensor, found[each.number]) for each in self.reducer.trained]
+        for each in reducer.sharded:
+            is_dense = each.number not in absent and each.number not in skipped
+            found[each.number] = _sharded_gradient(each, found.get(each.number), is_dense, sparse, scale)
+        for each in reducer.trained if carried else ():
+            if (terms := carried.get(id(each.tensor))) and (total := found[each.number]) is not None:
+                reducer.accumulation.conclude(terms, total)
+                found[each.number] = None
+        self._unsharder.reset()
+        if self._sums.ends:
+            reducer.accumulation.sum()
+        return [(each.tensor, found[each.number]) for each in reducer.trained]
 
     def discard(self, *, wait: bool) -> None:
         for _, work in self._started.values() if wait else ():
             work.wait()
         self._started.clear()
+        self._unsharder.reset()
         for weight in self.reducer.weights:
             weight.leaf.grad = None
+
+    def _put_off(self, absent: Collection[int], scale: torch.Tensor | None) -> set[int]:
+        """Leave the dense gradients that other ranks have terms of in their weights. Returns their numbers."""
+        trained = [each for each in self.reducer.trained if each.sharding.copies[1:] or id(each.tensor) in self._lanes]
+        numbers, lanes = {each.number for each in trained}, self._unsharder.kept
+        taken = {each.number: self._take(each) for each in self.reducer.weights if each.number in numbers}
+        pieces = {number: grad for number, grad in taken.items() if grad is not None and number not in self.sparse}
+        _scale([*pieces.values(), *lanes.values()], scale)
+        for each in trained:
+            if each.number not in absent:
+                key, piece = id(each.tensor), pieces.get(each.number)
+                self.reducer.accumulation.add(
+                    each.tensor, each.sharding, piece, lanes.pop(key, None), has_lanes=key in self._lanes
+                )
+        return numbers
+
+    def _take(self, weight: Held) -> torch.Tensor | None:
+        grad, weight.leaf.grad = weight.grad, None
+        if id(weight.leaf) not in self._unsharder.unasked:
+            return grad
+        return self._with_others(weight, torch.zeros_like(weight.leaf) if grad is None else grad)
+
+    def _with_others(self, weight: Held, grad: torch.Tensor) -> torch.Tensor:
+        """Add the terms that are not from this rank's present backward."""
+        terms = self._sums.carried.get(id(weight.tensor))
+        for other in (self._unsharder.unasked.pop(id(weight.leaf), None), terms.piece if terms else None):
+            if other is not None:
+                grad.add_(other)
+        return grad
 
     def _padded_term(self, like: torch.Tensor) -> torch.Tensor:
         if not self._terms:
@@ -288,23 +361,30 @@ class Reduction:
             self.sparse[weight.number] = grad.to(CPU)
 
 
+def _scale(grads: Sequence[torch.Tensor], scale: torch.Tensor | None) -> None:
+    if scale is not None:
+        internals.scale_tensors([grad for grad in grads if grad.layout is torch.strided], scale)
+        for grad in grads:
+            if grad.layout is not torch.strided:
+                grad.mul_(scale)
+
+
 def _sharded_gradient(
     weight: Trained,
     own: torch.Tensor | None,
-    missing: Sequence[Collection[int]],
+    is_dense: bool,
     sparse: Sequence[dict[int, torch.Tensor]],
     scale: torch.Tensor | None,
 ) -> torch.Tensor | None:
-    """Every rank has one if any has. A sparse one of an unsliced weight is a plain tensor, whole on every rank."""
+    """Every rank has one if any has. A sparse one is a plain tensor, whole on every rank."""
     tensor, number = weight.tensor, weight.number
     assert isinstance(tensor, ShardedTensor)
-    if all(number in missing[rank] for rank in tensor.sharding.ranks):
+    if not is_dense:
         parts = [each[number].to(tensor.device) for each in sparse if number in each]
         if not parts:
             return None
-        if not tensor.sharding.sliced:
-            total = sum(parts[1:], parts[0])
-            return total if scale is None else total * scale
+        total = sum(parts[1:], parts[0])
+        return total if scale is None else total * scale
     return wrap(
         torch.zeros_like(tensor.piece) if own is None else own.to_dense(), tensor, tensor.sharding, tensor.world
     )

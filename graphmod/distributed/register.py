@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import nn
 
+from graphmod.distributed.accumulation import Accumulation
 from graphmod.distributed.sharded_tensor import ShardedTensor, piece_of, shard, wrap
 from graphmod.distributed.slots import Slots, find_slots
 from graphmod.distributed.world import World
@@ -22,7 +23,7 @@ class Register:
         self._slots: list[Slots | None] = [None] * len(holdings)
         self._numbers: dict[int, int] = {}
         self.moves = 0
-        self.replicated = Sharding(world.ranks)
+        self.replicated, self.accumulation = Sharding(world.ranks), Accumulation(world)
         for sharding in dict.fromkeys(each.sharding for each in holdings):
             for ranks in dict.fromkeys([*sharding.replica_sets, *map(sharding.peers, sharding.ranks)]):
                 if len(ranks) > 1:

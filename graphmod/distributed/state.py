@@ -11,6 +11,7 @@ from graphmod.distributed.agreement import Intent
 from graphmod.distributed.buffers import BufferUpdates
 from graphmod.distributed.checksums import Checksums
 from graphmod.distributed.findings import Findings
+from graphmod.distributed.gathers import Gathers, Itinerary
 from graphmod.distributed.leaves import Leaves
 from graphmod.distributed.reach import Reached
 from graphmod.distributed.reducer import Reducer
@@ -22,6 +23,8 @@ from graphmod.passes.stages import SplitStages
 from graphmod.runtime.binding import Mode
 from graphmod.sharding.decision import held_tensors
 from graphmod.tables import leaves
+
+_Itineraries = dict[Hashable, tuple[Gathers, Itinerary]]
 
 
 class RankState:
@@ -39,6 +42,8 @@ class RankState:
         self._leaves = Leaves(self.world.device)
         self._reducers: Variants[Reducer] = Variants(16)
         self._buffers: weakref.WeakKeyDictionary[SplitStages, BufferUpdates] = weakref.WeakKeyDictionary()
+        self._gathers: weakref.WeakKeyDictionary[SplitStages, Gathers] = weakref.WeakKeyDictionary()
+        self._itineraries: weakref.WeakKeyDictionary[Region, _Itineraries] = weakref.WeakKeyDictionary()
         # Every rank adds and looks up the same keys in the same order, and so all remember the same.
         self._findings: Variants[Findings] = Variants(1024)
 
@@ -79,6 +84,19 @@ class RankState:
             self.register.refresh()  # Some tensor may have been replaced.
             found = self._buffers[body] = BufferUpdates(body, self.register)
         return found
+
+    def gathers(self, body: SplitStages) -> Gathers:
+        found = self._gathers.get(body)
+        if found is None or found.serial != body.serial:
+            found = self._gathers[body] = Gathers(body, self.register)
+        return found
+
+    def itinerary(self, region: Region, gathers: Gathers, *, streamed: bool, backward: bool) -> Itinerary:
+        known, key = self._itineraries.setdefault(region, {}), (streamed, backward)
+        if key not in known or known[key][0] is not gathers:
+            program = region.wiring.program(streamed)
+            known[key] = gathers, gathers.itinerary(program.backward if backward else program.forward)
+        return known[key][1]
 
     def findings(self, key: Hashable) -> Findings | None:
         return None if key is None else self._findings.find(key, lambda _: True)

@@ -12,7 +12,7 @@ from graphmod.devices import CPU, Devices, find_devices
 from graphmod.errors import PlanError
 
 Purpose = Literal["data", "control"]
-_FEW = 16  # Up to this many ranks, gloo's all-to-all costs the host half of what its all-gather does.
+FEW = 16  # Up to this many ranks, gloo's all-to-all costs the host half of what its all-gather does.
 
 
 class World:
@@ -119,7 +119,7 @@ class World:
 def start_all_gather(tensor: torch.Tensor, group: Any, size: int) -> tuple[torch.Tensor, Any]:
     """Every rank's tensor, stacked, which is there once the work that comes with it has been waited for."""
     result = tensor.new_empty((size, *tensor.shape))
-    if tensor.is_cpu and size <= _FEW and tensor.numel() <= 1 << 14:
+    if tensor.is_cpu and size <= FEW and tensor.numel() <= 1 << 14:
         return result, dist.all_to_all_single(result, tensor.expand_as(result).contiguous(), group=group, async_op=True)
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Its name before torch 2.13.
     return result, gather(result.view(-1), tensor.reshape(-1), group=group, async_op=True)

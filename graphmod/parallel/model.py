@@ -95,6 +95,14 @@ class ParallelModel(internals.Facade):
                 blame.backward([loss if factor == 1 else loss * factor], [None], trail)
         return (loss.detach(), output) if return_output else loss.detach()
 
+    def no_sync(self, *, sharded: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Within the block, ranks keep their gradients to themselves. The first backward after it sums them all.
+
+        A gradient that is read earlier is summed then, which takes all ranks. Meanwhile a rank has the gradient of a
+        sharded weight whole; with `sharded=False` those are summed as usual. In one process it does nothing.
+        """
+        return contextlib.nullcontext()
+
     def _factor(self, weight: float | torch.Tensor, scaler: Any) -> float | torch.Tensor:
         if scaler is None or not scaler.is_enabled():
             return weight

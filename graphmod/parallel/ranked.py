@@ -1,14 +1,16 @@
 """The model that `parallelize` returns in a job with one process for each device."""
 
+import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from graphmod.distributed import traffic, votes
+from graphmod.distributed.accumulation import Skip
 from graphmod.distributed.batches import Batch
 from graphmod.distributed.executor import RankExecutor
 from graphmod.distributed.generation import is_cache, running_in_place
@@ -52,6 +54,15 @@ class RankedModel(ParallelModel):
 
     def loader(self, dataset: Any, batch_size: int = 1, **options: Any) -> Loader:
         return Loader(dataset, batch_size, self._world, self._partition, **options)
+
+    @contextlib.contextmanager
+    def no_sync(self, *, sharded: bool = True) -> Iterator[None]:
+        accumulation = self._register.accumulation
+        before, accumulation.skip = accumulation.skip, Skip.ALL if sharded else Skip.REPLICAS
+        try:
+            yield
+        finally:
+            accumulation.skip = before
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Casts work as usual. The plan decides on the device."""

@@ -4,12 +4,16 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
+
 from graphmod.calls.protection import Protection
 from graphmod.calls.split import ShardCall
 from graphmod.calls.unshard import FindHolding
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.layout import Placer
+from graphmod.sharding.decision import held_tensors
+from graphmod.tables import leaves
 from graphmod.tracing.entanglement import entangled
 
 Specialise = Callable[[ShardCall], Callable[..., Any] | None]
@@ -44,6 +48,12 @@ class Context:
     @functools.cached_property
     def entangled(self) -> list[list[Step]]:
         return entangled(self.lowered.steps)
+
+    @functools.cached_property
+    def weight_bytes(self) -> int:
+        held = held_tensors([module for step in self.lowered.steps for module in step.modules])
+        tensors = [*held, *leaves([each.read() for each in self.lowered.stored], torch.Tensor)]
+        return sum({id(each): each.numel() * each.element_size() for each in tensors}.values())
 
     def is_here(self, worker: int) -> bool:
         return self.rank in (None, worker)

@@ -27,7 +27,7 @@ class Meshes:
             if step.kind is Kind.CALL and (node := self._node(step.origin.name)):
                 if node.sharding:
                     self.shardings[step.ref], self.shards[step.ref] = node.sharding, node.shards
-                once = node.sharding not in (None, "experts") or self._may_grow_a_table(step, lowered)
+                once = node.sharding not in (None, "experts", "gathered") or self._may_grow_a_table(step, lowered)
                 self.of[step.ref] = Mesh(node.workers or first, None if once else node.span)
                 continue
             made = [ref for ref in step.operands if ref in self.of]

@@ -18,12 +18,12 @@ from graphmod.calls.shard import ShardContext
 from graphmod.calls.split import ShardCall, Trust, own_rows, recomputed_shard, with_reduce
 from graphmod.calls.unshard import Unsharded, with_unshard
 from graphmod.ir.codegen import Builder, Code
-from graphmod.ir.steps import Kind, Step
+from graphmod.ir.steps import Kind, Step, Stored
 from graphmod.ir.structure import Ref
 from graphmod.passes.compiling import CompiledShards, Subgraph, subgraphs
 from graphmod.passes.context import Context
 from graphmod.passes.layout import Layout
-from graphmod.planner.buckets import gather_limit
+from graphmod.planner.buckets import gather_limit, joins_gather
 from graphmod.planner.schedule import Mesh, Stage, form_stages
 from graphmod.sharding.decision import held_tensors
 from graphmod.sharding.propagation import NodePlacement
@@ -49,10 +49,12 @@ class Wanted(NamedTuple):
 
 @dataclass(eq=False)
 class Gathering(Leaf):
-    """The code of steps whose sliced weights are put together as one bucket."""
+    """The code of steps whose sharded weights are put together at once. Some may be operands, which are `stored`."""
 
     name: str
+    number: int
     state: State
+    stored: dict[int, Stored]
     code: Code
 
 
@@ -87,6 +89,7 @@ class SplitStage:
             step: GroupCall(call, self._special.get(step)) for step, call in self.calls.items() if step.ref in divided
         }
         self._in_groups = layout.partition.degree > 1
+        self._sharded = {each.ref: each for each in context.lowered.stored if self._is_sharded(each.read())}
         self._gathers = self._gather_buckets()
         self.gatherings: dict[int, Gathering] = {}
         self.stored = [each.ref for each in self.operands if each.ref in context.stored]
@@ -143,7 +146,7 @@ class SplitStage:
 
         def swap(value: Any) -> Any:
             if isinstance(value, Gathering):
-                return Unsharded(value.state, value.code.swapping(swap), self._context.holding, worker)
+                return Unsharded(value.number, value.state, value.stored, value.code.swapping(swap))
             return replica.of(value) if isinstance(value, nn.Module) else value
 
         return swap
@@ -153,18 +156,36 @@ class SplitStage:
         for state in (self.state, *[each.state for each in self.gatherings.values()]):
             state.read()
 
+    def gathered_weights(self) -> dict[int, list[tuple[torch.Tensor, bool]]]:
+        """Those of each gathering, with whether backward may read them. That of an embedding does not."""
+        found: dict[int, dict[int, tuple[torch.Tensor, bool]]] = {}
+        for step, number in self._gathers.items():
+            is_read = type(step.target) is not nn.Embedding or not step.is_standard() or bool(step.recompute)
+            for tensor in self._sharded_weights(step):
+                if is_read or id(tensor) not in found.get(number, ()):
+                    found.setdefault(number, {})[id(tensor)] = tensor, is_read
+        return {number: list(weights.values()) for number, weights in found.items()}
+
+    def _is_sharded(self, tensor: torch.Tensor) -> bool:
+        holding = self._context.holding(tensor)
+        return holding is not None and holding.sharding.shards > 1
+
+    def _sharded_weights(self, step: Step) -> list[torch.Tensor]:
+        stored = [self._sharded[ref].read() for ref in step.operands if ref in self._sharded]
+        return [*filter(self._is_sharded, self.calls[step].state.tensors), *stored]
+
     def _gather_buckets(self) -> dict[Step, int]:
-        """For the steps whose sliced weights are put together, and those between them, a number from 1."""
-        sizes = {}
-        for step, call in self.calls.items():
-            holdings = filter(None, map(self._context.holding, () if step in self._special else call.state.tensors))
-            if sliced := [each.tensor for each in holdings if each.sharding.shards > 1]:
-                sizes[step] = sum(each.numel() * each.element_size() for each in sliced)
+        """For the steps whose sharded weights are put together, and those between them, a number from 1."""
+        weights = {step: self._sharded_weights(step) for step in self.calls if step not in self._special}
+        sizes = {step: sum(each.nbytes for each in own) for step, own in weights.items() if own}
+        if not sizes:
+            return {}
         buckets: dict[Step, int] = {}
-        limit, number, filled, between = gather_limit(sum(sizes.values())), 0, math.inf, list[Step]()
+        limit = gather_limit(self._context.weight_bytes, recomputed=self.outline.mesh.span is not None)
+        number, filled, between = 0, math.inf, list[Step]()
         for step in self.steps:
             if step in sizes:
-                if filled + sizes[step] > limit:
+                if not joins_gather(filled, sizes[step], limit):
                     number, filled, between = number + 1, 0, []
                 buckets |= dict.fromkeys([*between, step], number)
                 filled, between = filled + sizes[step], []
@@ -239,9 +260,10 @@ class SplitStage:
         for step in subgraph.steps:
             operands = [self._operand(inner, own, given, inside, step, ref) for ref in step.operands]
             inner.values[step.ref] = self._write_step(inner, own, step, operands)
-        state = State([self.calls[step].decision for step in subgraph.steps])
-        made = Gathering(subgraph.name, state, inner.finish(subgraph.results))
-        callee = builder.attribute(self.gatherings.setdefault(self._gathers[subgraph.steps[0]], made), made.name)
+        state, number = State([self.calls[step].decision for step in subgraph.steps]), self._gathers[subgraph.steps[0]]
+        stored = {place: self._sharded[ref] for place, (ref, _) in enumerate(given) if ref in self._sharded}
+        made = Gathering(subgraph.name, number, state, stored, inner.finish(subgraph.results))
+        callee = builder.attribute(self.gatherings.setdefault(number, made), made.name)
         builder.unpack(builder.function(with_unshard, callee, shard, *nodes, name=made.name), subgraph.results)
 
     def _operand(

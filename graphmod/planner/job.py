@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -59,6 +60,7 @@ class Weight:
     cast: float = 0.0  # The bytes of the copy that autocast keeps of it while a step lasts.
     sliced: bool = False  # Each lane of a group holds a slice of it, and these figures are of the largest.
     calling: float = 0.0  # The part of `update` that a smaller piece takes too.
+    gatherable: float = math.inf  # Over how many workers it can be sharded. Otherwise each has all of it.
 
     def update_of(self, share: float) -> float:
         return self.update * share + min(self.calling, self.update) * (1 - share)

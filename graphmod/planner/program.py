@@ -252,7 +252,9 @@ class SimulatedProgram:
             if self.candidate.shardings.get(user) == "experts":
                 return 1 / experts.largest_share(self.job.tasks[user], len(self.meshes[user]))
             if user in self.candidate.shardings:
-                return len(peers(self.job, user, self.meshes[user], self.candidate.spread))
+                count = len(peers(self.job, user, self.meshes[user], self.candidate.spread))
+                is_gathered = self.candidate.shardings[user] == "gathered"
+                return 1 if is_gathered and count > self.job.weights[weight].gatherable else count
         return 1
 
     def parts(self, weight: int) -> int:

@@ -37,6 +37,7 @@ class Communicator(abc.ABC):
     """It serves one call."""
 
     bundles = False  # Whether small messages between two passes are to be packed into one. A rank's batch needs none.
+    gather: Callable[[int], Any] | None = None  # For `ShardContext`.
 
     def __init__(self, call: Call) -> None:
         self.call = call

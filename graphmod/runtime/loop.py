@@ -102,7 +102,8 @@ class Loop:
             elif during.backward:
                 if during.half and isinstance(stage, SplitStage):
                     half = self._halves[key] = WeightHalf(unread=stage.has_declared)
-                    self.records[key].later = None if self._call.guarded else half  # A debugger follows autograd.
+                    # A debugger follows autograd, and gathered weights are gone before the second half.
+                    self.records[key].later = None if self._call.guarded or stage.gatherings else half
                 with within(communicator.group(during, stage.outline.mesh.workers, worker)):
                     self._backward(communicator, key)
             elif isinstance(stage, SplitStage):
@@ -169,6 +170,7 @@ class Loop:
             self.region.layout.loss,
             lanes,
             self.region.groups,
+            gather=communicator.gather,
         )
 
     def _forward_whole(self, communicator: Communicator, during: Pass, stage: WholeStage) -> None:

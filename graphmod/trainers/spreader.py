@@ -19,6 +19,7 @@ from torch import nn
 from graphmod import internals
 from graphmod.costs.clusters import reported_memory
 from graphmod.distributed import traffic
+from graphmod.distributed.accumulation import summed
 from graphmod.distributed.slots import find_slots, replaced
 from graphmod.distributed.world import current_world
 from graphmod.errors import PlanError
@@ -56,7 +57,7 @@ def _placed_by(model: ParallelModel) -> set[int]:
 def _keeping_gradients(module: nn.Module) -> Iterator[None]:
     """The step may have used a weight before it is placed, as in a penalty, or accumulated gradients for it."""
     trained = [each for each in module.parameters() if each.requires_grad and not nn.parameter.is_lazy(each)]
-    before = [(each.grad, torch.autograd.graph.get_gradient_edge(each).node) for each in trained]
+    before = [(summed(each.grad), torch.autograd.graph.get_gradient_edge(each).node) for each in trained]
     yield
     for weight, (grad, node) in zip(trained, before, strict=True):
         if grad is not None:
@@ -122,6 +123,14 @@ class Spreader:
             yield
         finally:
             self._set(before)
+
+    @contextlib.contextmanager
+    def accumulating(self, on: bool = True) -> Iterator[None]:
+        """Skip the all-reduces. Sharded gradients are still summed, as no plan has room for them whole."""
+        with contextlib.ExitStack() as stack:
+            for model in self.models.values() if on else ():
+                stack.enter_context(model.no_sync(sharded=False))
+            yield
 
     def _set(self, on: bool) -> None:
         if on and self._hidden is None:

@@ -1,5 +1,6 @@
 """Comparing a rank's share of a model with a plain one."""
 
+from graphmod.distributed.accumulation import summed
 from graphmod.distributed.sharded_tensor import ShardedTensor
 from tests.support import assert_close
 
@@ -18,4 +19,4 @@ def assert_same_share(model, reference, tolerance=1e-9, within=None):
     ours = dict(module.named_parameters()) | dict(module.named_buffers())
     for name, theirs in (dict(reference.named_parameters()) | dict(reference.named_buffers())).items():
         assert_same_piece(name, ours[name], theirs, tolerance)
-        assert_same_piece(f"{name}.grad", ours[name].grad, theirs.grad, tolerance)
+        assert_same_piece(f"{name}.grad", summed(ours[name].grad), theirs.grad, tolerance)

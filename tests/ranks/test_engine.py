@@ -55,44 +55,6 @@ def test_sliced_layers(sharding, microbatches):
 
 
 @on_three_ranks
-def test_gathered_weights_are_held_for_one_step_at_a_time():
-    seen, held = [], []
-
-    class Noting(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func is F.linear:
-                held.append(sum(each.nbytes() > 0 for each in seen))
-                seen.append(args[1].untyped_storage())
-            return func(*args, **kwargs or {})
-
-    model, twin = place(mlp(6, 4), [{"workers": ALL, "sharding": "gathered"}])
-    x = torch.randn(6, 6)
-    with Noting():
-        output = model(x)
-    assert held == [0] * 4
-    output.sum().backward(retain_graph=True), twin(x).sum().backward()
-    assert not any(each.nbytes() for each in seen)
-    assert_same_state(model, twin)
-
-
-@on_three_ranks
-def test_small_gathered_weights_share_their_collectives():
-    net = mlp(6, 32)
-    net[6].requires_grad_(False), net[10].bias.requires_grad_(False)
-    model, twin = place(net, [{"workers": ALL, "sharding": "gathered"}], loss=nn.MSELoss())
-    x, sizes, all_to_all = torch.randn(7, 6), [], dist.all_to_all_single
-
-    def noting(result, flat, *sizes_and_group, **options):
-        sizes.extend(sizes_and_group[:1])
-        return all_to_all(result, flat, *sizes_and_group, **options)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dist, "all_to_all_single", noting)
-        assert_same_step(model, twin, x, target=x)
-    assert len(sizes) == 3 * 8 and model.code.count("with_unshard(") == 8
-
-
-@on_three_ranks
 def test_sums_are_bucketed_and_start_before_backward_ends():
     net = mlp(256, 6)
     model, twin = place(net, [ALL], loss=nn.MSELoss())

@@ -26,7 +26,7 @@ def on_a_rank(recipe):
 
 
 @examples(60 if LONG else 10)
-@given(recipe=recipes([2, 3], ["seats"] * 4 + ["data", "model", "pipeline", "auto"], SHARDINGS))
+@given(recipe=recipes([2, 3, 4] if LONG else [2, 3], ["seats"] * 4 + ["data", "model", "pipeline", "auto"], SHARDINGS))
 def test_ranks_compute_what_one_device_does(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
 

@@ -16,6 +16,8 @@ COLLECTIVES = {
     "all_to_all_single": 4,
     "all_gather_into_tensor": 2,
     "all_gather_single": 2,
+    "reduce_scatter_tensor": 3,
+    "reduce_scatter_single": 3,
 }
 ON_THE_HOST = ("isend", "irecv", "send", "recv", "all_gather_object", "broadcast_object_list")
 
