@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from graphmod.errors import GraphError
 from graphmod.ir.codegen import Builder, Code
 from graphmod.ir.structure import Ref
 from graphmod.sharding.collectives import Group
@@ -92,6 +93,11 @@ class _GradientOf(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if torch.is_grad_enabled():  # A second backward would pass through here again, and count its share twice.
+            raise GraphError(
+                "create_graph=True cannot go through a node with a backward of its own that a group replicates.\n"
+                "  Give it labels with gm.dimensions, or plan with strategy='data' or 'pipeline'."
+            )
         return None if grad is None else grad * ctx.scale, None, None
 
 

@@ -21,7 +21,7 @@ from graphmod.passes.layout import Unknown
 from graphmod.runtime.communicator import Payload
 from graphmod.runtime.tape import GradientBox, collecting
 from graphmod.sharding.redistribute import Tie
-from graphmod.sharding.shards import Shards
+from graphmod.sharding.shards import Shards, cut_up
 from graphmod.sharding.transfers import move
 from graphmod.tables import Leaf, leaves, refill
 from graphmod.tracing.specs import Count, Partition, TensorSpec
@@ -69,20 +69,38 @@ def broadcast_value(value: Any, specs: Any, home: int, channel: Channel) -> Any:
     return value if here else refill(specs, found, TensorSpec)
 
 
-def _from_first_lanes(shards: Shards, spec: TensorSpec, partition: Partition, channel: Channel) -> torch.Tensor:
-    """The first worker of each group takes the gradient. If all ranks are one group, nothing has to be sent."""
+class _Shared(torch.autograd.Function):
+    """Has the numbers of `whole`. Each piece here gets the gradient of its rows, over their number of copies.
+
+    So the workers of a group make the same graph, also in a backward that is itself differentiated.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, whole: list[torch.Tensor], spec: TensorSpec, places: list[int], *pieces: torch.Tensor) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.spec, ctx.places = spec, places
+        return whole[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        axis, partition = ctx.spec.axis, ctx.spec.partition
+        if grad is None or axis is None:
+            return None, None, None, *[None if grad is None else grad / len(partition.sizes)] * len(ctx.places)
+        rows = cut_up(grad, axis, partition.lane(0).sizes)
+        return None, None, None, *[rows[place // partition.degree] / partition.degree for place in ctx.places]
+
+
+def _from_groups(shards: Shards, spec: TensorSpec, partition: Partition, channel: Channel) -> torch.Tensor:
+    """The first worker of each group sends its rows. If all ranks are one group, each has them all."""
     world, degree = channel.world, partition.degree
-    lane, pieces = dataclasses.replace(spec, partition=partition.lane(0)), shards.pieces[::degree]
-    others = [piece for place, piece in enumerate(shards.pieces) if piece is not None and place % degree]
-    if degree < world.size:
-        tensor = all_gather_shards(Shards(pieces, lane), channel)
-    elif others:
-        tensor = foreign(Shards(others, lane).whole(world.device), spec.requires_grad)
-    else:
-        tensor = Shards(pieces, lane).whole(world.device)
-        others = [] if spec.axis else list(pieces[1:])
-    empties = [piece.reshape(-1)[:0] for piece in others if piece.requires_grad]
-    return Tie.apply(tensor, *empties) if empties else tensor
+    own = {place: piece for place, piece in enumerate(shards.pieces) if piece is not None}
+    lane = dataclasses.replace(spec, partition=partition.lane(0))
+    with torch.no_grad():
+        if degree < world.size:
+            whole = all_gather_shards(Shards(shards.pieces[::degree], lane), channel)
+        else:
+            whole = Shards(list(own.values()), lane).whole(world.device)
+    return _Shared.apply([whole], spec, list(own), *own.values()) if own else foreign(whole, spec.requires_grad)
 
 
 def all_gather_shards(shards: Shards, channel: Channel) -> Any:
@@ -92,7 +110,7 @@ def all_gather_shards(shards: Shards, channel: Channel) -> Any:
         return shards.whole()
     assert spec.partition
     if spec.partition.degree > 1:
-        return _from_first_lanes(shards, spec, spec.partition, channel)
+        return _from_groups(shards, spec, spec.partition, channel)
     workers, own = spec.partition.workers, [piece for piece in shards.pieces if piece is not None]
     if not spec.axis:
         tensor = _broadcast(shards.pieces[0], Dense(spec.shape, spec.dtype, spec.order), workers[0], channel)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from graphmod.errors import GraphError
 from graphmod.ir.standard import is_intercepted
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
@@ -19,7 +18,7 @@ from graphmod.sharding.placements import REPLICATE, Placement, Shard
 from graphmod.sharding.strategies import Labelled, Rule, Strategy
 from graphmod.tables import Leaf, leaves, map_leaves, map_type, outline, refill
 from graphmod.tracing.audit import audit
-from graphmod.tracing.declarations import signature_of_target
+from graphmod.tracing.declarations import are_in_order, signature_of_target
 from graphmod.tracing.entry_check import EntryCheck
 from graphmod.tracing.experts import ExpertList, number_of_experts
 from graphmod.tracing.operators import Modes, trace_operators, writes
@@ -141,15 +140,20 @@ def _labelled(op: Op, step: Step, inputs: list[Slot], held: list[torch.Tensor]) 
         return None
     if len(inputs) != len(leaves((step.args, step.kwargs), Ref)) or len(step.modules) > isinstance(target, nn.Module):
         return None
+    keywords = [word for word, value in step.kwargs.items() if leaves(value, Ref)]
+    if not are_in_order(getattr(target, "forward", target), keywords):
+        return None
     terms = {id(target.get_parameter(name)): term for name, term in line.weights}  # type: ignore[attr-defined]
     try:
         labels = line.spell(line.operands, [slot.shape for slot in inputs])
         for tensor in held:
             labels += line.spell([terms[id(tensor)]], [tensor.shape]) if id(tensor) in terms else [[None] * tensor.ndim]
         labels += line.spell(line.results, [slot.shape for slot in op.results])
-    except ValueError as error:
-        raise GraphError(f"{step.title} has dimension labels that do not fit: {error}.") from None
-    return Labelled(op, labels, line.summed)
+    except ValueError:  # As when an optional tensor is left out.
+        return None
+    # What lacks a summed label, such as a bias, would be in every term.
+    summed = [label for label in line.summed if all(label in own for own in labels[: len(op.operands)])]
+    return Labelled(op, labels, summed)
 
 
 def _by_tokens(op: Op, step: Step, operands: dict[Ref, Any]) -> Rule | None:

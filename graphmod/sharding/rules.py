@@ -17,7 +17,7 @@ from torch.nn import functional
 from graphmod.tables import leaves
 from graphmod.tracing import losses
 from graphmod.tracing.calls import RECURRENT, words
-from graphmod.tracing.declarations import signature_of
+from graphmod.tracing.declarations import are_in_order, signature_of
 from graphmod.tracing.specs import Axis
 from graphmod.tracing.trace import UNIT, Op, Slot
 
@@ -409,6 +409,8 @@ def _declared(op: Op) -> None:
         raise NotRowWise("has a batch whose rows are not its tokens")
     if (signature := signature_of(op.declared)) is None:
         return
+    if not are_in_order(op.declared, [word for word, value in op.kwargs.items() if leaves(value, Slot)]):
+        raise NotRowWise("has dimension labels, and is given its tensors in another order")
     slots = [*op.operands, *op.results]
     try:
         spelled = signature.spell(signature.operands, [slot.shape for slot in op.operands])

@@ -1,8 +1,9 @@
 """What users may declare about a module, where analysis cannot find it out."""
 
 import functools
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -79,7 +80,8 @@ def dimensions(target: Target, labels: str) -> Target:
 
     Each tensor argument has a label for each of its dimensions, and so has each result after the `->`. `...` stands for
     any number of them, and `name:` for a module's parameter. graphmod may cut every tensor that has a label in the same
-    way, call the target on the pieces, and join the results. For a label with a `+` it adds them up. A label with a
+    way, call the target on the pieces, and join the results. For a label with a `+`, which all
+    tensors and parameters must have, it adds them up. A label with a
     `^`, or that a result lacks, stays whole. `rowwise` says this of the batch's dimension alone.
 
     graphmod takes your word, for backward too: check with `verify`. Returns the module itself, or a wrapped function.
@@ -113,6 +115,16 @@ def signature_of(function: Any) -> Signature | None:
         return None
     labels = vars(module).get(DIMENSIONS, _EXPERTS if is_experts(module) else None)
     return parse(labels) if labels else None
+
+
+def are_in_order(function: Callable[..., Any], keywords: Sequence[str]) -> bool:
+    """Whether these keywords of a call come as the function's parameters do, and so as its labels do."""
+    if len(keywords) < 2:
+        return True
+    try:
+        return [name for name in inspect.signature(function).parameters if name in keywords] == list(keywords)
+    except ValueError:
+        return False
 
 
 def signature_of_target(target: Any) -> Signature | None:

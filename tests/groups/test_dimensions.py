@@ -181,3 +181,26 @@ def test_new_lengths_reuse_the_proofs(rows, workers):
     (region,) = latest_regions(model)
     assert region.resized and len(region.groups.divided) == 4
     assert_same_call(model, twin, torch.randn(rows, 1, 4).double())
+
+
+def test_a_bias_that_lacks_a_summed_label_is_not_added_twice():
+    x = torch.randn(1, 8, 4, dtype=torch.float64)
+    biased = gm.dimensions(nn.Linear(6, 4), "... k+, weight: n^ k+ -> ... n^")
+    assert_same_call(*grouped(nn.Sequential(nn.Linear(4, 6), nn.Tanh(), biased), "tensor", x), x)
+
+
+@pytest.mark.parametrize("rows", [1, 6])
+@pytest.mark.parametrize("call", [lambda f, a, b: f(b=b, a=a), lambda f, a, b: f(a, None)])
+def test_a_call_that_its_labels_do_not_describe_is_not_split(call, rows):
+    pairs = gm.dimensions(lambda a, b: a if b is None else a @ b.mT, "z i d^, z j^ d^ -> z i j^")
+    x, given = torch.randn(rows, 6, 6, dtype=torch.float64), gm.Input((6, 6), dtype=torch.float64)
+    a = given >> nn.Linear(6, 6).double()
+    graph = gm.Graph(given, call(lambda *args, **kwargs: gm.apply(pairs, *args, **kwargs), a, a.sin()))
+    assert_same_call(*grouped(graph, "sequence", x), x)
+
+
+def test_a_second_derivative_through_a_replicated_backward_of_the_users_is_refused():
+    x = torch.randn(1, 8, 4, dtype=torch.float64, requires_grad=True)
+    model, _ = grouped(nn.Sequential(nn.Linear(4, 6), gm.rowwise(nn.Tanh())), "tensor", x)
+    with pytest.raises(gm.GraphError, match="create_graph=True cannot go through"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)

@@ -270,3 +270,38 @@ def resumed(folder):
 
 def test_a_checkpoint_resumes_under_another_parallelism(tmp_path):
     on_ranks(2, resumed, tmp_path, timeout=180)
+
+
+class Penalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh()) + self.up.weight.square().sum() / self.up.weight.shape[0]
+
+
+def with_a_weight_as_an_operand():
+    x, net = torch.randn(1, 6, 4, dtype=torch.float64), Penalised().double()
+    twin, plan = copy.deepcopy(net), gm.plan(net, (x,), strategy="tensor", costs="estimate")
+    assert [each.name for each in plan.slices] == ["up.bias", "down.weight"]
+    by_hand = (*plan.slices, dataclasses.replace(plan.slices[0], name="up.weight"))
+    assert_same_call(gm.parallelize(net, (x,), plan=dataclasses.replace(plan, slices=by_hand)), twin, x)
+
+
+def test_a_weight_that_other_nodes_compute_with_is_whole_for_them():
+    on_ranks(2, with_a_weight_as_an_operand)
+
+
+def second_derivatives(mesh):
+    x = torch.randn(3, 6, 4, dtype=torch.float64, requires_grad=True)
+    model, twin = placed(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)), mesh, x)
+    for each in (model, twin):
+        grads = torch.autograd.grad(each(x).square().sum(), [x, *each.parameters()], create_graph=True)
+        sum(grad.square().sum() for grad in grads).backward()
+    assert_same_state(model, twin)
+
+
+@pytest.mark.parametrize(("ranks", "mesh"), [(2, {"tensor": 2}), (4, {"replicate": 2, "tensor+sequence": 2})])
+def test_a_gradient_penalty_goes_through_groups(ranks, mesh):
+    on_ranks(ranks, second_derivatives, mesh)
