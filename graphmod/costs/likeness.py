@@ -13,7 +13,7 @@ from torch import nn
 
 from graphmod import internals
 from graphmod.ir.steps import Step
-from graphmod.ir.structure import Method, Ref
+from graphmod.ir.structure import Composite, Method, Ref
 from graphmod.tables import LITERALS, outline
 from graphmod.tracing.mirror import settings_of
 
@@ -36,6 +36,9 @@ def _key(value: Any, depth: int = 0) -> Any:
             for path, each in value.named_modules(remove_duplicate=False)
         ]
         return tuple(own)
+    if isinstance(value, Composite):  # Its code reaches all else through globals of its own.
+        constants = [each for name, each in value.function.__globals__.items() if name != "__builtins__"]
+        return value.function.__code__, outline(constants, inner)
     if isinstance(value, functools.partial):
         return outline((value.func, value.args, value.keywords), inner)
     if isinstance(value, types.FunctionType):

@@ -34,6 +34,10 @@ def is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and isinstance(old, LITERALS) and old == new)
 
 
+def are_identical(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and all(map(operator.is_, old, new))
+
+
 @dataclass(eq=False)
 class Saved:
     """`read` gives what the thing holds as a flat list, and `write` takes such a list."""
@@ -51,9 +55,9 @@ class Saved:
 
     def changed(self) -> bool:
         now = self.read()
-        if len(now) != len(self.items):
-            return True
-        return not all(map(operator.is_, self.items, now)) and not all(map(self.same, self.items, now))
+        if are_identical(self.items, now):
+            return False
+        return len(now) != len(self.items) or not all(map(self.same, self.items, now))
 
     def only_logged(self) -> bool:
         """Whether it may be a log, and has gained no tensor."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import logging
 import random
 import sys
@@ -25,6 +26,7 @@ from graphmod.tracing.specs import Distributed
 
 _DEPTH = 6  # References followed from a module or function.
 _WIDTH = 256  # The entries of a longer container are saved, but not followed.
+_MANY = 32  # Modules.
 _ATTRIBUTES, _UNNAMED = "its attributes", "what it refers to"
 PARAMETRIZATIONS = "the cache of parametrizations"
 _HOOKS, _OF_A_TENSOR = "its hooks", "an attribute of a tensor"
@@ -58,6 +60,8 @@ class Snapshot:
         self.modules: list[nn.Module] = []
         self.tensors: list[tuple[str, torch.Tensor]] = []  # Each with what the code calls it.
         self._empties: list[Any] = []
+        self._tables: dict[Saved, dict[Any, Any]] = {}  # Those of the modules.
+        self._restored: list[Any] | None = None  # What they all held after the latest `restore`.
         self._caches: list[tuple[Any, int]] = []  # Each `lru_cache`, with its misses so far.
         self._seen: dict[int, Any] = {}
         self._outside: list[tuple[Any, str, int]] = []
@@ -99,9 +103,12 @@ class Snapshot:
 
     def restore(self) -> str | None:
         """Undo every change. Returns the name of something that was written, logs aside."""
-        written = None
+        written, entries = None, self.entries
+        # A deep model is restored after each of its blocks, so its many tables are first compared in one go.
+        if untouched := self._restored is not None and saved.are_identical(self._restored, self._contents()):
+            entries = list(itertools.filterfalse(self._tables.__contains__, entries))
         with internals.no_function_modes():
-            for entry in filter(Saved.changed, self.entries):
+            for entry in filter(Saved.changed, entries):
                 if entry.only_logged() and entry.name not in self._read:
                     entry.settled = True  # It will grow with each call, which must not count as a change.
                 elif written is None:
@@ -110,7 +117,15 @@ class Snapshot:
         for cache, misses in self._caches if written else ():  # It may remember that it has done what is now undone.
             if cache.cache_info().misses != misses:
                 cache.cache_clear()
+        if not untouched and len(self.modules) > _MANY:
+            self._restored = self._contents()
         return written
+
+    def _contents(self) -> list[Any]:
+        """Each table's keys, then its values, and the table itself to mark their end."""
+        tables = self._tables.values()
+        parts = zip(tables, map(dict.values, tables), zip(tables), strict=True)
+        return list(itertools.chain.from_iterable(itertools.chain.from_iterable(parts)))
 
     def surroundings(self) -> Callable[[], bool]:
         """A test that nothing has changed since, leaving aside what `fingerprint` covers, and logs."""
@@ -213,7 +228,8 @@ class Snapshot:
         state, tables = vars(module), internals.tensor_tables(module)
         for mapping in (state, *tables, internals.children_of(module)):
             if isinstance(mapping, dict):
-                self._add(saved.of_mapping(mapping, _ATTRIBUTES, _CACHES)).settled = True
+                (entry := self._add(saved.of_mapping(mapping, _ATTRIBUTES, _CACHES))).settled = True
+                self._tables[entry] = mapping
         for name in internals.MACHINERY:
             if name in state:
                 self._machinery(state[name])
