@@ -1,8 +1,11 @@
 """The planner: predicted against counted memory on the test suite's simulated devices, and its time on large graphs.
+Or its plans for Llama 3 on GPUs that are only described, beside torchtitan's recipes in the same simulator.
 
 python -m benchmarks.planner
+python -m benchmarks.planner --llama
 """
 
+import argparse
 import gc
 import itertools
 import random
@@ -20,6 +23,15 @@ from tests.planner import models
 MIB = 1 << 20
 STRATEGIES = ("single", "data", "model", "pipeline")
 NODES, WIDTH, ROWS = 5000, 1024, 4096
+
+TOKENS = 8192
+LLAMAS = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}  # Width, that of the MLP, layers and heads.
+# The model, its GPUs, the rows of a batch, and the mesh of torchtitan's recipe.
+CLUSTERS = [
+    ("8B", 64, 64, {"shard": 64}),
+    ("70B", 512, 64, {"shard": 64, "tensor+sequence": 8}),
+    ("70B", 512, 512, {"shard": 64, "tensor+sequence": 8}),
+]
 
 
 def peak_error(make: Callable[[], Any], **options: Any) -> tuple[int, int]:
@@ -51,7 +63,53 @@ def tangle() -> nn.Module:
     return gm.Graph(nodes[0], [node for node in nodes if id(node) not in read] >> gm.CAddTable())
 
 
+def h100s(devices: int) -> gm.Hardware:
+    """Eight to a machine, with NVLink and an adapter of 400 Gb/s each, at about four fifths of those links' speeds."""
+    links = {"link_bandwidth": 3.5e11, "network_bandwidth": 4e10, "network_adapters": 8}
+    return gm.Hardware(
+        devices=devices, machines=devices // 8, memory=80e9, flops=6e14, memory_bandwidth=2.5e12, **links
+    )
+
+
+def llama(size: str) -> nn.Module:
+    import transformers
+
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    common = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": TOKENS, "use_cache": False}
+    config = transformers.LlamaConfig(**dict(zip(names, LLAMAS[size], strict=True)), **common)
+    with torch.device("meta"):
+        return transformers.LlamaForCausalLM(config)
+
+
+def show(title: str, plan: gm.Plan, rows: int) -> None:
+    assert plan.step_time
+    rate, peak = rows * TOKENS / plan.step_time / len(plan.devices), max(each.peak_bytes for each in plan.forecasts)
+    recomputed = sum(node.span is not None for node in plan.nodes) / len(plan.nodes)
+    print(f"  {title:8}{plan.step_time:6.2f} s{rate:7.0f} tokens/s a GPU{peak / MIB / 1024:6.1f} GiB  {plan.mesh}")
+    print(
+        f"{'':12}{plan.microbatches} micro-batches, {plan.schedule}, {recomputed:.0%} of nodes recomputed", flush=True
+    )
+
+
+def llamas() -> None:
+    print("Predictions for Llama 3 with AdamW and bfloat16 autocast. Nothing here runs on a GPU.")
+    for size, devices, rows, recipe in CLUSTERS:
+        model, words = llama(size), torch.zeros(rows, TOKENS, dtype=torch.int64)
+        example = {"input_ids": words, "labels": words}
+        options = {"hardware": h100s(devices), "optimizer": torch.optim.AdamW, "autocast": torch.bfloat16}
+        start = time.process_time()
+        plan = gm.plan(model, example, **options)
+        print(f"{size} on {devices} GPUs, {rows} rows: imported and planned in {time.process_time() - start:.0f} CPU s")
+        show("auto", plan, rows)
+        show("recipe", gm.plan(plan.opened, example, mesh=recipe, **options), rows)
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama", action="store_true")
+    if parser.parse_args().llama:
+        llamas()
+        return
     simdev.register()
     print("Peak MiB on the busiest of four devices, and the error of the prediction")
     print(f"{'':16}" + "".join(f"{name:>16}" for name in STRATEGIES))

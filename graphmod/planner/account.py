@@ -224,11 +224,11 @@ def alternatives(chosen: Outcome, outcomes: Sequence[Outcome]) -> Iterator[Alter
         if not rival.fits:
             capacity = rival.program.cluster.capacities[rival.fullest] or 0
             reason = f"needs {format_bytes(rival.needed)} of {format_bytes(capacity)}"
-            if rival.time * GAIN > chosen.time:
+            if rival.time * GAIN > chosen.time and rival.candidate.strategy != "single":
                 reason += f", and takes {rival.time / chosen.time:.2f} times as long"
         elif rival.time * GAIN > chosen.time:
             reason = f"takes {rival.time / chosen.time:.2f} times as long"
-        elif rival.program.job.degree > 1 and rival.needed > chosen.needed and chosen.program.job.degree > 1:
+        elif rival.program.job.degree > 1 and rival.needed > 1.01 * chosen.needed and not chosen.candidate.spans:
             reason = "takes about as long, and more memory"
         elif rival.time > chosen.time and chosen.candidate.strategy != "single":
             reason = "takes a little longer"

@@ -48,7 +48,7 @@ class Search:
         self.workers: Workers = tuple(range(len(cluster.devices)))
         self.outcomes: list[Outcome] = []
         self._seen: dict[object, Outcome] = {}
-        self._cuts: dict[int, Stages | None] = {}
+        self._cuts: dict[tuple[Job, int], Stages | None] = {}
         self._budget = Budget(WORK)
 
     @property
@@ -159,9 +159,9 @@ class Search:
                 self._try(Candidate("model", f"branches on {used}", meshes, self.microbatches or 1))
 
     def _cut(self, most: int) -> Stages | None:
-        if most not in self._cuts:
-            self._cuts[most] = cut_stages(self.job, self.cluster, most)
-        return self._cuts[most]
+        if (key := (self.job, most)) not in self._cuts:
+            self._cuts[key] = cut_stages(self.job, self.cluster, most)
+        return self._cuts[key]
 
     def _try_seated(self, strategy: str, stages: Stages, workers: Sequence[int] = ()) -> None:
         number = len(set(stages.values()))
@@ -218,7 +218,7 @@ class Search:
         if self.microbatches or candidate.strategy == "model":
             return first
         least, most = 1 + (candidate.strategy == "pipeline"), self.job.rows // max(map(len, candidate.meshes))
-        for factor in (2, 0.5):
+        for factor in (2, 0.5) if self._may_halve(first) else (2,):
             best = first
             while least <= (number := int(best.candidate.microbatches * factor)) <= most and not self._budget.spent:
                 if factor > 1 and self._is_too_long(best):
@@ -230,6 +230,10 @@ class Search:
             if best is not first:
                 break
         return best
+
+    def _may_halve(self, outcome: Outcome) -> bool:
+        """Whether fewer micro-batches are worth a try."""
+        return True
 
     @staticmethod
     def _is_too_long(outcome: Outcome) -> bool:

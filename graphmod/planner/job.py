@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -139,6 +139,10 @@ class Job:
         return sum(each.size for each in self.weights)
 
     @cached_property
+    def whole_weight_bytes(self) -> float:
+        return sum(each.size * (self.degree if each.sliced else 1) for each in self.weights)
+
+    @cached_property
     def nodes(self) -> range:
         return range(sum(task.given for task in self.tasks), len(self.tasks))
 
@@ -227,6 +231,3 @@ class Candidate:
     shardings: dict[int, str] = field(default_factory=dict)
     schedule: str = "1f1b"
     spread: int | None = None  # So many neighbouring workers hold one copy of a gathered weight. By default, all.
-
-    def in_microbatches(self, number: int) -> "Candidate":
-        return replace(self, microbatches=number)

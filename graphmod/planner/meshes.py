@@ -5,21 +5,24 @@ from collections.abc import Callable, Mapping
 
 from graphmod.errors import PlanError, count
 from graphmod.planner import experts, regions
-from graphmod.planner.axes import PARALLELISMS, Axes, all_axes, fixed_axes, in_words
+from graphmod.planner.axes import Axes, all_axes, fixed_axes, in_words
 from graphmod.planner.choosing import GAIN, WORK, Search, simplest_fastest
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Job
 from graphmod.planner.prospects import Prospects
 from graphmod.planner.search.budget import Budget
 from graphmod.planner.simulator import Outcome
-from graphmod.planner.stages import Stages, cut_stages
 
 Divide = Callable[[str, int], Job | str]
 """The job for a parallelism and a degree, or why there is none."""
 
 _CLOSE = 1.05  # Of groups that differ only in their parallelism and by less than this in time, the leanest is taken.
 _LARGE = 1 << 15  # Nodes times workers, from which placements that are no mesh are only a last resort.
-_MOST_MESHES, _MOST_DIVISIONS = 16, 4  # Unless none of them fits.
+_ACROSS = 1.25  # A group that leaves its machine competes with the weights for the network, which no guess counts.
+_LUCK = 0.85
+_PATIENCE = 5  # Meshes in a row that gain nothing.
+# Kinds of group to trace, and their degrees times the nodes, in all. While nothing fits, three times as many.
+_MOST_DIVISIONS, _MOST_LANES = 4, 20_000
 
 
 def _grouping(outcome: Outcome) -> tuple[object, ...]:
@@ -65,8 +68,7 @@ class MeshSearch(Search):
             return super().run()
         if not self.fixed:
             alone = self._try(self._everywhere("single", self.workers[:1]))
-            large = self.cluster.ranks and len(self.job.nodes) * len(self.workers) >= _LARGE
-            if large and self._lasting_load(alone) > 1:
+            if self._is_large and self._lasting_load(alone) > 1:
                 self._try(self._everywhere("data", self.workers))
                 self._try_meshes(replicated=True)
                 return self.best or super().run()
@@ -74,23 +76,24 @@ class MeshSearch(Search):
         self._try_meshes(replicated=bool(self.fixed))
         return self.best
 
+    @property
+    def _is_large(self) -> bool:
+        return self.cluster.ranks and len(self.job.nodes) * len(self.workers) >= _LARGE
+
     def _try_meshes(self, *, replicated: bool) -> None:
         """Without `replicated`, only those with groups or shards."""
-        hardware, prospects = self.cluster.hardware, Prospects(self.job, self.cluster)
-        every = all_axes(self.fixed, len(self.workers), hardware.devices // hardware.machines, ranks=self.cluster.ranks)
+        prospects, machine = Prospects(self.job, self.cluster), len(self.workers) // self.cluster.hardware.machines
+        # A large job takes seconds to divide, and "tensor+sequence" does all that "tensor" does.
+        fixed = {"tensor": 1} | self.fixed if self._is_large and "tensor+sequence" not in self.fixed else self.fixed
+        every = all_axes(fixed, len(self.workers), machine, ranks=self.cluster.ranks)
         meshes = {axes: self._objection(axes) for axes in every if replicated or axes.sharded or axes.degree > 1}
         guesses = {axes: prospects.seconds(axes) for axes, objection in meshes.items() if not objection}
         roomy = [axes for axes in guesses if prospects.lasting_load(axes) < 1]
-        tried, first, self._budget = 0, len(self.outcomes), Budget(2 * WORK)
-        for axes in sorted(roomy, key=guesses.__getitem__) or sorted(guesses, key=prospects.lasting_load)[:3]:
-            best, stop = self.best, _MOST_MESHES if self.best else 2 * _MOST_MESHES
-            slack = _CLOSE if best in self._on_meshes and axes.degree > 1 else GAIN
-            if tried >= stop or (best and (self._budget.spent or guesses[axes] > best.time * _CLOSE)):
-                break
-            if not best or guesses[axes] < best.time * slack:
-                meshes[axes] = self._try_mesh(axes)
-                tried += not meshes[axes]
-                self._on_meshes.update(self.outcomes[first:])
+        guesses = {axes: guess * (_ACROSS if axes.degree > machine else 1) for axes, guess in guesses.items()}
+        order = sorted(roomy, key=lambda axes: (axes.degree > machine, guesses[axes]))
+        order, first = order or sorted(guesses, key=prospects.lasting_load)[:3], len(self.outcomes)
+        for flat in (True, False):
+            meshes |= self._try_in_turn({axes: guesses[axes] for axes in order if (axes.pipeline == 1) == flat})
         self.job = self.undivided
         self._share_by_room(self.outcomes[first:])
         self._on_meshes.update(self.outcomes[first:])
@@ -99,6 +102,21 @@ class MeshSearch(Search):
             objection = next(filter(None, [*map(meshes.get, guesses), *meshes.values()]), None)
             whole = f"its axes do not make up {count(len(self.workers), 'device')}.\n  Leave one out to have it chosen"
             raise PlanError(f"{subject} cannot be planned, because {objection or whole}.")
+
+    def _try_in_turn(self, guesses: dict[Axes, float]) -> dict[Axes, str | None]:
+        """Later guesses are taken to be nearly as far off as the best so far. Returns why some could not be tried."""
+        objections, errors, patience, self._budget = {}, list[float](), 2 * _PATIENCE, Budget(WORK / 2)
+        for axes, guess in guesses.items():
+            best, first = self.best, len(self.outcomes)
+            if patience <= 0 or (best and self._budget.spent):
+                break
+            hope = guess * max(1, _LUCK * min(errors, default=1))
+            if not best or hope < best.time * (_CLOSE if best in self._on_meshes else GAIN):
+                objections[axes] = self._try_mesh(axes)
+                self._on_meshes.update(self.outcomes[first:])
+                errors += [each.time / guess for each in self.outcomes[first:] if each.fits]
+                patience = _PATIENCE if self.best is not best else patience - (not objections[axes])
+        return objections
 
     def _objection(self, axes: Axes) -> str | None:
         """What rules a mesh out, as far as that can be told without dividing the job."""
@@ -123,25 +141,21 @@ class MeshSearch(Search):
             if self.divide is None or axes.parallelism is None:
                 return "no example shows the shapes that are to be divided.\n  Give it one"
             refusals = [each for (name, _), each in self._jobs.items() if name == key[0] and isinstance(each, str)]
-            if refusals or len(self._jobs) > _MOST_DIVISIONS * (1 if self.best else len(PARALLELISMS)):
+            degrees = [degree for _, degree in self._jobs if degree > 1]
+            effort = max(len(degrees) / _MOST_DIVISIONS, len(self.job.nodes) * (sum(degrees) + key[1]) / _MOST_LANES)
+            if refusals or (degrees and effort >= (1 if self.best else 3)):
                 return refusals[0] if refusals else "other groups were more promising"
             self._jobs[key] = self.divide(axes.parallelism, axes.degree)
         return self._jobs[key]
-
-    def _cut(self, most: int) -> Stages | None:
-        """All jobs have the same nodes, and their times in much the same proportions."""
-        if most not in self._cuts:
-            self._cuts[most] = cut_stages(self.undivided, self.cluster, most)
-        return self._cuts[most]
 
     def _try_mesh(self, axes: Axes) -> str | None:
         """Returns why it could not be tried."""
         if isinstance(job := self._divided(axes), str):
             return job
+        self.job, width = job, axes.data * axes.degree
         stages = self._cut(axes.pipeline) if axes.pipeline > 1 else dict.fromkeys(job.nodes, 0)
         if not stages or axes.pipeline - 1 not in stages.values():
             return f"the model cannot be cut into {axes.pipeline} stages"
-        self.job, width, first = job, axes.data * axes.degree, len(self.outcomes)
         seats = [self.workers[start : start + width] for start in range(0, len(self.workers), width)]
         meshes = tuple(seats[stages[index]] if index in stages else () for index in range(len(job.tasks)))
         shardings = regions.gathered_everywhere(job, meshes, axes.spread) if axes.sharded else {}
@@ -149,18 +163,32 @@ class MeshSearch(Search):
             return f"no weight can be cut into {axes.shard} shards"
         spread = axes.spread if axes.sharded and axes.replicate > 1 else None
         plain = Candidate(axes.strategy, in_words(axes.sizes), meshes, shardings=shardings, spread=spread)
+        free = self.cluster.ranks and self.asked == "auto" and self.fixed.get("shard") != 1
+        if free and (placed := experts.placeable(job, meshes)):
+            self._try_on(axes, dataclasses.replace(plain, strategy="mixed", shardings=shardings | placed))
+        self._try_on(axes, plain)
+        return None
+
+    def _try_on(self, axes: Axes, candidate: Candidate) -> None:
+        """In micro-batches under each schedule, and then with less memory."""
+        first, rows = len(self.outcomes), -(-self.undivided.rows // axes.data)
         if axes.degree > 1 and not self.cluster.ranks:
-            self._try(plain)
-            return None
-        placed = experts.placeable(job, meshes) if self.cluster.ranks and self.asked == "auto" else {}
-        spreading = dataclasses.replace(plain, strategy="mixed", shardings=shardings | placed)
-        for each in [plain, spreading] if placed else [plain]:
-            if axes.pipeline > 1:
-                self._try_schedules(each.in_microbatches(self._microbatches(axes.strategy, axes.pipeline, width)))
-            else:
-                self._try(each.in_microbatches(self.microbatches or 1))
+            self._try(candidate)
+            return
+        if axes.pipeline > 1 and rows > 1:
+            number = self._microbatches(axes.strategy, axes.pipeline, axes.data * axes.degree)
+            self._try_schedules(dataclasses.replace(candidate, microbatches=number))
+        else:
+            self._try(dataclasses.replace(candidate, microbatches=self.microbatches or 1))
         for outcome in sorted(self.outcomes[first:], key=lambda each: each.time)[:2]:
             self._on_meshes.update(self.outcomes[first:])
             if not outcome.fits and self._could_win(outcome):
                 self._slim(outcome)
-        return None
+
+    def _may_halve(self, outcome: Outcome) -> bool:
+        return outcome.fits or not self._is_large
+
+    def _could_win(self, outcome: Outcome) -> bool:
+        """No mesh is simpler than another, so among them any gain counts."""
+        best = self.best
+        return not best or outcome.time < best.time * (1 if best in self._on_meshes else GAIN)

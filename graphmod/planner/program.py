@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from graphmod.planner import experts
 from graphmod.planner import schedule as schedules
-from graphmod.planner.gathering import peers, with_gathers
+from graphmod.planner.gathering import Gathers, peers
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Candidate, Cost, Job, Workers
 from graphmod.planner.owners import choose_owners
@@ -45,6 +45,7 @@ class SimulatedStage:
     chunk: int = 0  # Among those of its workers, in its region.
     needs: set["SimulatedStage"] = field(default_factory=set)
     arrivals: list[Arrival] = field(default_factory=list)
+    gathers: Gathers | None = None
 
     @property
     def shards(self) -> int:
@@ -76,7 +77,7 @@ def _swap(cluster: Cluster, workers: Workers, size: float) -> float:
 
 
 def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, sharding: str | None, batches: int) -> Cost:
-    """What a task costs one of its workers for one micro-batch, apart from waiting for gathered weights."""
+    """What a task costs one of its workers for one micro-batch, apart from gathering its weights."""
     task, count = job.tasks[index], len(workers)
     own = slowest_shard(task, cluster, workers, batches)
     if sharding is None:
@@ -89,7 +90,7 @@ def shard_cost(job: Job, cluster: Cluster, index: int, workers: Workers, shardin
             return own._replace(saved=own.saved + kept, forward_peak=own.forward_peak + task.borrowed)
         return own
     if sharding == "gathered":
-        return with_gathers(own, job, cluster, index)
+        return own._replace(saved=own.saved + sum(job.weights[each].cast for each in task.weights) * job.training)
     before, after = exchanged_bytes(job, index, count, sharding, batches)
     slowest = max(workers, key=lambda worker: cluster.pace(worker, own.arithmetic)) if cluster.slowness else workers[0]
     if sharding == "experts":
@@ -135,6 +136,7 @@ class SimulatedProgram:
         # The example may have too few rows for all the workers that a later batch can use.
         self.meshes = [mesh[: max(1, task.rows)] for task, mesh in zip(job.tasks, self.offered, strict=True)]
         self._widest = max(map(len, self.offered), default=1)
+        self._gathered = {index for index, way in candidate.shardings.items() if way == "gathered"}
         self.stages: list[SimulatedStage] = []
         self.homes: dict[int, SimulatedStage] = {}
         self.passes = self._order()
@@ -208,6 +210,10 @@ class SimulatedProgram:
         shardings = self.candidate.shardings
         costs = [shard_cost(self.job, self.cluster, at, mesh.workers, shardings.get(at), batches) for at in tasks]
         self.stages.append(stage := SimulatedStage(mesh.workers, batches, region, mesh.span is not None, tasks, costs))
+        if self._gathered:
+            priced, where = dict(zip(tasks, costs, strict=True)), (mesh.workers, self.candidate.spread)
+            stage.gathers = Gathers(self.job, self.cluster, priced, self._gathered, *where, recomputed=stage.recomputed)
+            stage.costs = stage.gathers.costs
         self.homes.update(dict.fromkeys(tasks, stage))
         return stage
 

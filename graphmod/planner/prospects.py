@@ -9,7 +9,7 @@ from graphmod.planner.memory import BUCKET_BYTES
 from graphmod.planner.program import PASS_SECONDS, REGION_SECONDS, SEND_SECONDS
 from graphmod.planner.simulator import SCHEDULED_MARGIN
 
-_BUBBLE = 0.3  # What the best schedule leaves of the idle time of one-forward-one-backward.
+_BUBBLE = 0.5  # What the best schedule leaves of the idle time of one-forward-one-backward.
 
 
 class _Totals(NamedTuple):
@@ -19,6 +19,7 @@ class _Totals(NamedTuple):
     backward: float
     host: float
     exchanged: float  # The smaller of each layer's operand and result. Dividing its weights moves at least that.
+    heaviest: float
 
 
 class Prospects:
@@ -44,7 +45,8 @@ class Prospects:
                 if task in self._layers
             )
             forward, backward, host = (sum(cost[field] for cost in costs.values()) for field in range(3))
-            self._known[rows] = _Totals(forward, backward, host, exchanged)
+            heaviest = max((cost.forward + cost.backward for cost in costs.values()), default=0)
+            self._known[rows] = _Totals(forward, backward, host, exchanged, heaviest)
         return self._known[rows]
 
     def _slices(self, axes: Axes) -> int:
@@ -62,27 +64,47 @@ class Prospects:
         return self._lasting / self._parts(axes) / self._room
 
     def seconds(self, axes: Axes) -> float:
-        cluster, rows = self._cluster, -(-self._job.rows // axes.data)
-        totals, group, workers = self._totals(rows), range(axes.degree), len(cluster.devices)
-        host = totals.host * (1 if cluster.ranks else axes.degree * axes.data) * (1 + self._job.training)
-        # In one row at a time, a pipeline's first stage holds as much as a whole model would.
-        kept = self._kept / self._job.rows / axes.degree
-        recomputed = min(1, max(0, 1 - self._room * (1 - self.lasting_load(axes)) / kept)) if kept else 0
-        work = totals.forward * (1 + recomputed) + totals.backward
-        # An accelerator computes while the next operator is being called.
-        calling = min(work, totals.host * (1 + self._job.training)) * (cluster.hardware.kind == "cpu")
-        work = max(host, calling + (work - calling) / axes.degree) + self._whole
-        if axes.degree > 1:
-            tensor = "tensor" in (axes.parallelism or "")
-            number, size = (len(self._layers), totals.exchanged) if tensor else (2, 0.0)
-            work += number * (cluster.collective(group, size / max(1, number)) + 2 * SEND_SECONDS)
-        work *= (1 + _BUBBLE * (axes.pipeline - 1) / rows) / axes.pipeline
-        traffic = self._traffic(axes, min(rows, axes.pipeline))
-        hidden = traffic * max(0, 1 - BUCKET_BYTES / max(1, self._trained))  # The last bucket never is.
-        waiting = traffic - min(hidden, cluster.overlap * work) * cluster.ranks
-        fixed = REGION_SECONDS + 2 * PASS_SECONDS + self._updates[0] / (axes.pipeline if cluster.ranks else workers)
+        """With the best number of micro-batches."""
+        cluster, workers, rows = self._cluster, len(self._cluster.devices), -(-self._job.rows // axes.data)
+        fixed = REGION_SECONDS + self._updates[0] / (axes.pipeline if cluster.ranks else workers)
         fixed += (REGION_SECONDS + cluster.collective((0, workers - 1), 0)) * cluster.ranks
-        return fixed + work + waiting + (self._updates[1] - self._updates[0]) / self._parts(axes)
+        fixed += (self._updates[1] - self._updates[0]) / self._parts(axes)
+        numbers = {rows, *[1 << shift for shift in range(rows.bit_length())]}
+        return fixed + min(self._passes(axes, -(-rows // number), number) for number in numbers)
+
+    def _passes(self, axes: Axes, rows: int, microbatches: int) -> float:
+        """For so many micro-batches, each with so many `rows` for a group."""
+        cluster, stages = self._cluster, axes.pipeline
+        # A pipeline's first stage holds a micro-batch for each stage.
+        kept = self._kept * rows / self._job.rows / axes.degree * min(1, microbatches / stages)
+        recomputed = min(1, max(0, 1 - self._room * (1 - self.lasting_load(axes)) / kept)) if kept else 0
+        each = self._lane(axes, rows, recomputed)
+        # A stage can be no lighter than the heaviest node, and cuts miss their mark by some part of that.
+        heaviest = self._totals(rows).heaviest / axes.degree * (stages > 1)
+        each = max(each / stages + heaviest / 8, heaviest) + 2 * PASS_SECONDS
+        adding = 3 * self._trained / stages / (axes.spread if axes.sharded else self._slices(axes)) / cluster.bandwidth
+        idle = (stages - 1) * (_BUBBLE if microbatches >= stages else 1)
+        work = each * (microbatches + idle) + adding * (microbatches - 1) + self._whole / stages
+        traffic = self._traffic(axes, microbatches)
+        hidden = traffic * max(0, 1 - BUCKET_BYTES / max(1, self._trained))  # The last bucket never is.
+        return work + traffic - min(hidden, cluster.overlap * work) * cluster.ranks
+
+    def _lane(self, axes: Axes, rows: int, recomputed: float) -> float:
+        """One worker's seconds for a micro-batch, if it had all stages."""
+        cluster, totals = self._cluster, self._totals(rows)
+        work, once, twice = (
+            each.forward * (1 + recomputed) + each.backward for each in (totals, self._totals(1), self._totals(2))
+        )
+        calling = min(work, totals.host * (1 + self._job.training))
+        serial = calling * (cluster.hardware.kind == "cpu")  # An accelerator computes while it is being called.
+        if "tensor" in (axes.parallelism or ""):
+            number, size = len(self._layers), totals.exchanged
+        else:  # What does not grow with the rows, such as reading the weights, does not shrink with the tokens.
+            number, size = 2 * (axes.degree > 1), 0.0
+            serial = max(serial, 2 * once - twice) if self._job.rows > 1 else serial
+        calling *= 1 if cluster.ranks else axes.degree * axes.data
+        exchange = cluster.collective(range(axes.degree), size / max(1, number)) + 2 * SEND_SECONDS
+        return max(calling, serial + (work - serial) / axes.degree) + number * exchange
 
     def _traffic(self, axes: Axes, microbatches: int) -> float:
         """The seconds that weights and their gradients spend on the links."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphmod.planner import experts
-from graphmod.planner.gathering import link_seconds, peers
+from graphmod.planner.gathering import gathering, peers
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job, Workers
 from graphmod.planner.owners import balance
@@ -17,10 +17,11 @@ def _shardings(job: Job, index: int, workers: int) -> list[str]:
     """The ways in which a task's weights can be divided."""
     task = job.tasks[index]
     placed = ["experts"] * experts.may_place(job, index, workers)
-    alone = task.weights and all(len(job.users[weight]) == 1 for weight in task.weights)
-    if not alone or task.reason or task.copied or task.recomputed or task.entangled or not 1 < workers <= task.rows:
+    if task.reason or task.copied or task.entangled or not 1 < workers <= task.rows:
         return placed
-    ways = [way for way, size in zip(("rows", "columns"), task.features or (0, 0), strict=True) if size >= workers]
+    alone = not task.recomputed and all(len(job.users[weight]) == 1 for weight in task.weights)
+    features = task.features if alone and task.features else (0, 0)
+    ways = [way for way, size in zip(("rows", "columns"), features, strict=True) if size >= workers]
     return [*placed, *reversed(ways), *["gathered"] * (task.gatherable >= workers)]
 
 
@@ -30,8 +31,9 @@ def _split_seconds(job: Job, cluster: Cluster, index: int, workers: Workers, sha
     seconds = cost.forward + cost.backward + NODE_SECONDS * (1 if cluster.ranks else count)
     pace = cluster.link(workers)[1]
     if sharding == "gathered":
-        traffic = link_seconds(job, cluster, index, workers, None) * (1 + 2 * job.training)
-        seconds += traffic - cluster.overlap * min(traffic, cost.forward + cost.backward)
+        own = gathering(job, cluster, [index], workers, None)
+        traffic = own.gather * (1 + job.training) + own.scatter
+        seconds += traffic - cluster.overlap * min(traffic, seconds) + own.packing * (1 + 2 * job.training)
     for each in job.tasks[index].weights:
         weight, users = job.weights[each], len(job.users[each])
         seconds += weight.update / users / (1 if cluster.ranks and not sharding else count)
@@ -72,7 +74,8 @@ def roomy_shardings(
         if not least:
             return _split_seconds(job, cluster, index, meshes[index], way)
         cost = shard_cost(job, cluster, index, meshes[index], way, 1)
-        return cost.saved + max(cost.forward_peak, cost.backward_peak)
+        gathered = 2 * sum(job.weights[each].size for each in job.tasks[index].weights) * (way == "gathered")
+        return gathered + cost.saved + max(cost.forward_peak, cost.backward_peak)
 
     for index in sorted(ways, key=lambda index: -job.lasting_bytes[index]):
         if left > 0:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphmod.planner.buckets import coalesce
-from graphmod.planner.gathering import waits
+from graphmod.planner.gathering import Waits
 from graphmod.planner.job import Workers
 from graphmod.planner.memory import BUCKET_BYTES
 from graphmod.planner.program import (
@@ -47,6 +47,7 @@ class _Durations(NamedTuple):
     inward: float  # For the operands to arrive.
     outward: float  # For their gradients to go back.
     weights: float  # The part of `backward` that a weight half takes over.
+    gathers: tuple[Waits, ...]  # Of forward and backward, if any weights are gathered.
 
 
 def _durations(program: SimulatedProgram, stage: SimulatedStage) -> _Durations:
@@ -68,13 +69,8 @@ def _durations(program: SimulatedProgram, stage: SimulatedStage) -> _Durations:
         inward += seconds
         outward += seconds * job.tasks[value].needs_grad
     forward, backward = sum(cost.forward for cost in stage.costs), sum(cost.backward for cost in stage.costs)
-    shardings = program.candidate.shardings
     weights = [each for index in stage.tasks for each in job.tasks[index].weights if job.weights[each].trained]
     gradients = sum(job.weights[each].size / program.slices(each) for each in weights)
-    if shardings:
-        costs = [(at, cost, shardings.get(at) == "gathered") for at, cost in zip(stage.tasks, stage.costs, strict=True)]
-        waiting = waits(job, cluster, costs, stage.workers, program.candidate.spread)
-        forward, backward = forward + waiting[0], backward + waiting[1]
     return _Durations(
         forward + own,
         (forward + own) * stage.recomputed,
@@ -84,6 +80,7 @@ def _durations(program: SimulatedProgram, stage: SimulatedStage) -> _Durations:
         inward,
         outward,
         sum(cost.backward * cost.deferred for cost in stage.costs),
+        tuple(stage.gathers.waits(backward=each) for each in (False, True)) if stage.gathers else (),
     )
 
 
@@ -93,6 +90,7 @@ class _Clock:
         self.free = [0.0] * (1 + max(program.role))
         self.busy = [0.0] * len(self.free)
         self.last_backward = [0.0] * len(self.free)  # The seconds in which gradients become final.
+        self.ahead = [0.0] * len(self.free)  # The seconds that the links have had for the next gather.
         self.host = 0.0
         self.spells: list[Spell] = []
 
@@ -115,6 +113,8 @@ class _Clock:
                 region, start = stage.region, max(start, *free) + self._barrier()
             waits = max(start, ready.pop((backward, stage, batch), 0.0))
             begin = max(waits + (0 if backward else times.inward), *[free[role] for role in roles])
+            if times.gathers:
+                begin = self._gather(stage, batch, times.gathers[backward], begin)
             if backward:
                 backwards[stage] += 1
                 middle = begin + times.recompute
@@ -138,6 +138,15 @@ class _Clock:
                 self.busy[role] += end - begin
                 final = backward and not half and backwards[stage] == stage.microbatches
                 self.last_backward[role] += (end - begin) * final
+
+    def _gather(self, stage: SimulatedStage, batch: int, waits: Waits, begin: float) -> float:
+        """When a pass would begin if it did all its waiting for weights first. The links also use its idle time."""
+        roles = self.program.roles[stage.workers]
+        seconds, ahead = waits.after(min(self.ahead[role] + begin - self.free[role] for role in roles))
+        for role in roles:
+            self.ahead[role] = ahead
+        self._note(stage, "transfer", batch, begin, begin + seconds)
+        return begin + seconds
 
     def _weight_half(self, stage: SimulatedStage, batch: int, times: _Durations) -> None:
         """It waits only for its workers. Its products add to the gradients as they go, and only have to read them."""
@@ -220,7 +229,8 @@ def time_step(program: SimulatedProgram) -> Timing:
     if start:
         clock.spells.append(Spell(active, "transfer", None, 0.0, start, []))
     clock.run_passes(start)
-    ends, busy = [clock.free[role] for role in program.role], [clock.busy[role] for role in program.role]
+    ends = [clock.free[role] - min(0, clock.ahead[role]) for role in program.role]
+    busy = [clock.busy[role] for role in program.role]
     # Workers may share a device, and those of one process share the interpreter.
     loads: defaultdict[object, float] = defaultdict(float)
     for worker in workers:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import graphmod as gm
-from graphmod.costs import groups
+from graphmod.costs import groups, survey
 from graphmod.planner.hardware import Cluster
 from tests import sweeps
 from tests.ranks.checks import assert_same_share
@@ -121,14 +122,42 @@ def test_shards_stay_inside_a_machine_where_the_network_is_slow():
 
 
 def test_sharded_weights_go_with_as_little_recomputation_as_fits():
-    free = planned(512, 8, 4, 4096, cluster(4, ranks=True), strategy="sharded")
+    sharded = functools.partial(planned, 512, 8, 4, 4096, cluster(4, ranks=True, flops=1e13), strategy="sharded")
+    free = sharded()
     assert free.strategy == "sharded" and free.mesh == {"shard": 4}
     counts = []
     for share in (0.9, 0.6):
-        plan = planned(512, 8, 4, 4096, cluster(4, ranks=True, memory=share * peak(free)), strategy="sharded")
+        plan = sharded(memory=share * peak(free))
         counts.append(sum(node.span is not None for node in plan.nodes))
         assert any(node.span is not None and node.sharding for node in plan.nodes) and peak(plan) < share * peak(free)
     assert 0 < counts[0] < counts[1] < len(free.nodes) - 8
+
+
+def test_gathers_wait_only_for_what_computing_does_not_hide():
+    def waiting(tokens):
+        hardware = cluster(4, ranks=True, flops=1e12, link_bandwidth=1e9)
+        plan = planned(512, 8, 4, tokens, hardware, strategy="sharded")
+        on_links = (sent(plan, "unshard") + sent(plan, "reduce-shard")) / 4 / 1e9
+        return (plan.step_time - plan.forecasts[0].busy) / on_links
+
+    assert waiting(8192) < 0.3 < 0.6 < waiting(8)
+
+
+def test_the_blocks_of_an_imported_model_are_traced_once():
+    class Block(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.sin() * 2).cos() + x
+
+    def traces(blocks):
+        model = nn.Sequential(
+            *[Function(lambda x: x.tanh().relu() + 1) if at % 2 else Block(4, 4) for at in range(blocks)]
+        )
+        graph = gm.from_module(model, example := (torch.randn(2, 4),))
+        with mock.patch.object(survey, "trace_step", wraps=survey.trace_step) as traced:
+            gm.plan(graph, example, hardware=GLOO, strategy="data")
+        return traced.call_count
+
+    assert traces(4) == traces(10)
 
 
 def test_collectives_side_by_side_share_a_machines_adapters():
