@@ -60,6 +60,7 @@ def graphmod(net: Any, x: torch.Tensor, y: torch.Tensor, recompute: bool) -> tup
         block = re.match(r"blocks\.(\d+)", node.name)
         span = int(block[1]) if block and recompute else None
         nodes.append(dataclasses.replace(node, sharding="gathered", span=span))
+    assert any(node.span for node in nodes) == recompute
     model = gm.parallelize(graph, (x,), plan=dataclasses.replace(plan, strategy="mixed", nodes=tuple(nodes)))
 
     def backward(sums: bool) -> torch.Tensor:
@@ -81,13 +82,13 @@ def largest(value: float) -> float:
     return found.item()
 
 
-def seconds(step: Callable[[], Any], clock: Callable[[], float]) -> float:
+def seconds(step: Callable[[], Any]) -> float:
     largest(0)
-    start = clock()
+    start = time.perf_counter()
     step()
     if dist.get_backend() != "gloo":
         torch.accelerator.synchronize()
-    return largest(clock() - start)
+    return largest(time.perf_counter() - start)
 
 
 def growth(step: Callable[[], Any]) -> float:
@@ -118,16 +119,12 @@ def run(options: argparse.Namespace) -> None:
         steps[name] = functools.partial(train, optimizer, backward, options.accumulate)
     dist.all_reduce(losses := torch.stack([torch.stack([step() for _ in range(3)]) for step in steps.values()]))
     torch.testing.assert_close(losses[1], losses[0], rtol=1e-3, atol=0)
-    if options.memory:
-        rows = [[name, f"{growth(step):.0f}"] for name, step in steps.items()]
-        table = markdown(["", "Peak MiB above weights and state"], rows)
-    else:
-        clock = time.process_time if options.cpu_time else time.perf_counter
-        times = in_turn({name: functools.partial(seconds, step, clock) for name, step in steps.items()}, options.rounds)
-        rows = [
-            [name, f"{statistics.median(own) * 1e3:.0f}", ratio(own, times["FSDP2"])] for name, own in times.items()
-        ]
-        table = markdown(["", "Step, ms", "Against FSDP2 (quartiles)"], rows)
+    times = in_turn({name: functools.partial(seconds, step) for name, step in steps.items()}, options.rounds)
+    rows = [
+        [name, f"{statistics.median(own) * 1e3:.0f}", ratio(own, times["FSDP2"]), f"{growth(steps[name]):.0f}"]
+        for name, own in times.items()
+    ]
+    table = markdown(["", "Step, ms", "Against FSDP2 (quartiles)", "Peak MiB above weights and state"], rows)
     if dist.get_rank() == 0:
         print(f"{hardware([str(device)])}\n{sum(each.nbytes for each in net.parameters()) / MIB:.0f} MiB of weights")
         print(table)
@@ -141,8 +138,6 @@ def main() -> None:
     parser.add_argument("--recompute", action="store_true", help="run each block again in backward")
     parser.add_argument("--accumulate", type=int, default=1, help="batches for each step, summed only after the last")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--cpu-time", action="store_true", help="in place of the time on the wall")
-    parser.add_argument("--memory", action="store_true", help="measure that, in place of time")
     options = parser.parse_args()
     gm.launch(run, options, devices=options.devices)
 
