@@ -45,7 +45,8 @@ def _for_all_lanes(curve: Curve, task: Task, degree: int) -> Curve:
 def _sliced(weight: Weight, shard: Shard) -> Weight:
     share = max(shard.sizes) / sum(shard.sizes)
     size, state, update = round(weight.size * share), weight.state * share, weight.update_of(share)
-    return dataclasses.replace(weight, size=size, state=state, update=update, cast=weight.cast * share, sliced=True)
+    weight = dataclasses.replace(weight, size=size, state=state, update=update, cast=weight.cast * share, sliced=True)
+    return weight if shard.dim else dataclasses.replace(weight, gatherable=min(shard.sizes))
 
 
 class Divider:
@@ -76,6 +77,7 @@ class Divider:
             return self._why_not(parallelism, degree)
         slices = {self._parcels.places[key]: shard for key, shard in division.slices.items() if self._cluster.ranks}
         slices = {weight: shard for weight, shard in slices.items() if all(at in locals_ for at in job.users[weight])}
+        weights = [_sliced(each, slices[at]) if at in slices else each for at, each in enumerate(job.weights)]
         tasks, curves = list(job.tasks), dict[Hashable, Curve]()
         for index, task in enumerate(job.tasks):
             if task.given:
@@ -83,13 +85,13 @@ class Divider:
                 tasks[index] = dataclasses.replace(task, curve=curve, rows=task.rows * degree)
             elif index in locals_:
                 tasks[index] = self._task(index, locals_[index], rows, degree, curves)
-                lengths = [min(slices[at].sizes) for at in task.weights if at in slices and not slices[at].dim]
-                tasks[index] = dataclasses.replace(tasks[index], gatherable=min([task.gatherable, *lengths]))
+                longest = max((weights[at].gatherable for at in task.weights), default=0)
+                tasks[index] = dataclasses.replace(tasks[index], gatherable=int(min(task.gatherable, longest)))
         names = {self._parcels.places.get(id(tensor)): name for name, tensor in self._graph.named_parameters()}
         return dataclasses.replace(
             job,
             tasks=tasks,
-            weights=[_sliced(each, slices[at]) if at in slices else each for at, each in enumerate(job.weights)],
+            weights=weights,
             degree=degree,
             parallelism=parallelism,
             slices=tuple(WeightSlices(names[at], shard.dim, shard.runs) for at, shard in sorted(slices.items())),

@@ -54,6 +54,7 @@ def peers(job: Job, index: int, workers: Workers, spread: int | None) -> Workers
 def gathering(job: Job, cluster: Cluster, tasks: Sequence[int], workers: Workers, spread: int | None) -> Gathering:
     """Large weights have a collective each, and need no copy where the backend makes none."""
     users = {each: index for index in tasks for each in job.tasks[index].weights}
+    users = {at: by for at, by in users.items() if len(peers(job, by, workers, spread)) <= job.weights[at].gatherable}
     weights = [job.weights[each] for each in users]
     kinds = [(job.lanes(index), job.weights[each].trained) for each, index in users.items()]
     rings = {lanes: workers[:spread:lanes] for lanes, _ in set(kinds)}
