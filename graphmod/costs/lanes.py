@@ -17,7 +17,7 @@ from graphmod.ir.structure import Composite, Ref
 from graphmod.sharding.collectives import Group
 from graphmod.sharding.dataflow import Body, Dataflow, Member, at_rows
 from graphmod.sharding.decision import held_tensors, holder, tensor_places
-from graphmod.sharding.division import Division, LocalStep, divide, local_steps
+from graphmod.sharding.division import Division, LocalStep, divide
 from graphmod.sharding.strategies import local_shape
 from graphmod.tables import leaves, refill
 from graphmod.tracing.mirror import Mirrors, mirror
@@ -46,14 +46,10 @@ class Lanes:
                 )
             elif step.kind is not Kind.CHECK:
                 self._exported.update(step.operands)
-        stored, self._operands = {each.ref for each in lowered.stored}, {id(each.read()) for each in lowered.stored}
-        self._flow = Dataflow(list(self.members.values()), stored, survey.device, modes, likeness, bodies)
+        self._flow = Dataflow(list(self.members.values()), lowered.stored, survey.device, modes, likeness, bodies)
 
     def divide(self, parallelism: str, degree: int) -> Division:
-        """A weight that is also an operand is held whole."""
-        slices = divide(self._flow, parallelism, degree, self._exported).slices
-        slices = {key: shard for key, shard in slices.items() if key not in self._operands}
-        return Division(local_steps(self._flow, lambda weight: slices.get(id(weight))), slices)
+        return divide(self._flow, parallelism, degree, self._exported)
 
     def trace(self, ref: Ref, local: LocalStep, degree: int, place: int = 0) -> Trace | None:
         """With the copies that its collectives make, but not their time. The first place has the largest pieces."""

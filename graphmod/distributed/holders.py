@@ -47,8 +47,7 @@ def holders_of(module: nn.Module, lowered: Lowered, plan: Plan, ranks: Ranks) ->
     uses, slots = _uses(lowered, meshes), find_slots(module)
     # Ranks that gather a weight must agree on whether it has a gradient, and with experts the data decides that.
     routed = {id(each) for step, _ in calls if expert_lists(step.modules) for each in held_tensors(step.modules)}
-    whole = routed | {id(each.read()) for each in lowered.stored}  # Within a group, an operand is replicated.
-    slices = {each: cut for each, cut in _group_slices(slots, plan).items() if id(each.tensor) not in whole}
+    slices = {each: cut for each, cut in _group_slices(slots, plan).items() if id(each.tensor) not in routed}
     sparse = {id(each) for inner in module.modules() if _is_sparse(inner) for each in inner.parameters()}
     shardings = {}
     for each in slots:

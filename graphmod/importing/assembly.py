@@ -229,7 +229,9 @@ def _call_of(node: Expression, ends: Collection[Expression], calls: set[Expressi
     read = set(walk([node], lambda each: [] if is_operand(each) or _measures(each) else each.operands))
     measured = tuple(place for place, operand in enumerate(operands) if operand not in read)
     operations = dict.fromkeys(_operation(each) for each in inside if each.tensor and each.target is not choose)
-    target = glue.Glue(label, block, measured, tuple(operations), standard=effects.standard, static=effects.static)
+    target = glue.Glue(
+        label, block, measured, tuple(operations), standard=effects.standard, pure=effects.pure, static=effects.static
+    )
     return name, target, tuple(operands), {}
 
 

@@ -91,10 +91,10 @@ def _factories() -> frozenset[Any]:
 
 
 class Effects:
-    """The two findings for an outermost block. `Composite` says what they mean."""
+    """The findings for an outermost block. `Composite` says what they mean."""
 
     def __init__(self, block: Block) -> None:
-        self.standard = self.static = True
+        self.standard = self.static = self.pure = True
         self._kinds: dict[int, _Kind] = {}
         # Python values that follow a dtype, device or layout. A stand-in's may differ from the real tensor's, as under
         # autocast, so only a guard can tell that a branch on one goes the way that was analysed.
@@ -109,6 +109,7 @@ class Effects:
 
     def _block(self, block: Block) -> None:
         self.standard &= _is_plain(block.value)
+        self.pure &= _is_plain(block.value)
         for line in block.lines:
             self._kinds[line.result] = self._branch(line) if isinstance(line, Branch) else self._operation(line)
 
@@ -134,6 +135,7 @@ class Effects:
         if numpys:
             args = args[1:]
         self.standard &= _is_plain((args, kwargs))
+        self.pure &= _is_plain((args, kwargs))
         home = getattr(target, "__module__", None)
         if target is getattr and args[1] in calls.METADATA and self._kind(args[0]) is _Kind.TENSOR:
             return self._metadata(place, args[1])
@@ -148,7 +150,7 @@ class Effects:
             self._inherit(place, args)
             return self._kind(args)
         if not standard.is_standard_function(target):
-            self.standard = self.static = False
+            self.standard = self.static = self.pure = False
             return _Kind.TENSOR
         name = _name(target)
         self.standard &= not self._writes(target, name, args, kwargs, on_copy)

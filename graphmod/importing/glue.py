@@ -38,10 +38,11 @@ class Glue(Composite):
         operations: tuple[str, ...],
         *,
         standard: bool = False,
+        pure: bool = False,
         static: bool = False,
     ) -> None:
         self.__name__, self.block, self.measured, self.operations = name, block, measured, operations
-        self.standard, self.static = standard, static
+        self.standard, self.pure, self.static = standard, pure, static
         self.function = write_function(block)  # Not at the first call, which a compiler may be following.
 
     def __getstate__(self) -> dict[str, Any]:

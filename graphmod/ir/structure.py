@@ -59,6 +59,8 @@ class Composite(Leaf):
     standard: bool = False
     """It runs no code of the user's, writes no operand, makes tensors only where its operands are, and takes a branch
     on a dtype, device or layout only to raise an error."""
+    pure: bool = False
+    """It runs no code of the user's, so what it calls follows from its operands' shapes, dtypes and devices."""
     static: bool = False
     """In no branch does it read a tensor's values into Python, or make a tensor whose shape depends on them."""
 

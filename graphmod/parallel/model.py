@@ -46,6 +46,12 @@ class ParallelModel(internals.Facade):
         latest = self._own_executor().latest
         return latest.code if latest else vars(self)["_foreseen"]
 
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if not any(internals.GLOBAL_HOOKS):
+            return super().__call__(*inputs, **named)
+        with without_module_trackers():  # Their hooks on its outputs would ask for gradients that stay on the workers.
+            return super().__call__(*inputs, **named)
+
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
         followed = not torch.compiler.is_dynamo_compiling() and is_followed()
         return self.module(*inputs, **named) if followed else self._call_executor(inputs, named)

@@ -32,8 +32,9 @@ def members_of(layout: Layout, context: Context) -> Members:
         # Threads share one autograd graph, in which no worker can wait for another to run a step again.
         closed = (step.recompute and context.rank is None) or context.placer.sharding(step) in ("columns", "rows")
         decision = placement.decision
+        names = tuple(line.name for line in decision.scripts.get(rows, ())) if not step.is_standard() else None
         return Member(
-            step, at_rows(placement.operands, rows), at_rows(decision.outputs, rows), closed, decision.declared
+            step, at_rows(placement.operands, rows), at_rows(decision.outputs, rows), closed, decision.declared, names
         )
 
     return member
@@ -93,7 +94,7 @@ class Groups(LocalPrograms):
     ) -> None:
         layout, context = self._layout, self._context
         partition, modes = layout.partitions[members[0].step.ref], (layout.conditions.grad, layout.conditions.autocast)
-        flow = Dataflow(members, context.stored, partition.devices[0], modes, likeness)
+        flow = Dataflow(members, context.lowered.stored, partition.devices[0], modes, likeness)
         assert context.placer.parallelism
         division = divide(flow, context.placer.parallelism, partition.degree, exported, self._slices)
         for ref, local in division.steps.items():

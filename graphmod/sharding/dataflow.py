@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from graphmod.ir.standard import is_intercepted
-from graphmod.ir.steps import Kind, Step
-from graphmod.ir.structure import Ref
+from graphmod.ir.standard import is_intercepted, is_plain
+from graphmod.ir.steps import Kind, Step, Stored
+from graphmod.ir.structure import Composite, Ref
 from graphmod.sharding.decision import held_tensors, keeps_tokens_apart
 from graphmod.sharding.labels import rule_of
 from graphmod.sharding.placements import REPLICATE, Placement, Shard
@@ -21,7 +22,7 @@ from graphmod.tracing.audit import audit
 from graphmod.tracing.declarations import are_in_order, signature_of_target
 from graphmod.tracing.entry_check import EntryCheck
 from graphmod.tracing.experts import ExpertList, number_of_experts
-from graphmod.tracing.operators import Modes, trace_operators, writes
+from graphmod.tracing.operators import Modes, Operators, trace_operators, writes
 from graphmod.tracing.specs import Count, TensorSpec, signature
 from graphmod.tracing.trace import Op, Slot
 
@@ -36,6 +37,7 @@ class Member(NamedTuple):
     outputs: Any
     closed: bool = False  # It must be called as it is.
     own_backward: bool = False  # That need not be linear.
+    proved: tuple[str, ...] | None = None  # The calls for which its rows were proved apart, if it may make others.
 
 
 @dataclass(eq=False)
@@ -185,7 +187,25 @@ def _as_one_call(member: Member, operands: dict[Ref, Any], traced: Any) -> Body:
     return Body(inputs, weights, [op], [_labelled(op, step, inputs, distinct)], outputs)
 
 
-def _body(member: Member, operands: dict[Ref, Any], device: torch.device, modes: Modes) -> Body:
+def _is_trusted(member: Member, found: Operators, weights: Sequence[bool]) -> bool:
+    """Whether its operators may take its place. No guard then sees it, so they must be those that were proved."""
+    step, trace = member.step, found.trace
+    if not found.repeatable or member.closed or member.own_backward or member.proved not in (None, found.names):
+        return False
+    returned, expected = leaves(trace.outputs, Slot), leaves(member.outputs, TensorSpec)
+    stored = set(itertools.compress(trace.inputs, weights))
+    if [each.shape for each in returned] != [each.shape for each in expected]:
+        return False
+    if any(slot.real is not None or slot in stored for slot in returned):
+        return False
+    pure = isinstance(step.target, Composite) and step.target.pure and is_plain((step.args, step.kwargs))
+    return pure or step.is_standard() or not audit(step, EntryCheck())
+
+
+def _body(
+    member: Member, operands: dict[Ref, Any], weights: Sequence[bool], device: torch.device, modes: Modes
+) -> Body:
+    """`weights` says which tensors among the operands are a graph's own."""
     step = member.step
     if step.kind is not Kind.CALL:
         return _as_one_call(member, operands, list(map(_slot, leaves(operands, TensorSpec))))
@@ -193,16 +213,13 @@ def _body(member: Member, operands: dict[Ref, Any], device: torch.device, modes:
     if (found := trace_operators(step, operands, set(places), device, modes)) is None:
         return _as_one_call(member, operands, None)
     trace = found.trace
-    shapes = [[each.shape for each in leaves(table, (Slot, TensorSpec))] for table in (trace.outputs, member.outputs)]
-    trusted = found.repeatable and not member.closed and not member.own_backward and shapes[0] == shapes[1]
-    trusted &= all(slot.real is None for slot in leaves(trace.outputs, Slot))
-    if not trusted or (not step.is_standard() and audit(step, EntryCheck())):
+    if not _is_trusted(member, found, weights):
         body = _as_one_call(member, operands, trace.outputs)
         read = {slot for op in trace.ops for slot in op.operands}.union(leaves(trace.outputs, Slot))
         body.measured = {own for own, slot in zip(body.inputs, trace.inputs, strict=True) if slot not in read}
         return body
-    weights = {slot: places[id(slot.real)] for slot in trace.slots if slot.real is not None}
-    return Body(trace.inputs, weights, trace.ops, list(map(rule_of, trace.ops)), trace.outputs, found.modes)
+    held = {slot: places[id(slot.real)] for slot in trace.slots if slot.real is not None}
+    return Body(trace.inputs, held, trace.ops, list(map(rule_of, trace.ops)), trace.outputs, found.modes)
 
 
 def _content(body: Body) -> Hashable:
@@ -225,7 +242,7 @@ class Dataflow:
     def __init__(
         self,
         members: Sequence[Member],
-        stored: Collection[Ref],
+        stored: Sequence[Stored],
         device: torch.device,
         modes: Modes,
         likeness: Callable[[Step], Hashable] = lambda step: step,
@@ -235,19 +252,23 @@ class Dataflow:
         self.made: dict[Ref, list[Value]] = {}
         self.weights: dict[int, Value] = {}
         self.parts: dict[Step, tuple[Body, dict[Slot, Value], list[Node]]] = {}
-        self._stored, self._given = stored, dict[Hashable, Value]()
+        self._stored, self._given = {each.ref: each.read() for each in stored}, dict[Hashable, Value]()
         bodies = {} if bodies is None else bodies
         for member in members:
             given = {ref: self._operand(ref, specs) for ref, specs in member.operands.items()}
             operands = {ref: _with_dtypes(member.operands[ref], values) for ref, values in given.items()}
-            key = (likeness(member.step), signature(list(operands.values())), member[3:], modes)
+            inputs = [value for values in given.values() for value in values]
+            weights = tuple(value.weight is not None for value in inputs)
+            key = (likeness(member.step), signature(list(operands.values())), weights, member[3:], modes)
             if key not in bodies:
-                body = _body(member, operands, device, modes)
+                body = _body(member, operands, weights, device, modes)
                 bodies[key] = body if body.is_call else bodies.setdefault(_content(body), body)
-            self._add(member, bodies[key], [value for values in given.values() for value in values])
+            self._add(member, bodies[key], inputs)
 
     def _operand(self, ref: Ref, specs: Any) -> list[Value]:
         """One that has other rows than it was made with is another tensor."""
+        if isinstance(tensor := self._stored.get(ref), torch.Tensor) and isinstance(specs, TensorSpec):
+            return [self._weight(tensor, _slot(specs))]
         wanted, made = leaves(specs, TensorSpec), self.made.get(ref)
         if made is not None and [value.slot.shape for value in made] == [spec.shape for spec in wanted]:
             return made
@@ -255,18 +276,19 @@ class Dataflow:
             value.exported = True
         values = []
         for place, spec in enumerate(wanted):
-            inexact = spec.dtype.is_floating_point or spec.dtype.is_complex
-            new = Value(_slot(spec), inexact and (spec.requires_grad or ref in self._stored), ref in self._stored)
+            new = Value(_slot(spec), spec.requires_grad, False)
             if made:
                 new.heavy, new.static, new.slot.dtype = made[place].heavy, made[place].static, made[place].slot.dtype
             values.append(self._given.setdefault((ref, place, spec.shape), new))
         return values
 
+    def _weight(self, tensor: torch.Tensor, slot: Slot) -> Value:
+        return self.weights.setdefault(id(tensor), Value(slot, isinstance(tensor, nn.Parameter), True, tensor))
+
     def _add(self, member: Member, body: Body, inputs: list[Value]) -> None:
         values, held, nodes = dict(zip(body.inputs, inputs, strict=True)), held_tensors(member.step.modules), []
         for slot, place in body.weights.items():
-            weight = Value(slot, isinstance(held[place], nn.Parameter), True, held[place])
-            values[slot] = self.weights.setdefault(id(held[place]), weight)
+            values[slot] = self._weight(held[place], slot)
         for op, rule in zip(body.ops, body.rules, strict=True):
             operands = [values[slot] for slot in (rule.operands if rule else op.operands)]
             read = [values[slot] for slot in op.operands if slot not in body.measured] if body.measured else operands

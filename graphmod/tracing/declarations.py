@@ -97,6 +97,9 @@ def dimensions(target: Target, labels: str) -> Target:
             signature.spell([term], [own[name].shape])
         except ValueError as error:
             raise GraphError(f"the labels {labels!r} do not fit {name!r}: {error}.") from None
+    labelled = {id(own[name]) for name, _ in signature.weights}
+    if missing := [name for name, weight in own.items() if labelled and id(weight) not in labelled]:
+        raise GraphError(f"the labels {labels!r} name some parameters, and must then have {missing[0]!r} too.")
     if not isinstance(target, nn.Module):
         return rowwise(functools.update_wrapper(functools.partial(call_labelled, labels, target), target))  # type: ignore[return-value]
     setattr(rowwise(target), DIMENSIONS, labels)

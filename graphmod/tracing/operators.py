@@ -22,6 +22,7 @@ from graphmod.tracing.trace import UNIT, Lessons, Op, Recorder, Slot, Trace
 
 # Code that asks one of these may get another answer from a stand-in than from a real tensor.
 _UNFAITHFUL = calls.words("is_meta requires_grad grad_fn is_leaf is_inference stride storage_offset _version")
+_UNFAITHFUL |= calls.words("is_contiguous dim_order is_conj is_neg")
 _UNREPEATABLE = calls.READS | calls.words("batch_norm instance_norm as_strided cpu cuda xpu pin_memory") | {UNIT}
 _PLAIN = (Slot, *LITERALS, torch.memory_format, torch.layout)
 Modes = tuple[bool, torch.dtype | None]  # Whether gradients are on, and autocast's dtype.
@@ -33,6 +34,7 @@ class Operators:
 
     trace: Trace
     repeatable: bool
+    names: tuple[str, ...]  # Of its calls, as a script has them.
     modes: dict[Op, Modes] = field(default_factory=dict)
 
 
@@ -42,6 +44,7 @@ class _Recorder(Recorder):
     def __init__(self, device: torch.device, modes: Modes) -> None:
         super().__init__(device, Lessons(), autocast=False)
         self.outer, self.modes, self.asked = modes, dict[Op, Modes](), False
+        self.names: list[str] = []
         self._casting = casting(device.type, modes[1])
 
     def __enter__(self) -> Any:
@@ -54,14 +57,17 @@ class _Recorder(Recorder):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.multi_head_attention_forward:
+            names = [*self.names, calls.name_of(func)]
             TorchFunctionMode.__enter__(self)
             try:
                 return internals.body_of(func)(*args, **kwargs or {})
             finally:
                 TorchFunctionMode.__exit__(self, None, None, None)
+                self.names = names
         self.asked |= calls.name_of(func) in _UNFAITHFUL
         count, modes = len(self.trace.ops), (torch.is_grad_enabled(), cast_to(self.device.type))
         result = super().__torch_function__(func, types, args, kwargs)
+        self.names += [op.name for op in self.trace.ops[count:]]
         if modes != self.outer:
             self.modes.update(dict.fromkeys(self.trace.ops[count:], modes))
         return result
@@ -140,7 +146,7 @@ def trace_operators(
     trace: Trace = outcome.result
     trace = dataclasses.replace(trace, ops=list(filter(_has_tensors, trace.ops)))
     repeatable = plain and (standard or not recorder.asked) and _is_repeatable(trace, recorder, held)
-    return Operators(trace, repeatable, recorder.modes)
+    return Operators(trace, repeatable, tuple(recorder.names), recorder.modes)
 
 
 def _has_tensors(op: Op) -> bool:

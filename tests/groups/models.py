@@ -46,11 +46,13 @@ def tokens(rows=1, length=10):
 _COMMON = {"vocab_size": WORDS, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 _LLAMA = _COMMON | {"hidden_size": 24, "intermediate_size": 22, "num_hidden_layers": 1, "num_attention_heads": 6}
 _NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+_T5 = {"dropout_rate": 0, "decoder_start_token_id": 0}
 HUGGING_FACE = {
     "llama": ("Llama", _LLAMA | {"num_key_value_heads": 2}),
     "llama, three key heads": ("Llama", _LLAMA | {"num_key_value_heads": 3, "attn_implementation": "eager"}),
     "llama, one key head": ("Llama", _LLAMA | {"num_key_value_heads": 1}),
     "phi3": ("Phi3", _LLAMA | {"num_key_value_heads": 2}),
+    "t5": ("T5", _COMMON | {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 4} | _T5),
     "gpt2": ("GPT2", _COMMON | _NO_DROPOUT | {"n_embd": 12, "n_head": 3, "n_layer": 1}),
 }
 
@@ -60,4 +62,5 @@ def hugging_face(name):
 
     kind, settings = HUGGING_FACE[name]
     config = getattr(transformers, f"{kind}Config")(**settings)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    maker = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    return maker.from_config(config)

@@ -10,7 +10,7 @@ from torch import nn
 import graphmod as gm
 from tests.groups.models import GPT, Block, token_loss, tokens
 from tests.scheduled import assert_same_step
-from tests.support import Function, assert_same_call, latest_placements, latest_regions, seated
+from tests.support import Function, assert_close, assert_same_call, latest_placements, latest_regions, seated
 
 SEEN = []
 
@@ -123,6 +123,7 @@ def test_labels_say_whether_the_batch_is_split(labels, outcome):
         ("a+ -> a", "is summed"),
         ("a, scale: a -> a", "no parameter of Linear"),
         ("a, weight: a -> a", "do not fit 'weight'"),
+        ("k, weight: n k -> n", "must then have 'bias' too"),
         (None, "a line of labels"),
     ],
 )
@@ -185,7 +186,7 @@ def test_new_lengths_reuse_the_proofs(rows, workers):
 
 def test_a_bias_that_lacks_a_summed_label_is_not_added_twice():
     x = torch.randn(1, 8, 4, dtype=torch.float64)
-    biased = gm.dimensions(nn.Linear(6, 4), "... k+, weight: n^ k+ -> ... n^")
+    biased = gm.dimensions(nn.Linear(6, 4), "... k+, weight: n^ k+, bias: n^ -> ... n^")
     assert_same_call(*grouped(nn.Sequential(nn.Linear(4, 6), nn.Tanh(), biased), "tensor", x), x)
 
 
@@ -204,3 +205,15 @@ def test_a_second_derivative_through_a_replicated_backward_of_the_users_is_refus
     model, _ = grouped(nn.Sequential(nn.Linear(4, 6), gm.rowwise(nn.Tanh())), "tensor", x)
     with pytest.raises(gm.GraphError, match="create_graph=True cannot go through"):
         torch.autograd.grad(model(x).sum(), x, create_graph=True)
+
+
+def centred_in_low_precision(x):
+    return x - x.mean(0) if x.dtype is torch.bfloat16 else x * 2
+
+
+def test_a_branch_on_a_dtype_that_only_autocast_gives_is_proved_anew():
+    x, net = torch.randn(4, 6, 4), nn.Sequential(nn.Linear(4, 8), Function(centred_in_low_precision), nn.Linear(8, 4))
+    twin = copy.deepcopy(net)
+    model = seated(net, ["cpu"] * 4, [(0, 1, 2, 3)], example=(x,), changes={"parallelism": "tensor", "degree": 2})
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(model(x), twin(x), 2e-2)

@@ -115,7 +115,7 @@ def a_hugging_face_model(name, kinds):
     for kind in kinds:
         model, twin = placed(hugging_face(name), {kind: 2}, example_kwargs=given)
         plain = arithmetic(lambda twin=twin: twin(**given).loss.backward())
-        shares.append(arithmetic(lambda model=model: model.step(**given)) / plain)
+        shares.append(arithmetic(lambda model=model: model(**given).loss.backward()) / plain)
         assert_same_state(model, twin, 1e-6)  # It computes norms and the loss in float32.
     return shares
 
@@ -278,18 +278,19 @@ class Penalised(nn.Module):
         self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
 
     def forward(self, x):
-        return self.down(self.up(x).tanh()) + self.up.weight.square().sum() / self.up.weight.shape[0]
+        weight = self.up.weight
+        return self.down(self.up(x).tanh()) + weight.square().sum() / weight.shape[0]
 
 
 def with_a_weight_as_an_operand():
     x, net = torch.randn(1, 6, 4, dtype=torch.float64), Penalised().double()
-    twin, plan = copy.deepcopy(net), gm.plan(net, (x,), strategy="tensor", costs="estimate")
-    assert [each.name for each in plan.slices] == ["up.bias", "down.weight"]
-    by_hand = (*plan.slices, dataclasses.replace(plan.slices[0], name="up.weight"))
-    assert_same_call(gm.parallelize(net, (x,), plan=dataclasses.replace(plan, slices=by_hand)), twin, x)
+    model, twin = placed(net, {"tensor": 2}, x)
+    assert_same_call(model, twin, x)
+    assert piece_of(net.up.weight).shape == (4, 4)
+    assert gm.verify(model, x).ok
 
 
-def test_a_weight_that_other_nodes_compute_with_is_whole_for_them():
+def test_a_weight_that_other_nodes_compute_with_can_be_sliced():
     on_ranks(2, with_a_weight_as_an_operand)
 
 
