@@ -43,7 +43,7 @@ def summary(error: Exception) -> str:
 def reraise_if_ours(error: Exception) -> None:
     """A name that this release of PyTorch lacks is no reason to keep a module closed, and must be heard of."""
     file = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1].f_code.co_filename
-    if file == internals.__file__ and isinstance(error, AttributeError | ImportError | TypeError):
+    if os.path.dirname(file) in internals.__path__ and isinstance(error, AttributeError | ImportError | TypeError):
         error.add_note(f"graphmod does not support torch {torch.__version__}. Upgrade graphmod, or use an older torch.")
         raise error
 
