@@ -161,6 +161,34 @@ def test_functions_and_hooks_of_the_users_run_once(place):
     assert collections.Counter(everyones(list(Doubling.calls.elements()))) == {"function": 3, "hook": 3}
 
 
+class Frugal(torch.autograd.Function):
+    """A tanh whose backward works in the memory of its result, as a kernel would: with no trace in its version."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(y := x.tanh())
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0].data.square_().neg_().add_(1) * grad
+
+
+@pytest.mark.parametrize("workers", [(0, 0, 0, 1, 1), (0, 0, 1, 1, 1)])
+def test_a_backward_that_overwrites_the_next_layers_input(workers):
+    net = nn.Sequential(nn.Linear(4, 4), Function(Frugal.apply), nn.Linear(4, 4), nn.Linear(4, 4))
+    model, twin = halved(functools.partial(scheduled.place, ["cpu"] * 2), net, [(each,) for each in workers])
+    assert steps(model, twin, 6, 4, times=2) == {"Addmm": 9}
+
+
+def test_gathered_weights_in_the_last_input_half_get_their_gradients():
+    def check():
+        seats = [{"workers": crew, "sharding": "gathered"} for crew in [(0, 1), (2, 3), (0, 1)] for _ in range(2)]
+        steps(*halved(functools.partial(scheduled.place, "auto"), mlp(), seats, 2), 8, 4)
+
+    on_ranks(4, check)
+
+
 @everywhere(2)
 def test_a_checkpoint_and_hooks_on_saved_tensors_leave_backward_whole(place):
     inner = Function(lambda self, x: checkpoint(self.net, self.before(x), use_reentrant=True), net=mlp(4, 1))

@@ -50,13 +50,25 @@ class Terms:
     lane: torch.Tensor | None = None
     has_lanes: bool = False  # On any rank.
     is_summed: bool = False
+    version: int | None = None  # Of a dense `total` that was the weight's `grad`, and so may be in other hands.
+
+    def check(self) -> None:
+        if self.total is not None and self.version not in (None, internals.version(piece_of(self.total))):
+            raise GraphError(
+                "a tensor that was taken from a weight's .grad before no_sync was changed while sums were pending,\n"
+                "  so the change has missed their terms. Read .grad again before you change it, or leave out no_sync.\n"
+                "  zero_grad() drops the pending sums."
+            )
 
     def add(self, gradient: torch.Tensor) -> None:
         """One that needs no sum."""
         if self.total is None or (self.total.layout is not torch.strided and gradient.layout is torch.strided):
             self.total = gradient if self.total is None else gradient + self.total
-        else:
+        elif self.version is None:
             self.total.add_(gradient)
+        else:
+            with internals.keeping_version(piece_of(self.total)):
+                self.total.add_(gradient)
 
 
 class UnsummedGradient(torch.Tensor, Distributed):
@@ -126,6 +138,8 @@ class Accumulation:
     def pending(self) -> dict[int, Terms]:
         found = {key: terms for key, weight in self._weights.items() if (terms := _terms_of(weight))}
         self._weights = {key: self._weights[key] for key in found}
+        for terms in found.values():
+            terms.check()
         return found
 
     def agree(self, skip: Skip, weights: Iterable[torch.Tensor], may: Callable[[], bool], *, carries: bool) -> Sums:
@@ -159,6 +173,8 @@ class Accumulation:
         """All ranks call it for a weight, each with the terms that it has."""
         if (terms := _terms_of(weight)) is None:
             terms = Terms(id(weight), next(self._serials), weight.detach(), sharding, self._world, summed(weight.grad))
+            if terms.total is not None and terms.total.layout is torch.strided:
+                terms.version = internals.version(piece_of(terms.total))
             grad = internals.wrapper_tensor(UnsummedGradient, weight, weight.dtype, weight.device)
             grad.terms, grad.accumulation = terms, weakref.ref(self)
             weight.grad = grad
@@ -218,7 +234,7 @@ class Accumulation:
         def wait() -> Sequence[torch.Tensor]:
             if work:
                 work.wait()
-            return layout.views(flat)
+            return layout.unpack(flat)
 
         return wait
 

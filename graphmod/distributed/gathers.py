@@ -60,7 +60,7 @@ class Gathers:
         """From the instructions of all ranks."""
         found, latest, ranks = Itinerary({}, {}), None, set[int]()
         for each in instructions:
-            if not isinstance(each, Pass):
+            if not isinstance(each, Pass) or each.half == "weights":  # That half neither gathers nor sums.
                 continue
             stage = self._stages[each.stage]
             if stage.is_here:
@@ -76,8 +76,6 @@ class Gathers:
         forward, backward = list(self.forward[during.stage].values()), list(self.backward[during.stage].values())
         if not during.backward:
             return forward
-        if during.half == "weights":
-            return []
         return backward[::-1] if stage.outline.mesh.span is None else forward + backward[::-1]
 
     def _form(self, weights: Sequence[tuple[torch.Tensor, bool]]) -> dict[GatherBucket, bool]:

@@ -55,9 +55,13 @@ class Held(Trained):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        """Only that of an unsliced weight stays sparse."""
+        """Only that of an unsliced weight stays sparse. Autograd may leave a lazy conjugate, which is resolved."""
         grad = self.leaf.grad
-        return grad if grad is None or grad.layout is torch.strided or not self.sharding.sliced else grad.to_dense()
+        if grad is None:
+            return None
+        if grad.layout is torch.strided:
+            return grad.resolve_conj().resolve_neg() if internals.is_lazy_view(grad) else grad
+        return grad.to_dense() if self.sharding.sliced else grad
 
 
 @dataclass(eq=False)
@@ -236,7 +240,7 @@ class Reduction:
         if bucket is self.reducer.carrier:
             grads.append(self._padded_term(grads[0]))
         if len(grads) == 1 and grads[0].is_contiguous() and bucket.weights[0].leaf.is_contiguous():
-            flat = grads[0].resolve_conj().view(-1)  # Nothing else has a leaf's gradient.
+            flat = grads[0].view(-1)  # Nothing else has a leaf's gradient.
         else:
             flat = bucket.layout.pack(grads)
         self._started[bucket] = flat, dist.all_reduce(flat, group=group, async_op=True)
@@ -268,6 +272,7 @@ class Reduction:
         That of a weight whose sum is skipped or carried goes straight to its `grad`.
         """
         reducer, carried = self.reducer, self._sums.carried
+        assert not self._unsharder.is_summing(each.leaf for each in reducer.weights)
         absent = {
             each.number
             for each in reducer.trained
@@ -286,7 +291,7 @@ class Reduction:
                 flat, work = self._started.pop(bucket)
                 work.wait()
                 scaled.append(flat)
-                found.update(zip(numbers, bucket.layout.views(flat), strict=False))
+                found.update(zip(numbers, bucket.layout.unpack(flat), strict=False))
             found.update(dict.fromkeys((absent | skipped).intersection(numbers)))
             for rank in bucket.ranks if sparse else ():
                 for number in sparse[rank].keys() & numbers:

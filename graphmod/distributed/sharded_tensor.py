@@ -143,6 +143,8 @@ def wrap(
     piece: torch.Tensor, like: torch.Tensor, sharding: Sharding, world: World, memory: object = None
 ) -> ShardedTensor:
     """The tensor with the shape and strides of `like`, of which `piece` is this rank's part."""
+    if internals.is_lazy_view(piece):  # Dispatch would overlook that.
+        piece = piece.resolve_conj().resolve_neg()
     tensor = internals.wrapper_tensor(ShardedTensor, like, piece.dtype, piece.device)
     tensor.piece, tensor.sharding, tensor.world, tensor._memory = piece, sharding, world, memory or object()
     return tensor
@@ -151,7 +153,7 @@ def wrap(
 def shard(whole: torch.Tensor, sharding: Sharding, world: World) -> ShardedTensor:
     """A copy of a tensor that every rank has."""
     with torch.no_grad():
-        piece = sharding.piece_of(whole, world.rank).to(world.device, copy=True).resolve_conj().resolve_neg()
+        piece = sharding.piece_of(whole, world.rank).to(world.device, copy=True)
     return wrap(piece, torch.empty_like(whole, device="meta"), sharding, world)
 
 

@@ -183,7 +183,8 @@ class Unsharder:
                 if not asked:
                     _add(self.unasked, id(leaf), grad, own=True)
                 elif (total := leaf.grad) is None:
-                    leaf.grad = grad if grad.stride() == leaf.stride() else torch.empty_like(leaf).copy_(grad)
+                    # As `data`, it counts its own writes and not its bucket's.
+                    leaf.grad = grad.data if grad.stride() == leaf.stride() else torch.empty_like(leaf).copy_(grad)
                 elif total.layout is torch.strided:
                     totals.append(total)
                     terms.append(grad)

@@ -19,6 +19,7 @@ def forbid_data_access(tensor: torch.Tensor) -> None:
 
 
 version: Callable[[torch.Tensor], int] = attrgetter("_version")
+keeping_version = torch.autograd._unsafe_preserve_version_counter
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -110,8 +111,17 @@ def copy_tensors(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def is_lazy_view(tensor: torch.Tensor) -> bool:
+    """A conjugate or negative view. The kernels for many tensors refuse to write to one."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
 def add_to_tensors(targets: Sequence[torch.Tensor], terms: Sequence[torch.Tensor]) -> None:
-    torch._foreach_add_(list(targets), list(terms))
+    if any(map(is_lazy_view, targets)) or any(map(is_lazy_view, terms)):
+        for target, term in zip(targets, terms, strict=True):
+            target.add_(term)
+    else:
+        torch._foreach_add_(list(targets), list(terms))
 
 
 def scale_tensors(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> None:

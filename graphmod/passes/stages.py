@@ -94,7 +94,7 @@ class SplitStage:
         self.gatherings: dict[int, Gathering] = {}
         self.stored = [each.ref for each in self.operands if each.ref in context.stored]
         self.state = State([call.decision for call in self.calls.values()])
-        self.has_declared = any(call.decision.declared for call in self.calls.values())
+        self.follows_declared = False  # It or an earlier stage has a backward that the library has not read.
         self.draws = any(call.draws for call in self.calls.values())
         meeting = [step for step, call in self.calls.items() if call.decision.meets or call.decision.asks]
         self.has_collectives = (
@@ -325,6 +325,9 @@ class SplitStages:
         self.replicas = {worker: Replica(own) for worker, own in modules.items()}
         exported = {*self.outputs, *shared}
         self.stages = [SplitStage(each, layout, context, exported, self.replicas, divided) for each in outlines]
+        declared = False
+        for stage in self.stages:
+            stage.follows_declared = declared = declared or any(call.decision.declared for call in stage.calls.values())
         self.calls = [call for stage in self.stages for call in stage.calls.values()]
         self._own_calls = [call for stage in self.stages if stage.is_here for call in stage.calls.values()]
         self._stored = [each for each in context.lowered.stored if each.ref in self.inputs]

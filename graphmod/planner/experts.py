@@ -64,5 +64,6 @@ def demanded(job: Job, cluster: Cluster, meshes: Sequence[Workers]) -> dict[int,
         )
     raise PlanError(
         "strategy='expert' found no node that is a layer of several experts: graphmod.Experts or Hugging Face's,"
-        " with no hook, and not inside a module that stays closed.\n  Give an example, or use strategy='auto'."
+        " with no hook, and not inside a module that stays closed, as one under gradient checkpointing does.\n"
+        "  Give an example if there is none, leave recomputation to the planner, or use strategy='auto'."
     )

@@ -50,9 +50,10 @@ class Product:
     settings: list[Any] = field(default_factory=list)
     versions: tuple[int, ...] = ()
 
-    def keep(self, node: Any, grad: torch.Tensor) -> None:
-        self.input, self.grad = internals.saved_by(node, _PRODUCTS[self.kind][0]).detach(), grad
-        self.versions = internals.version(self.input), internals.version(grad)
+    def keep(self, node: Any, grad: torch.Tensor, *, copying: bool = False) -> None:
+        saved = internals.saved_by(node, _PRODUCTS[self.kind][0]).detach()
+        self.input, self.grad = (saved.clone(), grad.clone()) if copying else (saved, grad)
+        self.versions = internals.version(self.input), internals.version(self.grad)
         if self.kind == _CONVOLUTION:
             self.settings = [internals.saved_by(node, name) for name in ("weight", *_SETTINGS)]
 
@@ -141,14 +142,15 @@ def survey(roots: Iterable[Any], usable: Callable[[Any, str], bool] = _is_plain)
 
 def _keep(product: Product, kept: list[Product], copying: bool, grads: Sequence[torch.Tensor | None]) -> None:
     if (grad := grads[0]) is not None:
-        product.keep(internals.running_node(), grad.clone() if copying else grad)
+        product.keep(internals.running_node(), grad, copying=copying)
         kept.append(product)
 
 
 class WeightHalf:
     """What the input half of one pass leaves.
 
-    `unread` code may have put hooks on any tensor, and its backward may overwrite a gradient that other nodes got too.
+    `unread` code may have put hooks on any tensor, and its backward may overwrite a gradient that other nodes got too,
+    or the result that it has saved. That may be the input of a product, also in a later stage.
     """
 
     def __init__(self, *, unread: bool) -> None:

@@ -101,7 +101,7 @@ class Loop:
                 self._halves.pop(key).run()
             elif during.backward:
                 if during.half and isinstance(stage, SplitStage):
-                    half = self._halves[key] = WeightHalf(unread=stage.has_declared)
+                    half = self._halves[key] = WeightHalf(unread=stage.follows_declared)
                     # A debugger follows autograd, and gathered weights are gone before the second half.
                     self.records[key].later = None if self._call.guarded or stage.gatherings else half
                 with within(communicator.group(during, stage.outline.mesh.workers, worker)):

@@ -44,6 +44,10 @@ class Bucket:
         parts = zip(flat.split(self._sizes), self._likes, strict=True)
         return [part.as_strided(like.shape, like.stride()) for part, like in parts]
 
+    def unpack(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """Like `views`, but each counts its own writes."""
+        return [view.data for view in self.views(flat)]
+
     def prepare(self, tensors: Sequence[torch.Tensor]) -> Packed:
         """Get tensors ready to be copied. Those copies then wait for nothing that their device is given later."""
         with torch.no_grad():
@@ -51,9 +55,9 @@ class Bucket:
         return Packed(flat, ready_event(flat))
 
     def send(self, packed: Packed, device: torch.device) -> list[torch.Tensor]:
-        """The tensors on a device, through one transfer. Each counts its own writes."""
+        """The tensors on a device, through one transfer."""
         flat = transfer(packed.flat, device, packed.ready)
-        return [flat] if len(self._likes) == 1 else [view.data for view in self.views(flat)]
+        return [flat] if len(self._likes) == 1 else self.unpack(flat)
 
     def copy(self, tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         """New tensors with the same values."""
@@ -71,7 +75,7 @@ class Bucket:
         for grads in terms:
             flat = transfer(self.pack(grads), device)  # type: ignore[arg-type]
             total = flat if total is None else total.add_(flat)
-        return [view.data for view in self.views(total)]
+        return list(self.unpack(total))
 
 
 def _sum(grads: Sequence[torch.Tensor | None], device: torch.device) -> torch.Tensor | None:

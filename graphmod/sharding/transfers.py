@@ -112,7 +112,7 @@ def transfer(tensor: torch.Tensor, device: torch.device, ready: torch.Event | No
     if source == device:
         return tensor
     plain = tensor.layout is torch.strided and not tensor.is_nested and not internals.in_transform()
-    lazy = tensor.is_conj() or tensor.is_neg()  # On such a view, PyTorch's `record_stream` corrupts the heap.
+    lazy = internals.is_lazy_view(tensor)  # On such a view, PyTorch's `record_stream` corrupts the heap.
     if source.type == device.type and plain and not lazy and _works_both_ways(source, device):
         return _CopyOnStreams.apply(tensor, device, ready)
     return move(tensor, device)

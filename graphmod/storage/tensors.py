@@ -134,7 +134,7 @@ class TensorWriter:
     def _share(self, group: list[int], key: str) -> torch.Tensor:
         """Make the tensors views of one flat block, and return that."""
         tensors = [self._tensors[number] for number in group]
-        if any(each.dtype != tensors[0].dtype or each.is_conj() or each.is_neg() for each in tensors):
+        if any(each.dtype != tensors[0].dtype or internals.is_lazy_view(each) for each in tensors):
             names = " and ".join(repr(self.records[number]["block"]) for number in group[:3])
             raise Refusal(f"{names} read the same memory as different kinds of number.\n  Clone one of them.")
         spans = [_span(int(each.storage_offset()), each.shape, each.stride()) for each in tensors]

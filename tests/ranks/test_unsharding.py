@@ -258,6 +258,53 @@ def test_whatever_comes_before_the_sums_sees_one_devices_gradients(seats, sharde
     on_ranks(2 if seats == "paired" else 4, check)
 
 
+def test_a_write_to_a_gradient_that_was_taken_before_no_sync_is_refused():
+    def check():
+        model, twin = place("auto", language_model(), SEATS["paired"], loss=nn.CrossEntropyLoss())
+        for place_of_weight in (0, 1):  # A replicated one, and a sharded one.
+            accumulate(model, twin)
+            taken = weights_of(model)[place_of_weight].grad
+            with model.no_sync():
+                accumulate(model, twin)
+                for each in (model, twin):
+                    sum(weight.sum() for weight in weights_of(each)).backward()
+                accumulate(model, twin)
+            accumulate(model, twin)
+            assert_same_state(model, twin)
+            assert weights_of(model)[place_of_weight].grad is taken
+            with model.no_sync():
+                accumulate(model, twin)
+            torch._foreach_zero_([taken])
+            with pytest.raises(gm.GraphError, match="changed while sums were pending"):
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+            model.zero_grad(), twin.zero_grad()
+
+    on_ranks(2, check)
+
+
+def conjugating():
+    weight = nn.Parameter(torch.randn(4, 4, dtype=torch.complex128))
+    return Function(lambda self, x: (torch.complex(x, x.cos()) @ self.weight.mH).abs(), weight=weight)
+
+
+@pytest.mark.parametrize(("microbatches", "skip"), [(1, False), (2, True)])
+def test_a_gradient_that_autograd_leaves_as_a_lazy_conjugate(microbatches, skip):
+    def check():
+        net, seats = nn.Sequential(*[conjugating() for _ in range(4)]), [(0,), *SEATS["paired"], (1,)]
+        model, twin = place("auto", net, seats, microbatches, loss=nn.CrossEntropyLoss())
+        x, y = torch.randn(6, 4), torch.randint(4, (6,))
+        for each in (model, twin):
+            each(x).sum().backward()
+            torch.optim.SGD(each.parameters(), 0.01).step(), each.zero_grad()
+        for block in (model.no_sync if skip else contextlib.nullcontext, contextlib.nullcontext):
+            with block():
+                model.step(x, target=y)
+            F.cross_entropy(twin(x), y).backward()
+        assert_same_state(model, twin)
+
+    on_ranks(2, check)
+
+
 def test_no_sync_with_sparse_gradients_hooks_and_ranks_that_disagree():
     def check():
         model, twin = place("auto", net := language_model(sparse=True), [ALL], loss=nn.CrossEntropyLoss())
