@@ -10,6 +10,7 @@ from tests.recipes import check, examples, grouped_recipes, pipelines, recipes
 from tests.sweeps import LONG
 
 SHARDINGS = [None, None, None, "columns", "rows", "gathered", "experts"]
+GATHERED = recipes([2, 4], ["seats"], ["gathered"])
 
 
 def compare(model, modules, twins, tolerance):
@@ -38,7 +39,7 @@ def test_groups_of_ranks_compute_what_one_device_does(recipe):
 
 
 @examples(60 if LONG else 4)
-@given(recipe=pipelines(recipes([2, 3], ["seats"], SHARDINGS) | grouped_recipes([2, 4])))
+@given(recipe=pipelines(recipes([2, 3], ["seats"], SHARDINGS) | grouped_recipes([2, 4]) | GATHERED))
 def test_ranks_give_the_same_under_any_schedule(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
 
