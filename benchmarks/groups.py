@@ -64,16 +64,21 @@ def one_rank(module: nn.Module, ids: torch.Tensor, target: torch.Tensor) -> Riva
 def pytorchs(module: nn.Sequential, ids: torch.Tensor, target: torch.Tensor, *, sequence: bool) -> Rival:
     """The plan of PyTorch's tutorial and of torchtitan, with the loss on the sharded logits."""
     stream = Shard(1) if sequence else Replicate()
+    blocks = [name for name, layer in module.named_children() if isinstance(layer, Block)]
+    inner: dict[str, Any] = {
+        "before_attention": by_hand.PrepareModuleInput(input_layouts=stream, desired_input_layouts=Replicate()),
+        **{name: by_hand.ColwiseParallel() for name in "qkv"},
+        "up": by_hand.ColwiseParallel(input_layouts=stream),
+        **{name: by_hand.RowwiseParallel(output_layouts=stream) for name in ("out", "down")},
+        **{name: by_hand.SequenceParallel() for name in ("norm1", "norm2") if sequence},
+    }
     plan: dict[str, Any] = {
         "0": by_hand.RowwiseParallel(input_layouts=Replicate(), output_layouts=stream),
-        "*.before_attention": by_hand.PrepareModuleInput(input_layouts=stream, desired_input_layouts=Replicate()),
-        **{f"*.{name}": by_hand.ColwiseParallel() for name in "qkv"},
-        "*.up": by_hand.ColwiseParallel(input_layouts=stream),
-        **{f"*.{name}": by_hand.RowwiseParallel(output_layouts=stream) for name in ("out", "down")},
+        **{f"{block}.{name}": style for block in blocks for name, style in inner.items()},
         str(len(module) - 1): by_hand.ColwiseParallel(input_layouts=stream, use_local_output=False),
     }
     if sequence:
-        plan |= {name: by_hand.SequenceParallel() for name in ("*.norm1", "*.norm2", str(len(module) - 2))}
+        plan[str(len(module) - 2)] = by_hand.SequenceParallel()
     by_hand.parallelize_module(module.to(ids.device), init_device_mesh(ids.device.type, (dist.get_world_size(),)), plan)
 
     def backward() -> torch.Tensor:

@@ -232,15 +232,15 @@ class Reduction:
         group, grads = self._channel.data_group(bucket.ranks), []
         has_others = bool(self._unsharder.unasked or self._sums.carried)
         for weight in bucket.weights:
-            grad, weight.leaf.grad = weight.grad, None
+            grad = weight.leaf.grad
             if grad is None or grad.layout is not torch.strided:
-                self._note_odd(weight, grad)
-                grad = torch.zeros_like(weight.leaf, layout=torch.strided)
+                grad = self._dense(weight)
+            weight.leaf.grad = None
             grads.append(self._with_others(weight, grad) if has_others else grad)
         if bucket is self.reducer.carrier:
             grads.append(self._padded_term(grads[0]))
         if len(grads) == 1 and grads[0].is_contiguous() and bucket.weights[0].leaf.is_contiguous():
-            flat = grads[0].view(-1)  # Nothing else has a leaf's gradient.
+            flat = grads[0].resolve_conj().resolve_neg().view(-1)  # Nothing else has a leaf's gradient.
         else:
             flat = bucket.layout.pack(grads)
         self._started[bucket] = flat, dist.all_reduce(flat, group=group, async_op=True)
@@ -359,6 +359,14 @@ class Reduction:
             return like.new_zeros(losses.LONGEST_TERM)
         term = losses.add([self._terms[shard] for shard in sorted(self._terms)]).to(like.dtype)
         return term if len(term) == losses.LONGEST_TERM else term.expand(losses.LONGEST_TERM)
+
+    def _dense(self, weight: Held) -> torch.Tensor:
+        """What to sum for a weight whose gradient is missing or sparse."""
+        grad = weight.grad
+        if grad is not None and grad.layout is torch.strided:
+            return grad
+        self._note_odd(weight, grad)
+        return torch.zeros_like(weight.leaf, layout=torch.strided)
 
     def _note_odd(self, weight: Held, grad: torch.Tensor | None) -> None:
         self._missing.add(weight.number)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import gc
 import operator
 import sys
 import types
@@ -188,12 +189,16 @@ class Tracer(TorchFunctionMode):
     def _listening(self, listener: "Tracer | None") -> Iterator[None]:
         outer, current.listener, trace = current.listener, listener, sys.gettrace()
         importing, following.importer = following.importer, listener and listener.call_labelled
+        collecting = gc.isenabled()
+        gc.disable()  # What a collection calls would seem to be part of the forward.
         sys.settrace(listener.reader.trace if listener else None)
         try:
             yield
         finally:
             current.listener, following.importer = outer, importing
             sys.settrace(trace)
+            if collecting:
+                gc.enable()
 
     @contextlib.contextmanager
     def _aside(self) -> Iterator[None]:

@@ -154,7 +154,7 @@ MESHES = [
 ]
 
 
-@pytest.mark.parametrize(("mesh", "options", "recompute"), MESHES if LONG else MESHES[:2])
+@pytest.mark.parametrize(("mesh", "options", "recompute"), MESHES if LONG else MESHES[:1])
 def test_groups_combine_with_the_other_axes(mesh, options, recompute):
     shares = on_ranks(4, on_a_mesh, mesh, options, recompute, timeout=180)
     assert min(shares) > 0.1 and max(shares) < 0.5

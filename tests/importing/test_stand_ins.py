@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import gc
+import time
 
 import pytest
 import torch
@@ -53,6 +55,19 @@ def test_a_model_larger_than_the_host_is_imported_from_the_meta_device():
     graph, _ = imported(model, {"input_ids": (words := tokens(2, 6)), "labels": words})
     assert graph.find_module("model.layers.1.mlp.up_proj") is model.model.layers[1].mlp.up_proj
     assert all(tensor.is_meta for tensor in (*graph.parameters(), *graph.buffers()))
+
+
+def test_what_the_garbage_collector_calls_is_no_part_of_a_forward():
+    def timing(phase, info):
+        time.perf_counter()
+
+    threshold, model = gc.get_threshold(), forwards.Model(lambda m, x: m.a(x).tanh() + m.b(x))
+    gc.callbacks.append(timing), gc.set_threshold(5, 1 << 20)
+    try:
+        graph = gm.from_module(model, torch.randn(3, 5, 4))
+    finally:
+        gc.callbacks.remove(timing), gc.set_threshold(*threshold)
+    assert not graph.opaque and gc.isenabled()
 
 
 def test_a_mask_larger_than_the_host_is_never_made():

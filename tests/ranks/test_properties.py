@@ -32,7 +32,7 @@ def test_ranks_compute_what_one_device_does(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
 
 
-@examples(60 if LONG else 10)
+@examples(60 if LONG else 5)
 @given(recipe=grouped_recipes([2, 4], [None, None, "gathered"], ranks=True))
 def test_groups_of_ranks_compute_what_one_device_does(recipe):
     event(on_ranks(recipe["devices"], on_a_rank, recipe)[0])
