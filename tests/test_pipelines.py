@@ -314,8 +314,8 @@ def test_what_waits_for_a_weight_half_is_freed_by_it(place):
     model, _ = halved(place, mlp(4, 3), V[:4] + V[-3:])
     kept, keep = [], halves.Product.keep
 
-    def noting(self, node, grad):
-        keep(self, node, grad)
+    def noting(self, node, grad, **options):
+        keep(self, node, grad, **options)
         kept.extend(weakref.ref(each.untyped_storage()) for each in (self.input, self.grad))
 
     gc.disable()

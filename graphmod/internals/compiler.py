@@ -1,7 +1,9 @@
 """The compiler, and its fake tensors and symbolic sizes."""
 
 import contextlib
+import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,10 +31,30 @@ def never_compiling() -> contextlib.AbstractContextManager[Any]:
 FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"
 
 
+@functools.cache
+def _keep_fake_device_guard() -> None:
+    """Where a CUDA build sees no GPU, the first thread to use fake tensors sets up a guard for the whole process.
+
+    Torch 2.11 frees it when that thread ends, and the next use crashes. So this thread never ends.
+    """
+    if torch.__version__ >= "2.16" or not torch.backends.cuda.is_built() or torch.cuda.is_available():
+        return
+    ready = threading.Event()
+
+    def own() -> None:
+        torch._C._ensureCUDADeviceGuardSet()
+        ready.set()
+        threading.Event().wait()
+
+    threading.Thread(target=own, name="fake CUDA guard", daemon=True).start()
+    ready.wait()
+
+
 def fake_tensors() -> Any:
     """Within it, new tensors are fake."""
     from torch._subclasses.fake_tensor import FakeTensorMode  # It takes a while to import.
 
+    _keep_fake_device_guard()
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
@@ -49,6 +71,7 @@ class SymbolicSizes:
         self._shapes = shapes = symbolic_shapes.ShapeEnv(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
+        _keep_fake_device_guard()
         self._mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._originals = [
             shapes.create_symbol(hint, ConstantSource(f"size_{place}"), symbolic_shapes.DimDynamic.DYNAMIC)
