@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 import graphmod as gm
 from benchmarks.ranks import Rival, check_losses, cross_entropy, seconds
-from benchmarks.timing import hardware, in_turn, ratio
+from benchmarks.timing import hardware, in_turn, parser_for_ranks, ratio
 
 WORDS, HEAD = 4096, 64
 
@@ -156,8 +156,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--devices", nargs="+", default="auto" if torch.accelerator.device_count() > 1 else ["cpu"] * 2)
+    parser = parser_for_ranks(__doc__)
     parser.add_argument("--meshes", nargs="*", default=["tensor", "sequence", "tensor+sequence"], help="beside auto")
     for name, default in {"width": 512, "layers": 4, "tokens": 1024, "rounds": 15}.items():
         parser.add_argument(f"--{name}", type=int, default=default)

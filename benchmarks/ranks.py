@@ -27,7 +27,7 @@ from torch.nn import functional
 
 import graphmod as gm
 from benchmarks import workloads
-from benchmarks.timing import hardware
+from benchmarks.timing import hardware, parser_for_ranks
 
 STRATEGIES = ("single", "data", "model", "pipeline", "auto")
 
@@ -219,9 +219,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for_ranks(__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(TASKS)}")
-    parser.add_argument("--devices", nargs="+", default="auto" if torch.accelerator.device_count() > 1 else ["cpu"] * 2)
     parser.add_argument("--only", nargs="+", choices=["FSDP2", "pipelining", *STRATEGIES], help="to time beside DDP")
     parser.add_argument("--batch", type=int)
     parser.add_argument("--rounds", type=int, default=15)

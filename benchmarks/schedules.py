@@ -20,7 +20,7 @@ from torch.distributed import pipelining
 import graphmod as gm
 from benchmarks import workloads
 from benchmarks.ranks import Rival, cross_entropy, seconds
-from benchmarks.timing import hardware, in_turn, ratio
+from benchmarks.timing import hardware, in_turn, parser_for_ranks, ratio
 from graphmod.planner.schedule import SCHEDULES
 
 THEIRS = ("1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
@@ -102,9 +102,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = parser_for_ranks(__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(TASKS)}")
-    parser.add_argument("--devices", nargs="+", default="auto" if torch.accelerator.device_count() > 1 else ["cpu"] * 2)
     parser.add_argument("--microbatches", nargs="+", type=int, default=[4, 8])
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()

@@ -28,7 +28,7 @@ from torch.distributed.fsdp import fully_shard
 
 import graphmod as gm
 from benchmarks import workloads
-from benchmarks.timing import hardware, in_turn, markdown, ratio
+from benchmarks.timing import hardware, in_turn, markdown, parser_for_ranks, ratio
 from benchmarks.weights import MIB, peak, resident
 
 WIDTH, LAYERS, HEADS, WORDS = 384, 8, 6, 4096
@@ -131,8 +131,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--devices", nargs="+", default="auto" if torch.accelerator.device_count() > 1 else ["cpu"] * 2)
+    parser = parser_for_ranks(__doc__)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--recompute", action="store_true", help="run each block again in backward")

@@ -1,5 +1,6 @@
 """Timing rivals in turn, so that whatever else the machine does falls on all of them alike."""
 
+import argparse
 import platform
 import statistics
 import time
@@ -60,3 +61,10 @@ def hardware(devices: list[str]) -> str:
     cpu = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
     gpus = [torch.cuda.get_device_name(device) for device in dict.fromkeys(devices) if device.startswith("cuda")]
     return f"torch {torch.__version__}, Python {platform.python_version()}, " + ", ".join([cpu, *gpus])
+
+
+def parser_for_ranks(description: str) -> argparse.ArgumentParser:
+    """By default, every GPU if there are several, and otherwise two CPU ranks."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--devices", nargs="+", default="auto" if torch.accelerator.device_count() > 1 else ["cpu"] * 2)
+    return parser

@@ -53,11 +53,15 @@ class Prospects:
         """Into how many parts a group cuts the weights."""
         return axes.degree if self._cluster.ranks and "tensor" in (axes.parallelism or "") else 1
 
+    def _stage_parts(self, axes: Axes) -> int:
+        """Over how many workers one copy of a stage's weights is spread."""
+        return axes.spread if axes.sharded else self._slices(axes)
+
     def _parts(self, axes: Axes) -> int:
         """Over how many workers one copy of all weights is spread."""
         if not self._cluster.ranks:
             return len(self._cluster.devices)
-        return axes.pipeline * (axes.spread if axes.sharded else self._slices(axes))
+        return axes.pipeline * self._stage_parts(axes)
 
     def lasting_load(self, axes: Axes) -> float:
         """The share of a device's memory that weights, gradients and optimizer state take."""
@@ -82,7 +86,7 @@ class Prospects:
         # A stage can be no lighter than the heaviest node, and cuts miss their mark by some part of that.
         heaviest = self._totals(rows).heaviest / axes.degree * (stages > 1)
         each = max(each / stages + heaviest / 8, heaviest) + 2 * PASS_SECONDS
-        adding = 3 * self._trained / stages / (axes.spread if axes.sharded else self._slices(axes)) / cluster.bandwidth
+        adding = 3 * self._trained / stages / self._stage_parts(axes) / cluster.bandwidth
         idle = (stages - 1) * (_BUBBLE if microbatches >= stages else 1)
         work = each * (microbatches + idle) + adding * (microbatches - 1) + self._whole / stages
         traffic = self._traffic(axes, microbatches)
@@ -112,7 +116,7 @@ class Prospects:
         size, trained = (each / axes.pipeline / slices for each in (self._job.weight_bytes, self._trained))
         if not cluster.ranks:
             return (size + trained) * cluster.link(range(width))[1] * (1 - 1 / width)
-        parts = axes.spread if axes.sharded else slices
+        parts = self._stage_parts(axes)
         sent = microbatches * (size * (1 + self._job.training) + trained)
         gathers = cluster.collective(range(0, parts, slices), sent, beside=slices)
         return gathers + 2 * cluster.collective(range(0, width, parts), trained * slices / parts, beside=parts)
