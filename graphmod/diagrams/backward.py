@@ -23,6 +23,7 @@ class Backward(View):
             for port in block.operands:
                 self._terms.setdefault(port.value, []).extend([] if port.blocked else [(block, port)])
         self._sums: dict[int, int] = {}  # The card of each value's sum.
+        self._insides: dict[Block, set[Block]] = {}  # Of the boxes that the page asks about.
         super().__init__(diagram)
 
     def _add_block(self, block: Block, box: int | None, region: Placement | None) -> None:
@@ -38,31 +39,48 @@ class Backward(View):
             self.picture.cards.append(Card("sum", "Σ", tooltip=f"the {terms} gradients of {block.path or block.name}"))
 
     def _add_arrows(self) -> None:
+        """web/edges.js makes the same sums and arrows, for whichever boxes are closed."""
         self._seat_sums()
         joined: set[int] = set()
         for block, index in self.blocks.items():
             for port in block.operands:
-                maker, place = self.blocks[self._makers[port.value]], self._place_in_reader(block, port)
-                lines = [Line("from the next copy", Tone.MARK)] * port.carried
-                if port.blocked:
-                    place = place or self._place_in_maker(port, "from")
-                    lines += [Line(f"{place}{': ' * bool(place)}no gradient\n({port.blocked})", Tone.DETAIL)]
-                    self._connect(maker, index, lines, idle=True, carried=port.carried)
+                maker, moves = self._makers[port.value], wording.returned(port.moves)
+                if port.blocked or port.value not in self._sums:
+                    lines = self.label(maker, block, port)
+                    self._connect(
+                        self.blocks[maker], index, lines, moves, idle=bool(port.blocked), carried=port.carried
+                    )
                     continue
-                if port.value not in self._sums:
-                    lines += self._gradient(place or self._place_in_maker(port, "to"), port.value, port.reads)
-                else:  # A run knows a value's whole gradient, and not the terms of its sum.
-                    lines += self._form(place, port.value)
-                    if port.value not in joined:
-                        joined.add(port.value)
-                        self._join(maker, port)
-                lines += [wording.move_line(move, Tone.MOVE, backward=True) for move in port.moves]
-                self._connect(self._sums.get(port.value, maker), index, lines, carried=port.carried)
+                if port.value not in joined:
+                    joined.add(port.value)
+                    self._connect(self.blocks[maker], self._sums[port.value], self.sum_label(maker, port))
+                self._connect(self._sums[port.value], index, self.term_label(block, port), moves, carried=port.carried)
 
-    def _join(self, maker: int, port: Port) -> None:
-        reads = [read for _, each in self._terms[port.value] for read in each.reads]
-        lines = self._gradient(self._place_in_maker(port, "to"), port.value, reads)
-        self._connect(maker, self._sums[port.value], lines)
+    def label(self, maker: Block, reader: Block, port: Port) -> list[Line]:
+        lines, place = [Line("from the next copy", Tone.MARK)] * port.carried, self._place_in_reader(reader, port)
+        if not port.blocked:
+            return lines + self._gradient(place or self._place_in_maker(maker, port, "to"), port.value, port.reads)
+        place = place or self._place_in_maker(maker, port, "from")
+        return [*lines, Line(f"{place}{': ' * bool(place)}no gradient\n({port.blocked})", Tone.DETAIL)]
+
+    def term_label(self, reader: Block, port: Port) -> list[Line]:
+        """From a reader to a sum. A run knows a value's whole gradient, and not the terms."""
+        lines = [Line("from the next copy", Tone.MARK)] * port.carried
+        return lines + self._form(self._place_in_reader(reader, port), port.value)
+
+    def sum_label(self, maker: Block, port: Port) -> list[Line]:
+        """From a sum to the value's maker. Where that is a closed box, the reads inside it are left out."""
+        reads = [
+            read for reader, each in self._terms[port.value] if self._is_beyond(reader, maker) for read in each.reads
+        ]
+        return self._gradient(self._place_in_maker(maker, port, "to"), port.value, reads)
+
+    def _is_beyond(self, reader: Block, maker: Block) -> bool:
+        if maker in self.blocks:
+            return True
+        if maker not in self._insides:
+            self._insides[maker] = {self._makers[value] for value in maker.made}
+        return reader not in self._insides[maker]
 
     def _seat_sums(self) -> None:
         """A sum sits in the innermost box that holds all its readers, or its maker and any reader."""
@@ -94,9 +112,8 @@ class Backward(View):
         if not card.idle:
             if (shared := self._sharing(block)) and not all(weight.frozen for weight in block.weights):
                 card.lines.append(Line(f"{shared}:\ngradients add up", Tone.MARK))
-            card.lines += [
-                wording.move_line(move, Tone.MARK, backward=True) for move in block.moves if move.kind != "broadcast"
-            ]
+            moves = wording.returned(move for move in block.moves if move.kind != "broadcast")
+            card.lines += [wording.move_line(move, Tone.MARK) for move in moves]
         routes = block.role == "call" and not block.placements  # Its pieces are shown further on.
         if not routes and not block.copies and (pieces := list(filter(None, map(self._pieces, block.results)))):
             card.chips, card.workers = pieces[:_MOST_ROWS], ()

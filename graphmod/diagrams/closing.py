@@ -13,7 +13,7 @@ from graphmod.diagrams.model import (
     Part,
     Port,
     blocks_in,
-    distinct_weights,
+    joined_weights,
     makers_in,
     summed,
     walk,
@@ -63,7 +63,9 @@ def as_block(box: Box) -> Block:
     fields = {each.name: getattr(box, each.name) for each in dataclasses.fields(Part)}
     moves = [move for each in blocks for port in each.operands if port.value in inside for move in port.moves]
     block = Block(**fields, made=made, moves=summed([*moves, *[move for each in blocks for move in each.moves]]))
-    block.name, block.contents = box.name or _span(box.parts), _contents(blocks)
+    copies = [Block(each.path, each.name, weights=each.weights) for each in _copies(box)]
+    block.weights, block.copies = copies[0].weights, tuple(copies) if len(copies) > 1 else ()
+    block.name, block.contents = box.name or _span(box.parts), _contents(blocks, len(copies))
     block.operands, block.placements = tuple(operands), tuple(dict.fromkeys(p for b in blocks for p in b.placements))
     block.alarms += tuple(
         dataclasses.replace(alarm, text=f"{part.path}: {alarm.text}")
@@ -71,9 +73,21 @@ def as_block(box: Box) -> Block:
         for alarm in part.alarms
     )
     if not box.results:  # Only the diagram has this box.
-        block.weights, block.results = distinct_weights(box.parts), tuple(Port("", value) for value in made)
+        block.results = tuple(Port("", value) for value in made)
         block.role = blocks[0].role if len({each.role for each in blocks}) == 1 else "call"
     return block
+
+
+def _copies(part: Part) -> tuple[Part, ...]:
+    """A box that was made after reading has no copies of its own. Each is then known by its last part."""
+    if part.path or not isinstance(part, Box):
+        return part.originals
+    columns = []
+    for inner in part.parts:
+        copies, count = _copies(inner), inner.repeat.count if inner.repeat else 1
+        columns.append([copies[start : start + count] for start in range(0, len(copies), count)])
+    rows = [list(itertools.chain(*row)) for row in zip(*columns, strict=True)]
+    return tuple(Part(row[-1].path, "", weights=joined_weights(row)) for row in rows)
 
 
 def _span(parts: list[Part]) -> str:
@@ -82,9 +96,9 @@ def _span(parts: list[Part]) -> str:
     return f"{first.name} … {last.name}"
 
 
-def _contents(blocks: list[Block]) -> str:
-    """The kinds of its layers, or of many their number."""
-    nodes = sum(len(block.originals) for block in blocks)
+def _contents(blocks: list[Block], copies: int) -> str:
+    """The kinds of one copy's layers, or of many their number."""
+    nodes = sum(len(block.originals) for block in blocks) // copies
     kinds = ", ".join(re.split(r"[ (]", block.layer)[0] for block in blocks) if nodes == len(blocks) else ""
     return kinds if 0 < len(kinds) <= _LONGEST_CONTENTS else f"{nodes:,} node{'s' * (nodes > 1)}"
 

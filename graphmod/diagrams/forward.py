@@ -1,7 +1,7 @@
 """The forward view."""
 
 from graphmod.diagrams import wording
-from graphmod.diagrams.model import Block
+from graphmod.diagrams.model import Block, Port
 from graphmod.diagrams.picture import Card, Line, Tone
 from graphmod.diagrams.views import View
 
@@ -24,12 +24,16 @@ class Forward(View):
     def _add_arrows(self) -> None:
         for block, index in self.blocks.items():
             for port in block.operands:
-                lines = [Line("to the next copy", Tone.MARK)] * port.carried
-                lines += self._form(
-                    self._place_in_reader(block, port) or self._place_in_maker(port, "from"), port.value
+                maker = self._makers[port.value]
+                self._connect(
+                    self.blocks[maker], index, self.label(maker, block, port), port.moves, carried=port.carried
                 )
-                lines += [Line("for its size only", Tone.DETAIL)] * port.measured
-                measured = filter(None, (self.diagram.values[value].measurement for value in port.reads))
-                lines += filter(None, [wording.norms(each.value for each in measured)])
-                lines += [wording.move_line(move, Tone.MOVE) for move in port.moves]
-                self._connect(self.blocks[self._makers[port.value]], index, lines, carried=port.carried)
+
+    def label(self, maker: Block, reader: Block, port: Port) -> list[Line]:
+        lines = [Line("to the next copy", Tone.MARK)] * port.carried
+        lines += self._form(
+            self._place_in_reader(reader, port) or self._place_in_maker(maker, port, "from"), port.value
+        )
+        lines += [Line("for its size only", Tone.DETAIL)] * port.measured
+        measured = filter(None, (self.diagram.values[value].measurement for value in port.reads))
+        return [*lines, *filter(None, [wording.norms(each.value for each in measured)])]

@@ -6,7 +6,7 @@ depends on the value, both by way of differentiable calls. What a run measured o
 
 import dataclasses
 
-from graphmod.diagrams.model import Block, Diagram, Value, blocks_in, makers_in
+from graphmod.diagrams.model import Block, Diagram, Port, Value, blocks_in, makers_in
 
 
 def trace_gradients(diagram: Diagram) -> None:
@@ -14,9 +14,16 @@ def trace_gradients(diagram: Diagram) -> None:
     flow = _Flow(diagram)
     for block in blocks_in(diagram.parts):
         block.operands = tuple(
-            dataclasses.replace(port, blocked="size only" if port.measured else flow.why_blocked(block, port.value))
+            _blocked(port, "size only" if port.measured else flow.why_blocked(block, port.value))
             for port in block.operands
         )
+
+
+def _blocked(port: Port, why: str | None) -> Port:
+    if why is None:
+        return port
+    moves = tuple(dataclasses.replace(move, one_way=move.nbytes) for move in port.moves)
+    return dataclasses.replace(port, blocked=why, moves=moves)
 
 
 class _Flow:

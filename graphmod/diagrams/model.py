@@ -3,9 +3,9 @@
 Parts form a tree, and refer to values by their positions in the `Diagram`. Folding changes only parts.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Move:
 
     kind: str
     nbytes: int
+    one_way: int = 0  # Those of the bytes for which no gradient comes back.
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Weight:
     device: str
     flaw: str | None = None  # Looked for in a run only.
     grad: Reading | None = None  # After a run's backward.
+    paths: tuple[str, ...] = ()  # Its names among the subject's `named_parameters`.
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,7 @@ class Alarm:
 
     view: str
     text: str
+    rank: int = 0  # The lowest is the likeliest cause.
 
 
 @dataclass(frozen=True)
@@ -137,6 +140,11 @@ class Part:
     results: tuple[Port, ...] = ()
     alarms: tuple[Alarm, ...] = ()
     repeat: Repeat | None = None
+    copies: tuple[Self, ...] = ()  # Those that it stands for, in a repeated block.
+
+    @property
+    def originals(self) -> tuple[Self, ...]:
+        return self.copies or (self,)
 
 
 @dataclass(eq=False)
@@ -158,11 +166,6 @@ class Block(Part):
     step: str | None = None  # The name that plans know its work by.
     placements: tuple[Placement, ...] = ()  # Several where the layers in a closed container differ.
     moves: tuple[Move, ...] = ()  # Of its weights and their gradients, or within it.
-    copies: tuple["Block", ...] = ()  # Those that it stands for, in a repeated block.
-
-    @property
-    def originals(self) -> tuple["Block", ...]:
-        return self.copies or (self,)
 
 
 def walk(parts: Iterable[Part]) -> Iterator[Part]:
@@ -187,6 +190,17 @@ def distinct_weights(parts: Iterable[Part]) -> tuple[Weight, ...]:
     return tuple({weight.key: weight for weight in found}.values())
 
 
+def joined_weights(parts: Iterable[Part]) -> tuple[Weight, ...]:
+    """Those of a box around the parts, each once, and named after the first part that has it."""
+    found: dict[int, Weight] = {}
+    for part in parts:
+        for weight in part.weights:
+            found.setdefault(
+                weight.key, replace(weight, name=f"{part.name}.{weight.name}" if part.name else weight.name)
+            )
+    return tuple(found.values())
+
+
 def workers_on(roster: list[str], devices: Iterable[str]) -> tuple[int, ...]:
     """Places in a list of each worker's device. A device named again means its next worker, which may be added."""
     found: list[int] = []
@@ -200,10 +214,11 @@ def workers_on(roster: list[str], devices: Iterable[str]) -> tuple[int, ...]:
 
 def summed(moves: Iterable[Move]) -> tuple[Move, ...]:
     """One move of each kind."""
-    sizes = Counter[str]()
+    totals: dict[str, Move] = {}
     for move in moves:
-        sizes[move.kind] += move.nbytes
-    return tuple(Move(kind, size) for kind, size in sizes.items())
+        before = totals.get(move.kind, Move(move.kind, 0))
+        totals[move.kind] = replace(move, nbytes=before.nbytes + move.nbytes, one_way=before.one_way + move.one_way)
+    return tuple(totals.values())
 
 
 @dataclass

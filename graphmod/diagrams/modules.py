@@ -77,6 +77,9 @@ class _Builder:
         top, module = tree.top, tree.top.target
         self.diagram = diagram = Diagram(module.name if isinstance(module, GraphCore) else None)
         diagram.differentiated = bool(run and run.differentiated)
+        self._paths: dict[int, list[str]] = {}
+        for path, parameter in module.named_parameters(remove_duplicate=False):
+            self._paths.setdefault(id(parameter), []).append(path)
         diagram.weights = self._weights_of(module)
         diagram.parts = [self._block(call, self._part(call, None), "input") for call in tree.inputs]
         if top.inner and not isinstance(module, DataParallelTable):  # A box around everything would say nothing.
@@ -152,7 +155,8 @@ class _Builder:
         found: dict[int, Weight] = {}
         for name, parameter in named:
             if id(parameter) not in self._weights:
-                self._weights[id(parameter)] = self._weight(parameter)
+                paths = tuple(self._paths.get(id(parameter), ()))
+                self._weights[id(parameter)] = dataclasses.replace(self._weight(parameter), paths=paths)
             found.setdefault(id(parameter), dataclasses.replace(self._weights[id(parameter)], name=name))
         return tuple(found.values())
 

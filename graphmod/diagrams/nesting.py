@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 
-from graphmod.diagrams.model import Block, Box, Part, distinct_weights
+from graphmod.diagrams.model import Block, Box, Part, joined_weights
 
 
 def nest(parts: list[Part]) -> list[Part]:
@@ -27,6 +27,4 @@ def _box(members: list[Part]) -> Box:
     levels = zip(*[each.name.split(".")[:-1] for each in members], strict=False)
     name = ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
     inner = nest([dataclasses.replace(each, name=each.name[len(name) + 1 :]) for each in members])
-    return Box(
-        members[0].path.removesuffix(members[0].name) + name, name, weights=distinct_weights(members), parts=inner
-    )
+    return Box(members[0].path.removesuffix(members[0].name) + name, name, weights=joined_weights(inner), parts=inner)

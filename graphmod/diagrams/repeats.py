@@ -95,6 +95,7 @@ class _Folder:
         first = parts[0]
         if isinstance(first, Box):
             merged: Part = dataclasses.replace(first, parts=self.fold([part.parts for part in parts]))
+            merged.copies = tuple(parts) if len(parts) > 1 else ()
         elif len(parts) == 1:
             return first
         else:

@@ -1,9 +1,22 @@
 """What the forward and the backward view have in common: a card for each part, in the same boxes."""
 
 import abc
+from collections.abc import Iterable
 
 from graphmod.diagrams import wording
-from graphmod.diagrams.model import Block, Box, Diagram, Part, Placement, Port, Repeat, blocks_in, makers_in
+from graphmod.diagrams.model import (
+    Block,
+    Box,
+    Diagram,
+    Move,
+    Part,
+    Placement,
+    Port,
+    Repeat,
+    blocks_in,
+    makers_in,
+    summed,
+)
 from graphmod.diagrams.picture import Arrow, Card, Line, Picture, Tone
 
 _SYMMETRIC = ("add", "mul", "maximum", "minimum")  # The order of their operands says nothing.
@@ -26,18 +39,18 @@ class View(abc.ABC):
         self.blocks: dict[Block, int] = {}
         self.boxes: dict[Box, int] = {}
         self._makers = makers_in(diagram.parts)
-        self._places = {p.value: p.place for b in blocks_in(diagram.parts) if len(b.results) > 1 for p in b.results}
+        self._places: dict[Block, dict[int, str]] = {}  # Of each value among its maker's results.
         self._users: dict[int, dict[Block, None]] = {}
         for block in blocks_in(diagram.parts):
-            for weight in (weight for original in block.originals for weight in original.weights):
-                self._users.setdefault(weight.key, {})[block] = None
-        self._entries: dict[tuple[int, int, bool, bool], list[list[Line]]] = {}
+            for original in block.originals:
+                for weight in original.weights:
+                    self._users.setdefault(weight.key, {})[original] = None
+        self._entries: dict[tuple[int, int, bool, bool], tuple[list[list[Line]], list[Move]]] = {}
         self._add_parts(diagram.parts, None, None)
         self._add_arrows()
-        self.picture.arrows = [
-            Arrow(maker, reader, wording.abridged(entries), idle, carried)
-            for (maker, reader, idle, carried), entries in self._entries.items()
-        ]
+        for (maker, reader, idle, carried), (entries, moves) in self._entries.items():
+            totals = [wording.move_line(move, Tone.MOVE) for move in summed(moves)]
+            self.picture.arrows.append(Arrow(maker, reader, [*wording.abridged(entries), *totals], idle, carried))
 
     def card(self, block: Block, region: Placement | None = None) -> Card:
         """In a `region`, the box says how the rows are shared."""
@@ -58,6 +71,10 @@ class View(abc.ABC):
         card.lines += [Line(mark, Tone.MARK) for mark in dict.fromkeys(marks)]
         card.lines += self._remarks(block)
         return card
+
+    @abc.abstractmethod
+    def label(self, maker: Block, reader: Block, port: Port) -> list[Line]:
+        """The words for one operand, but for its moves. The page also asks for those between closed boxes."""
 
     @abc.abstractmethod
     def _complete(self, card: Card, block: Block) -> None:
@@ -120,24 +137,37 @@ class View(abc.ABC):
         """A phrase that says which other blocks use its weights, if any do."""
         own = {self._makers[value] for value in block.made} if block.weights else set()
         users = [self._users.get(weight.key, {}) for weight in block.weights]
-        others = [len(each) - len(each.keys() & own) for each in users]
+        inside = {original for each in own for original in each.originals}
+        others = [len(each) - len(each.keys() & inside) for each in users]
         if not any(others):
             return None
         most = max(others)
-        first = next(each for each in users[others.index(most)] if each not in own)
+        first = next(each for each in users[others.index(most)] if each not in inside)
         some = "weights" if all(others) else "some weights"
         return f"shares {some} with {first.path or first.name}" + f" and {most - 1} more" * (most > 1)
 
     def _connect(
-        self, maker: int, reader: int, lines: list[Line], *, idle: bool = False, carried: bool = False
+        self,
+        maker: int,
+        reader: int,
+        lines: list[Line],
+        moves: Iterable[Move] = (),
+        *,
+        idle: bool = False,
+        carried: bool = False,
     ) -> None:
-        self._entries.setdefault((maker, reader, idle, carried), []).extend([lines] if lines else [])
+        """Values with the same ends share an arrow, which gives the total of their bytes."""
+        entries, moved = self._entries.setdefault((maker, reader, idle, carried), ([], []))
+        entries += [lines] if lines else []
+        moved += moves
 
     def _place_in_reader(self, reader: Block, port: Port) -> str:
         return "" if reader.layer in _SYMMETRIC else port.place
 
-    def _place_in_maker(self, port: Port, word: str) -> str:
-        places = [self._places[value] for value in port.reads if self._places.get(value)]
+    def _place_in_maker(self, maker: Block, port: Port, word: str) -> str:
+        if maker not in self._places:
+            self._places[maker] = {each.value: each.place for each in maker.results if len(maker.results) > 1}
+        places = [place for value in port.reads if (place := self._places[maker].get(value))]
         return f"{word} {wording.spanning(places)}" if places else ""
 
     def _form(self, place: str, value: int) -> list[Line]:

@@ -84,19 +84,27 @@ def placement_chips(diagram: Diagram, placement: Placement) -> list[Chip]:
     return [Chip(worker, f"{worker_name(diagram, worker)}: {text}") for worker, text in zip(workers, how, strict=False)]
 
 
-def move_line(move: Move, tone: Tone, *, backward: bool = False) -> Line:
+def move_line(move: Move, tone: Tone) -> Line:
+    return Line(f"{move.kind} {format_bytes(move.nbytes)}", tone)
+
+
+def returned(moves: Iterable[Move]) -> tuple[Move, ...]:
     """A gradient goes back the way that its value came."""
-    return Line(f"{_MIRRORED.get(move.kind, move.kind) if backward else move.kind} {format_bytes(move.nbytes)}", tone)
+    back = [move for move in moves if move.nbytes > move.one_way]
+    return tuple(Move(_MIRRORED.get(move.kind, move.kind), move.nbytes - move.one_way) for move in back)
 
 
 def abridged(entries: list[list[Line]]) -> list[Line]:
-    """The lines of each value on an edge. Of many, the first and last stay, and whatever moves or has a flaw."""
+    """The lines of each value on an edge. Of many, the first and last stay, and whatever has a flaw.
+
+    The page merges edges as its boxes close, so web/edges.js has a copy of this.
+    """
     if len(entries) > 2 and len(entries[0]) == 1 and all(entry == entries[0] for entry in entries):
         return [Line(f"{len(entries):,} \N{MULTIPLICATION SIGN} {entries[0][0].text}", entries[0][0].tone)]
     lines = [line for entry in entries for line in entry]
     if len(lines) <= _MOST_LINES or len(entries) < 4:
         return lines
-    hidden = [line for entry in entries[2:-1] for line in entry if line.tone in (Tone.MOVE, Tone.FLAW)]
+    hidden = [line for entry in entries[2:-1] for line in entry if line.tone is Tone.FLAW]
     gap = Line(f"… {len(entries) - 3:,} more", Tone.DETAIL)
     return [*entries[0], *entries[1], gap, *list(dict.fromkeys(hidden))[:2], *entries[-1]]
 

@@ -5,6 +5,11 @@ import torch
 from torch import nn
 
 import graphmod as gm
+from graphmod.diagrams import subjects
+from graphmod.diagrams.backward import Backward
+from graphmod.diagrams.closing import collapse, limit_depth
+from graphmod.diagrams.forward import Forward
+from graphmod.diagrams.repeats import fold_repeats
 from tests.diagrams.models import residual, tangle, unrolled
 from tests.diagrams.scene import Scene
 from tests.support import seated
@@ -55,6 +60,17 @@ def test_twelve_layers_are_one_card_with_their_parameters():
         f"{each:,} parameters each",
     ]
     assert len(Scene(graph, fold=False).nodes) == 12 + 4
+
+
+def test_a_closed_repeat_counts_one_copy_and_spans_the_norms_of_all():
+    run = (graph := residual(10)).run(torch.randn(3, 4))
+    run.backward(torch.ones(3, 4))
+    diagram = fold_repeats(subjects.read(run, None, gradients=True))
+    diagram.parts = collapse(limit_depth(diagram.parts, 0))
+    lines = [line.text for view in (Forward, Backward) for line in view(diagram).picture.cards[1].lines]
+    norms = [float(getattr(graph, f"dense{index}").bias.grad.norm()) for index in range(10)]
+    assert {"200 parameters in all", "20 parameters each", "Linear, tanh, add"} <= set(lines)
+    assert f"∂ dense0.bias [4], norm {min(norms):.3g} … {max(norms):.3g}" in lines
 
 
 def test_repeats_within_repeats():
