@@ -1,6 +1,11 @@
 """Plain-text tables and sizes."""
 
+import unicodedata
 from collections.abc import Sequence
+
+# Joiners, direction marks and the like are invisible, but part of the spelling in many scripts.
+_SPELLING = "\xad\u061c\u180e\u200b\u200c\u200d\u200e\u200f\u2060"
+_TAGS = range(0xE0020, 0xE0080)  # They spell some flags.
 
 
 def format_bytes(size: float) -> str:
@@ -13,7 +18,16 @@ def format_bytes(size: float) -> str:
 
 def printable(text: str) -> str:
     """With line breaks and control characters spelled out, so that a name cannot break a table."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    if text.isprintable():
+        return text
+    return "".join(each if _is_spelling(each) else each.encode("unicode_escape").decode() for each in text)
+
+
+def _is_spelling(character: str) -> bool:
+    """`isprintable` refuses every space but ASCII's, and characters that a font's maker has defined."""
+    if character.isprintable() or character in _SPELLING or ord(character) in _TAGS:
+        return True
+    return unicodedata.category(character) in ("Zs", "Co")
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:

@@ -1,9 +1,11 @@
 """Marking where a run first met a NaN or an infinity, in each pass.
 
 An infinity may be meant, as in an attention mask. So where one comes first, the first NaN after it is marked too.
+Marks are ranked: causes, then what follows from them, and last an infinity that led to no other mark.
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from graphmod.diagrams.model import Alarm, Block, Box, Diagram, Part, Port, Reading, blocks_in, walk
 
@@ -15,19 +17,40 @@ _HARMLESS = {
 }  # fmt: skip
 
 Test = Callable[[str | None], bool]
-Finding = tuple[str, list[Part], str]  # The flaw, the parts that may have made it, and a remark.
+_CAUSE, _CONSEQUENCE, _PERHAPS_MEANT = range(3)
+
+
+@dataclass
+class _Finding:
+    view: str
+    flaw: str
+    parts: list[Part]  # Those that may have made it.
+    remark: str
+    rank: int = _CAUSE
 
 
 def mark_flaws(diagram: Diagram) -> None:
     search = _Search(diagram)
-    for view, find in [("forward", search.forward), ("backward", search.backward)]:
-        first = find(bool)
-        later = find(lambda flaw: flaw == "NaN") if first and first[0] != "NaN" else None
-        for flaw, parts, remark in filter(None, [first, later]):
-            for part in parts:
-                others = ", ".join(other.path for other in parts if other is not part)
-                text = f"first {flaw} in {view}{remark}" + f": here or in {others}" * bool(others)
-                part.alarms += (Alarm(view, text),)
+    forward, backward = _first(search.forward), _first(search.backward)
+    if forward and forward[0].flaw != "NaN":
+        forward[0].rank = _PERHAPS_MEANT
+    for later in [*forward[1:], *backward]:
+        if cause := next((each for each in reversed(forward) if search.leads_to(each, later)), None):
+            cause.rank = _CAUSE if cause.rank == _PERHAPS_MEANT else cause.rank
+            later.rank = _CONSEQUENCE
+            if later.view != cause.view and later.parts != cause.parts:
+                later.remark += f", after the {cause.flaw} in forward at {cause.parts[0].path}"
+    for found in [*forward, *backward]:
+        for part in found.parts:
+            others = ", ".join(other.path for other in found.parts if other is not part)
+            text = f"first {found.flaw} in {found.view}{found.remark}" + f": here or in {others}" * bool(others)
+            part.alarms += (Alarm(found.view, text, found.rank),)
+
+
+def _first(find: Callable[[Test], _Finding | None]) -> list[_Finding]:
+    first = find(bool)
+    later = find(lambda flaw: flaw == "NaN") if first and first.flaw != "NaN" else None
+    return list(filter(None, [first, later]))
 
 
 def _flaw(reading: Reading | None) -> str | None:
@@ -43,16 +66,16 @@ class _Search:
         self._values, self._blocks = diagram.values, blocks_in(diagram.parts)
         self._around = {part: box for box in walk(diagram.parts) if isinstance(box, Box) for part in box.parts}
 
-    def forward(self, bad: Test) -> Finding | None:
+    def forward(self, bad: Test) -> _Finding | None:
         for block in self._blocks:
             measured = filter(None, (self._values[value].measurement for value in block.made))
             if flaw := next(filter(bad, (_flaw(each.value) for each in measured)), None):
                 part = self._measured(block, lambda part: part.operands)
                 weight = next((weight for weight in part.weights if weight.flaw), None)
-                return flaw, [part], f", from its {weight.name}" if weight else ""
+                return _Finding("forward", flaw, [part], f", from its {weight.name}" if weight else "")
         return None
 
-    def backward(self, bad: Test) -> Finding | None:
+    def backward(self, bad: Test) -> _Finding | None:
         """A run knows a gradient's sum and not its terms, so any that gave a term may be the cause."""
         givers: dict[tuple[str, int], list[Block]] = {}
         flaws: dict[tuple[str, int], str | None] = {}
@@ -76,7 +99,21 @@ class _Search:
         key = max(spoiled, key=lambda key: (turn[givers[key][0]], key[0] == "value"))
         suspects = [block for block in givers[key] if _may_spoil(block)] or givers[key]
         parts = dict.fromkeys(self._measured(block, lambda part: part.results) for block in suspects)
-        return flaws[key] or "", list(parts)[-4:], ", at its weights" * (key[0] == "weight")
+        return _Finding("backward", flaws[key] or "", list(parts)[-4:], ", at its weights" * (key[0] == "weight"))
+
+    def leads_to(self, cause: _Finding, later: _Finding) -> bool:
+        """Whether a flaw of the forward pass, by way of flawed values alone, reaches a node that is blamed later."""
+        if cause is later or (later.view == "forward" and later.remark):  # It has a flawed weight of its own.
+            return False
+        reached = set(blocks_in(cause.parts))
+        spoiled: set[int] = set()
+        for block in self._blocks:
+            if block in reached or any(port.value in spoiled for port in block.operands):
+                reached.add(block)
+                for value in block.made:
+                    if (measured := self._values[value].measurement) is None or _flaw(measured.value):
+                        spoiled.add(value)
+        return not reached.isdisjoint(blocks_in(later.parts))
 
     def _measured(self, part: Part, ports: Callable[[Part], Iterable[Port]]) -> Part:
         """A run does not see inside a recomputed node, and can blame only the whole of it."""

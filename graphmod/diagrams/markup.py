@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from graphmod.text import printable
 
-_KEPT = "\n\u200c\u200d"  # The joiners are invisible, but part of the spelling in several scripts.
 _RUNS_CODE = re.compile(r"\s*(javascript|vbscript|data):", re.IGNORECASE)
 _MOST_LINES = 24
 _LONGEST_ATTRIBUTE = 1000  # Graphviz refuses a string of more than 16 KiB, escapes included.
@@ -15,7 +14,7 @@ _LONGEST_ATTRIBUTE = 1000  # Graphviz refuses a string of more than 16 KiB, esca
 
 def visible(words: str) -> str:
     """With control characters spelled out, but for line breaks."""
-    return "".join(each if each in _KEPT else printable(each) for each in words.replace("\r\n", "\n"))
+    return "\n".join(map(printable, words.replace("\r\n", "\n").split("\n")))
 
 
 def lines_of(words: str, width: int) -> list[str]:

@@ -26,6 +26,21 @@ def is_library(code: CodeType) -> bool:
     return code.co_filename.startswith(_LIBRARIES)
 
 
+def users_own(site: Site | None, around: Site | None) -> Site | None:
+    """A line of PyTorch's tells the user nothing, so the line that led to it stands in."""
+    return around if site is None or site.file.startswith(_LIBRARIES) else site
+
+
+def calling_site() -> Site | None:
+    """The user's line that called into graphmod. The command has none."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame.f_code):
+        if frame.f_globals.get("__package__") == "graphmod.cli":
+            return None
+        frame = frame.f_back
+    return None if frame is None else Site(frame.f_code.co_filename, frame.f_lineno)
+
+
 def is_called_by_torch(depth: int) -> bool:
     return sys._getframe(depth).f_code.co_filename.startswith(_LIBRARIES[1])
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from graphmod import tables
 from graphmod.graph.node import Node
+from graphmod.graph.sites import users_own
 from graphmod.importing import glue
 from graphmod.importing.blocks import Block, Branch, Operation
 from graphmod.importing.checkpoints import recomputing
@@ -90,10 +91,9 @@ class _Inliner:
                 return (arguments if isinstance(old.target, Argument) else results)[old.target.index]
             if isinstance(old.target, Inner):
                 return self._captured(part, old)
+            old = dataclasses.replace(old, site=users_own(old.site, call.site), scope=scope, span=within(old.span))
             if isinstance(old.target, Held | nn.Module):
-                return self._sources.setdefault(
-                    old.target, dataclasses.replace(old, time=time + old.time, scope=scope, span=within(old.span))
-                )
+                return self._sources.setdefault(old.target, dataclasses.replace(old, time=time + old.time))
             args, kwargs = map_type(Expression, done.__getitem__, (old.args, old.kwargs))
             if old.target in _PICKS and tables.children(args[0]) is not None:
                 return old.target(*args)
@@ -105,12 +105,11 @@ class _Inliner:
                 return choose(*args)
             # What sets an attribute runs whole. Coming first, it does not lie between nodes that are split.
             when = (-1, *time) if isinstance(old.target, functools.partial) and old.target.func is setattr else time
-            return dataclasses.replace(
-                old, args=args, kwargs=kwargs, time=when + old.time, scope=scope, span=within(old.span)
-            )
+            return dataclasses.replace(old, args=args, kwargs=kwargs, time=when + old.time)
 
         for number, (inner, made) in enumerate(zip(part.parts, part.body.calls, strict=True)):
-            results.append(self.call(inner, made, translate(made.given), (*time, number, _LAST), within(made.span)))
+            called = dataclasses.replace(made, site=users_own(made.site, call.site))
+            results.append(self.call(inner, called, translate(made.given), (*time, number, _LAST), within(made.span)))
         self.roots += leaves(translate(part.body.effects), Expression)
         output = translate(part.body.output)
         if has_followed_hook(part.module):  # A layer, which is still to be a node of its own.

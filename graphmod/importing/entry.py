@@ -17,6 +17,7 @@ from graphmod.devices import CPU
 from graphmod.errors import GraphError, count
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.graph import Graph
+from graphmod.graph.sites import calling_site
 from graphmod.importing import hollow
 from graphmod.importing.arguments import as_arguments, input_names
 from graphmod.importing.assembly import assemble
@@ -139,7 +140,7 @@ class _Import:
     def __init__(self, source: Source, example: Arguments, names: list[str], tick: Callable[[], Any]) -> None:
         self._source, self._example, self._names, self._tick = source, example, names, tick
         called = (example[0], without_cache(source.root, *example))
-        self._call = Call(source.root, called, called, None)
+        self._call = Call(source.root, called, called, calling_site())
 
     def run(self, depth: float, *, quick: bool) -> tuple[ImportedGraph, dict[str, str]]:
         source, modules = self._source, list(self._source.root.modules())

@@ -77,6 +77,15 @@ def test_a_nan_fails_only_when_asked_to_and_its_copy_is_not_folded_away(tmp_path
     assert list(red(path)) == ["dense7"]
 
 
+@pytest.mark.parametrize("how", CALLS)
+def test_a_flawed_result_is_reported_with_what_the_node_received(how, tmp_path):
+    x = gm.Input(4)
+    module, call = CALLS[how](gm.Graph(x, (-x.exp()).log().tanh()), torch.randn(8, 4))
+    with pytest.raises(FloatingPointError) as caught, gm.debug(module, tmp_path / "failure.dot", check_finite=True):
+        call()
+    assert re.match(r"in node 'log' .*\n  received: float32\[[48], 4\] on cpu$", caught.value.__notes__[0])
+
+
 def test_it_changes_no_result_and_ends_with_its_block(tmp_path):
     graph, x = residual(3), torch.randn(5, 4)
     expected = torch.autograd.grad(graph(x).sum(), [*graph.parameters()])

@@ -116,6 +116,12 @@ def test_line_breaks_are_kept_and_control_characters_spelled_out():
     assert Scene(annotated("one\ntwo\x00\x1b")).nodes[1].lines[:2] == ["one", r"two\x00\x1b"]
 
 
+def test_spaces_and_direction_marks_of_any_script_are_kept():
+    name = "隐藏\u3000层\xa0a\u202fb\u200fc"
+    assert Scene(graph := annotated(name)).nodes[1].lines[0] == name and f"{name}.{name}" in gm.summary(graph)
+    assert r"a\u202eb" in gm.summary(annotated("a\u202eb"))  # An override would turn the rest of the row around.
+
+
 def test_attributes_stay_text_and_read_no_file(tmp_path):
     draw(nn.ReLU(), picture := tmp_path / "private.png")
     x = gm.Input(2)

@@ -57,6 +57,13 @@ def test_an_infinity_does_not_hide_the_nan_that_follows():
     assert marked(run) == {"masked_fill": "first infinity in forward", "softmax": "first NaN in forward"}
 
 
+def test_a_flaw_of_the_backward_pass_names_its_cause_in_the_forward_pass():
+    graph = residual(3)
+    graph.dense1.weight.data[0, 0] = torch.nan
+    found = marked(differentiated(graph, torch.randn(3, 4)), view="backward")
+    assert found == {"tanh_2": "first NaN in backward, after the NaN in forward at dense1"}
+
+
 def test_a_fault_of_the_backward_pass_alone():
     run = nan_hunt()
     assert marked(run, view="backward") == {"distance": "first infinity in backward", "square": "first NaN in backward"}

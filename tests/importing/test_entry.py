@@ -2,6 +2,7 @@
 
 import builtins
 import copy
+import inspect
 import pickle
 
 import numpy
@@ -319,3 +320,20 @@ def test_mistakes_are_named():
             gm.from_module(*arguments, **options)
     with pytest.raises(RuntimeError, match="in calling Net on the example"):
         gm.from_module(Net(), torch.randn(5, 3))
+
+
+def test_what_pytorchs_own_forward_calls_is_declared_at_the_users_line():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = nn.Sequential(nn.Sequential(nn.Tanh()), nn.TransformerEncoderLayer(4, 1, 4, batch_first=True))
+
+        def forward(self, x):
+            return self.stack(x)
+
+    def sites(graph):
+        return {(entry.site.file, entry.site.line) for entry in graph._structure.entries[1:] if entry.site}
+
+    model, x = Wrapper(), torch.randn(2, 3, 4)
+    assert sites(gm.from_module(model, (x,))) == {(__file__, Wrapper.forward.__code__.co_firstlineno + 1)}
+    assert sites(gm.from_module(model.stack, (x,))) == {(__file__, inspect.currentframe().f_lineno)}
