@@ -1,16 +1,15 @@
 """Load the compiled backend and introduce it to torch under the name "sim"."""
 
-import ctypes
 import types
 
 import torch
 
-from .build import built_library
 from .kernels import register_kernels
+from .library import load
+from .replay import SIMGraph, graph_pool_handle, is_current_stream_capturing
 
 DEVICES = [f"sim:{index}" for index in range(4)]
 
-_native = None
 _kernels = None  # Held because torch drops a library's kernels when it is collected.
 
 
@@ -19,22 +18,15 @@ def register():
 
     Raises `Unavailable` if there is no C++ compiler.
     """
-    global _native, _kernels
-    if _native is not None:
+    global _kernels
+    if _kernels is not None:
         return
-    library = _load()
+    library = load(len(DEVICES))
     torch.utils.rename_privateuse1_backend("sim")
     library.sim_register()
     torch._register_device_module("sim", _device_module(library))
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    _native, _kernels = library, register_kernels()
-
-
-def native():
-    """The functions that csrc/backend.cpp exports."""
-    if _native is None:
-        raise RuntimeError("the simulated devices are not registered: call simdev.register() first")
-    return _native
+    _kernels = register_kernels()
 
 
 def device_index(device):
@@ -43,25 +35,6 @@ def device_index(device):
     if name not in DEVICES:
         raise ValueError(f"expected one of {DEVICES} or its index, received {device!r}")
     return DEVICES.index(name)
-
-
-def _load():
-    library = ctypes.CDLL(str(built_library(len(DEVICES))))
-    index, nbytes, flag = ctypes.c_int, ctypes.c_int64, ctypes.c_bool
-    for function, arguments, result in [
-        (library.sim_register, [], None),
-        (library.sim_current_device, [], index),
-        (library.sim_exchange_capacity, [index, nbytes], nbytes),
-        (library.sim_exchange_broken, [index, index, flag], flag),
-        (library.sim_moved, [index, index], nbytes),
-        (library.sim_copies, [index, index], ctypes.c_int64),
-        (library.sim_side_stream_copies, [index, index], ctypes.c_int64),
-        (library.sim_host_waits, [], ctypes.c_char_p),
-        (library.sim_reset_counts, [], None),
-        (library.sim_write_off, [], None),
-    ]:
-        function.argtypes, function.restype = arguments, result
-    return library
 
 
 def _device_module(library):
@@ -83,7 +56,18 @@ def _device_module(library):
     module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     # Every device draws from the CPU's generator, which torch.manual_seed seeds anyway.
     module._is_in_bad_fork = lambda: False
-    module.manual_seed_all = lambda seed: None
-    module.get_rng_state = lambda device=None: torch.get_rng_state()
-    module.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
+    module.manual_seed_all = _outside_capture(lambda seed: None)
+    module.get_rng_state = _outside_capture(lambda device=None: torch.get_rng_state())
+    module.set_rng_state = _outside_capture(lambda state, device=None: torch.set_rng_state(state))
+    module.SIMGraph, module.graph_pool_handle = SIMGraph, graph_pool_handle
+    module.is_current_stream_capturing = is_current_stream_capturing
     return module
+
+
+def _outside_capture(function):
+    def checked(*args, **kwargs):
+        if is_current_stream_capturing():
+            raise RuntimeError("reading or setting the generator's state is not permitted when a stream is capturing")
+        return function(*args, **kwargs)
+
+    return checked

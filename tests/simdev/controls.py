@@ -4,7 +4,9 @@ from contextlib import contextmanager
 
 import torch
 
-from .backend import DEVICES, device_index, native
+from .backend import DEVICES, device_index
+from .library import native
+from .replay import recorded
 
 
 def peaks():
@@ -52,8 +54,31 @@ def host_wait_causes():
     return {cause: int(count) for count, _, cause in lines}
 
 
+def launches():
+    """The kernels and copies that the host has issued since the last `reset()`, to run or to be recorded.
+
+    A replay issues none, and nor do views or `empty`.
+    """
+    return native().sim_launches()
+
+
+def replays():
+    """How many times a graph has been replayed since the last `reset()`."""
+    return native().sim_replays()
+
+
+def captures():
+    """How many captures have ended well since the last `reset()`."""
+    return native().sim_captures()
+
+
+def graphs():
+    """The graphs that have been captured since the last `write_off()` and are neither reset nor gone, oldest first."""
+    return list(recorded.values())
+
+
 def reset():
-    """Forget the copies and the host's waits, and bring each peak down to what is live."""
+    """Forget the copies, launches, captures, replays and waits, and bring each peak down to what is live."""
     native().sim_reset_counts()
     for index in range(len(DEVICES)):
         torch.accelerator.reset_peak_memory_stats(index)
@@ -62,6 +87,7 @@ def reset():
 def write_off():
     """Start every count from zero. Tensors that exist now stay usable, and are never counted again."""
     native().sim_write_off()
+    recorded.clear()
     reset()
 
 

@@ -5,8 +5,9 @@
 
 #include "autocast.h"
 #include "fallback.h"
+#include "graph.h"
 #include "links.h"
-#include "pinned.h"
+#include "runtime.h"
 
 namespace sim {
 namespace {
@@ -20,9 +21,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::get(); }
   bool isPinnedPtr(const void* data) const override { return PinnedAllocator::get().owns(data); }
-  void resizePrivateUse1Bytes(const Storage& storage, size_t size) const override {
-    reallocate(storage, size, storage);
-  }
+  void resizePrivateUse1Bytes(const Storage& storage, size_t size) const override { resize_storage(storage, size); }
 };
 
 Tensor empty(c10::IntArrayRef size, optional<c10::ScalarType> dtype, optional<c10::Layout>, optional<Device> device,
@@ -39,7 +38,7 @@ Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, optional<c1
                                            c10::dtype_or_default(dtype));
 }
 
-void record_stream(Tensor&, Stream) {}
+void record_stream(Tensor& tensor, Stream stream) { note_stream_use(tensor.storage().data_ptr(), stream); }
 
 // Never destroyed: a library takes its kernels with it.
 torch::Library& library(const char* name_space, DispatchKey key) {
@@ -54,6 +53,7 @@ void register_kernels() {
   aten.impl("empty.memory_format", &empty);
   aten.impl("empty_strided", &empty_strided);
   aten.impl("_copy_from", &copy_from);
+  aten.impl("_foreach_copy_", CppFunction::makeFromBoxedFunction<&copy_lists>());
   aten.impl("record_stream", &record_stream);
   for (auto name : {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
                     "set_.source_Tensor", "set_.source_Storage", "set_.source_Storage_storage_offset"})
@@ -67,8 +67,25 @@ void register_kernels() {
   for (auto key : {DispatchKey::Conjugate, DispatchKey::Negative})
     library("aten", key).impl("_copy_from", CppFunction::makeFallthrough());
 
+  library("_", kLendingKey).fallback(CppFunction::makeFromBoxedFunction<&pass_lent_generator>());
+
   library("_", DispatchKey::AutocastPrivateUse1).fallback(CppFunction::makeFallthrough());
   register_autocast_policies(library("aten", DispatchKey::AutocastPrivateUse1));
+}
+
+// Null, or the message of the error that `function` raised. The text lasts until this thread asks again.
+template <class Function>
+const char* error_of(Function function) {
+  static thread_local std::string message;
+  try {
+    function();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return message.c_str();
 }
 
 }  // namespace
@@ -108,7 +125,38 @@ void sim_reset_counts() {
   for (auto& row : links)
     for (Link& link : row) link.moved = link.copies = link.side_stream_copies = 0;
   HostWaits::get().clear();
+  counts::launches = counts::replays = counts::captures = 0;
 }
+
+int64_t sim_launches() { return counts::launches; }
+
+int64_t sim_replays() { return counts::replays; }
+
+int64_t sim_captures() { return counts::captures; }
+
+bool sim_is_capturing() { return is_capturing(current_stream(Device(kSim))); }
+
+Graph* sim_graph_new() { return new Graph; }
+
+void sim_graph_delete(Graph* graph) { delete graph; }
+
+const char* sim_graph_capture_begin(Graph* graph, int64_t pool, int mode) {
+  return error_of([&] { graph->capture_begin(pool, static_cast<ErrorMode>(mode)); });
+}
+
+const char* sim_graph_capture_end(Graph* graph) {
+  return error_of([&] { graph->capture_end(); });
+}
+
+const char* sim_graph_replay(Graph* graph) {
+  return error_of([&] { graph->replay(); });
+}
+
+void sim_graph_reset(Graph* graph) { graph->reset(); }
+
+int64_t sim_graph_kernels(const Graph* graph) { return graph->kernels(); }
+
+int64_t sim_graph_depth(const Graph* graph) { return graph->depth(); }
 
 }  // extern "C"
 }  // namespace sim

@@ -2,12 +2,10 @@
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
-
-#include "waits.h"
 
 namespace sim {
 
@@ -20,7 +18,6 @@ constexpr int kDeviceCount = SIM_DEVICE_COUNT;
 
 inline thread_local DeviceIndex current_device = 0;
 inline thread_local std::array<c10::StreamId, kDeviceCount> current_streams{};
-inline std::atomic<c10::StreamId> last_stream_id{0};
 
 // A bare "sim" means the current device, as a bare "cuda" does.
 inline DeviceIndex index_of(Device device) {
@@ -33,40 +30,14 @@ inline Stream stream_on(Device device, c10::StreamId id) {
   return Stream(Stream::UNSAFE, Device(kSim, index_of(device)), id);
 }
 
-struct DeviceRuntime final : c10::impl::DeviceGuardImplInterface {
-  c10::DeviceType type() const override { return kSim; }
-  DeviceIndex deviceCount() const noexcept override { return kDeviceCount; }
+inline Stream current_stream(Device device) { return stream_on(device, current_streams[index_of(device)]); }
 
-  Device getDevice() const override { return Device(kSim, current_device); }
-  void setDevice(Device device) const override { current_device = index_of(device); }
-  void uncheckedSetDevice(Device device) const noexcept override {
-    if (device.has_index()) current_device = device.index();
-  }
-  Device exchangeDevice(Device device) const override {
-    Device previous = getDevice();
-    setDevice(device);
-    return previous;
-  }
-
-  Stream getStream(Device device) const override { return stream_on(device, current_streams[index_of(device)]); }
-  Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
-  Stream getNewStream(Device device, int) const override { return stream_on(device, ++last_stream_id); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
-  Stream exchangeStream(Stream stream) const override {
-    Stream previous = getStream(stream.device());
-    current_streams[previous.device_index()] = stream.id();
-    return previous;
-  }
-
-  // Every kernel has finished when it returns, so there is never anything to wait for, only waits to count.
-  // Torch 2.16 takes an event with no handle for one that was never recorded.
-  void record(void** event, const Stream&, const DeviceIndex, const c10::EventFlag) const override { *event = event; }
-  void block(void*, const Stream&) const override {}
-  bool queryEvent(void*) const override { return true; }
-  bool queryStream(const Stream&) const override { return true; }
-  void synchronizeEvent(void*) const override { HostWaits::get().add("synchronize event"); }
-  void synchronizeStream(const Stream&) const override { HostWaits::get().add("synchronize stream"); }
-  void synchronizeDevice(const DeviceIndex) const override { HostWaits::get().add("synchronize device"); }
-};
+// As on CUDA, "new" streams come in turn from 32 for each device and priority, so the 33rd is the first again.
+inline Stream next_stream(Device device, int priority) {
+  constexpr int kStreams = 32, kPriorities = 4;
+  static std::atomic<uint32_t> taken[kDeviceCount][kPriorities];
+  const int level = std::clamp(-priority, 0, kPriorities - 1);
+  return stream_on(device, 1 + level * kStreams + taken[index_of(device)][level]++ % kStreams);
+}
 
 }  // namespace sim

@@ -2,15 +2,14 @@
 #pragma once
 
 #include <ATen/NestedTensorImpl.h>
-#include <ATen/core/Tensor.h>
 
 #include <vector>
 
+#include "arguments.h"
 #include "memory.h"
 
 namespace sim {
 
-using at::Tensor;
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 using c10::Storage;
@@ -19,6 +18,20 @@ inline bool on_sim(const Tensor& tensor) { return tensor.defined() && tensor.dev
 
 inline void copy_geometry(const Tensor& from, const Tensor& to) {
   to.unsafeGetTensorImpl()->set_sizes_and_strides(from.sizes(), from.strides(), from.storage_offset());
+}
+
+inline bool same_geometry(const Tensor& a, const Tensor& b) {
+  return a.sizes() == b.sizes() && a.strides() == b.strides() && a.storage_offset() == b.storage_offset();
+}
+
+inline Storage new_host_storage(size_t nbytes) {
+  return Storage(Storage::use_byte_size_t(), nbytes, c10::GetAllocator(c10::kCPU), /*resizable=*/true);
+}
+
+inline Storage host_copy_of(const Storage& storage) {
+  Storage copy = new_host_storage(storage.nbytes());
+  if (copy.nbytes()) std::memcpy(copy.mutable_data(), storage.data(), copy.nbytes());
+  return copy;
 }
 
 // A tensor that reads `storage` as `model` reads its own.
@@ -36,6 +49,7 @@ inline Tensor view_like(const Tensor& model, Storage storage) {
   copy_geometry(model, view);
   view._set_conj(model.is_conj());
   view._set_neg(model.is_neg());
+  if (model.unsafeGetTensorImpl()->is_wrapped_number()) view.unsafeGetTensorImpl()->set_wrapped_number(true);
   return view;
 }
 
@@ -43,8 +57,10 @@ inline Tensor view_like(const Tensor& model, Storage storage) {
 // kernels check for overlap, and an in-place operator must return the very tensor it was given.
 class HostViews {
  public:
+  explicit HostViews(bool cpu_too = false) : cpu_too_(cpu_too) {}
+
   Tensor to_host(const Tensor& tensor) {
-    if (!on_sim(tensor)) return tensor;
+    if (!(cpu_too_ ? tensor.defined() : on_sim(tensor))) return tensor;
     for (const auto& [device, host] : tensors_)
       if (device.is_same(tensor)) return host;
     tensors_.push_back({tensor, view_like(tensor, host_storage(tensor.storage()))});
@@ -61,8 +77,7 @@ class HostViews {
 
   // A kernel may resize its out= arguments, which changes only their host views.
   void write_back_resizes() {
-    for (const auto& [device, host] : storages_)
-      if (host.data() != device.data()) reallocate(device, host.nbytes(), host);
+    for (const auto& [device, host] : storages_) keep_resized(device, host);
     for (const auto& [device, host] : tensors_)
       if (!device.is_nested() && !same_geometry(device, host)) copy_geometry(host, device);
   }
@@ -74,29 +89,36 @@ class HostViews {
     T host;
   };
 
-  static bool same_geometry(const Tensor& a, const Tensor& b) {
-    return a.sizes() == b.sizes() && a.strides() == b.strides() && a.storage_offset() == b.storage_offset();
+  // The memory that the kernel is given for a storage, and what becomes of the memory that it allocates.
+  virtual Storage stand_in(const Storage& storage) {
+    c10::DataPtr borrowed(const_cast<void*>(storage.data()), Device(c10::kCPU));
+    return Storage(Storage::use_byte_size_t(), storage.nbytes(), std::move(borrowed), c10::GetAllocator(c10::kCPU),
+                   /*resizable=*/true);
+  }
+  virtual void keep_result(const Storage& device, const Storage& host) {
+    if (host.nbytes()) std::memcpy(device.mutable_data(), host.data(), host.nbytes());
+  }
+  virtual void keep_resized(const Storage& device, const Storage& host) {
+    if (host.data() != device.data()) reallocate(device, host.nbytes(), host);
   }
 
   Storage host_storage(const Storage& storage) {
     for (const auto& [device, host] : storages_)
       if (device.is_alias_of(storage)) return host;
-    c10::DataPtr borrowed(const_cast<void*>(storage.data()), Device(c10::kCPU));
-    Storage host(Storage::use_byte_size_t(), storage.nbytes(), std::move(borrowed), c10::GetAllocator(c10::kCPU),
-                 /*resizable=*/true);
-    storages_.push_back({storage, host});
-    return host;
+    storages_.push_back({storage, stand_in(storage)});
+    return storages_.back().host;
   }
 
   Storage device_storage(const Storage& storage) {
     for (const auto& [device, host] : storages_)
       if (host.is_alias_of(storage)) return device;
     Storage device(Storage::use_byte_size_t(), storage.nbytes(), &Allocator::get(), /*resizable=*/true);
-    if (storage.nbytes()) std::memcpy(device.mutable_data(), storage.data(), storage.nbytes());
+    keep_result(device, storage);
     storages_.push_back({device, storage});
     return device;
   }
 
+  bool cpu_too_;
   std::vector<Twins<Storage>> storages_;
   std::vector<Twins<Tensor>> tensors_;
 };

@@ -10,7 +10,7 @@
 #include <mutex>
 #include <utility>
 
-#include "device.h"
+#include "capture.h"
 
 namespace sim {
 
@@ -26,16 +26,16 @@ class Allocator final : public c10::DeviceAllocator {
   }
 
   c10::DataPtr allocate(size_t size) override {
-    const auto nbytes = static_cast<int64_t>(size);
-    std::lock_guard lock(mutex_);
-    Usage& usage = usage_[current_device];
-    TORCH_CHECK_WITH(OutOfMemoryError, nbytes == 0 || nbytes <= usage.available(), "sim:", int{current_device},
-                     " out of memory. Tried to allocate ", nbytes, " bytes with ", usage.live, " of ",
-                     usage.capacity, " in use.");
-    auto* block = new Block{c10::alloc_cpu(size), nbytes, current_device, era_};
-    usage.live += nbytes;
-    usage.peak = std::max(usage.peak, usage.live);
-    return {block->data, block, &release, Device(kSim, current_device)};
+    const Stream stream = current_stream(Device(kSim));
+    const auto pool = size ? Captures::get().pool_of(stream) : nullptr;
+    if (!pool) return allocate_block(size, size);
+    return pool->allocate(size, stream, [&](size_t padded) { return allocate_block(size, padded); });
+  }
+
+  // Tells a block from a later one at the same address. Zero for memory that did not come straight from here.
+  static int64_t serial_of(const c10::DataPtr& pointer) {
+    const Block* block = pointer.cast_context<Block>(&release);
+    return block ? block->serial : 0;
   }
 
   int64_t exchange_capacity(DeviceIndex device, int64_t nbytes) {
@@ -72,9 +72,10 @@ class Allocator final : public c10::DeviceAllocator {
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
   bool initialized() override { return true; }
 
-  // A freed block goes straight back to the host, so there is no cache to manage.
+  void recordStream(const c10::DataPtr& data, Stream stream) override { note_stream_use(data, stream); }
+
+  // Outside a graph's pool, a freed block goes straight back to the host, so there is no cache to manage.
   void emptyCache(c10::MempoolId_t) override {}
-  void recordStream(const c10::DataPtr&, Stream) override {}
   void resetAccumulatedStats(DeviceIndex) override {}
 
  private:
@@ -92,7 +93,21 @@ class Allocator final : public c10::DeviceAllocator {
     int64_t nbytes;
     DeviceIndex device;
     int64_t era;
+    int64_t serial;
   };
+
+  // Padding is not counted, so that the counts are sums of tensors' sizes.
+  c10::DataPtr allocate_block(int64_t nbytes, size_t padded) {
+    std::lock_guard lock(mutex_);
+    Usage& usage = usage_[current_device];
+    TORCH_CHECK_WITH(OutOfMemoryError, nbytes == 0 || nbytes <= usage.available(), "sim:", int{current_device},
+                     " out of memory. Tried to allocate ", nbytes, " bytes with ", usage.live, " of ",
+                     usage.capacity, " in use.");
+    auto* block = new Block{c10::alloc_cpu(padded), nbytes, current_device, era_, ++last_serial_};
+    usage.live += nbytes;
+    usage.peak = std::max(usage.peak, usage.live);
+    return {block->data, block, &release, Device(kSim, current_device)};
+  }
 
   static void release(void* context) {
     std::unique_ptr<Block> block(static_cast<Block*>(context));
@@ -104,6 +119,7 @@ class Allocator final : public c10::DeviceAllocator {
   std::mutex mutex_;  // Backward runs a thread for each device.
   std::array<Usage, kDeviceCount> usage_;
   int64_t era_ = 0;
+  int64_t last_serial_ = 0;
 };
 
 // Give `storage` a new block of `size` bytes on its own device, starting with as much of `contents` as fits.
