@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,8 +19,10 @@ REFUSED = "not permitted when a stream is capturing"
 
 @pytest.fixture(autouse=True)
 def _on_device(sim):
+    gc.disable()  # Collecting a graph would invalidate the capture under way.
     with torch.accelerator.device_index(1):
         yield
+    gc.enable()
 
 
 def new_stream():
@@ -38,6 +41,8 @@ def capturing(stream=None, **options):
         try:
             yield graph
         except BaseException:
+            with contextlib.suppress(RuntimeError):
+                graph.capture_end()
             graph.reset()
             raise
         graph.capture_end()
@@ -119,6 +124,10 @@ def test_a_graphs_methods_must_come_in_order():
         numbers()
         with pytest.raises(RuntimeError, match="already capturing"):
             torch.sim.SIMGraph().capture_begin()
+        with pytest.raises(RuntimeError, match="does not end a capture"):
+            graph.reset()
+        with pytest.raises(RuntimeError, match="without a preceding successful capture"):
+            graph.pool()
         with new_stream(), pytest.raises(RuntimeError, match="same stream"):
             graph.capture_end()
     with new_stream(), pytest.raises(RuntimeError, match="already owns a capture"):
@@ -189,6 +198,7 @@ def test_events_do_not_cross_a_captures_bounds():
     default.wait_event(new_stream().record_event(inside))
 
 
+@pytest.mark.filterwarnings("ignore:The graph is empty")
 def test_backward_through_a_forward_on_the_default_stream_is_refused():
     weight = numbers().requires_grad_()
     loss = weight.square().sum()
@@ -397,6 +407,22 @@ def test_the_error_mode_says_who_may_wait_for_other_streams(mode, thread):
     else:
         with capturing(capture_error_mode=mode):
             x.add_(read())
+
+
+def test_dropping_a_graph_invalidates_a_capture_unless_it_was_written_off(sim):
+    graphs = []
+    for _ in range(3):
+        with capturing() as graph:
+            numbers()
+        graphs.append(graph)
+    with pytest.raises(RuntimeError, match="another graph was reset or destroyed"), capturing():
+        del graphs[0]
+    with capturing(capture_error_mode="relaxed") as relaxed:
+        numbers(), graphs[0].reset()
+    sim.write_off()
+    with capturing() as later:
+        numbers(), graphs[1].reset()
+    assert relaxed.kernels == later.kernels == 1
 
 
 def test_no_thread_may_wait_for_a_device_that_is_capturing():

@@ -36,8 +36,9 @@ As on CUDA, new streams come in turn from 32 for each device and priority.
 - A graph holds addresses, shapes and scalars. Replay raises if memory that it uses has been freed.
 - New tensors lie in the graph's pool, which counts as live. A freed block is reused on its stream at once, unless
   record_stream has named another.
-- Host waits, queries, and copies between devices or with pageable memory raise and invalidate the capture. So do waits
-  for other streams: on any thread if capture_error_mode is "global", and on the capturing one if "thread_local".
+- Host waits, queries, and copies between devices or with pageable memory raise and invalidate the capture. Waiting for
+  another stream, or dropping another graph, invalidates it too: on any thread if capture_error_mode is "global", and on
+  the capturing one if it is "thread_local". Only capture_end ends a capture, and it then raises.
 - Replay keeps only to stream order and events. Where two kernels race for memory, it runs the later one first.
   Random kernels draw what they would have drawn in the recorded order.
 
@@ -56,6 +57,8 @@ Limits:
   for _foreach_copy_.
 - Capture needs no warm-up. It allows other threads to allocate, which in CUDA's "global" mode fails if they miss the
   cache. It allows `x[indices] = 0`, for which CUDA copies the number from the host.
+- Random kernels outside a capture always run. On CUDA, torch 2.11 refuses them while their device captures, and after a
+  capture that failed.
 """
 
 from .backend import DEVICES, register

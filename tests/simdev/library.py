@@ -38,7 +38,7 @@ def load(device_count):
         (library.sim_graph_capture_begin, [graph, ctypes.c_int64, ctypes.c_int], error),
         (library.sim_graph_capture_end, [graph], error),
         (library.sim_graph_replay, [graph], error),
-        (library.sim_graph_reset, [graph], None),
+        (library.sim_graph_reset, [graph], error),
         (library.sim_graph_kernels, [graph], count),
         (library.sim_graph_depth, [graph], count),
     ]:

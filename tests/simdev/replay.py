@@ -23,7 +23,7 @@ def is_current_stream_capturing():
 
 class SIMGraph:
     def __init__(self):
-        self._handle, self._pool = native().sim_graph_new(), None
+        self._handle, self._pool, self._complete = native().sim_graph_new(), None, False
         weakref.finalize(self, native().sim_graph_delete, self._handle).atexit = False
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
@@ -36,7 +36,7 @@ class SIMGraph:
 
     def capture_end(self):
         _check(native().sim_graph_capture_end(self._handle))
-        recorded[self._handle] = self
+        recorded[self._handle], self._complete = self, True
         if not self.kernels:
             warnings.warn("The graph is empty. Was it captured on the wrong device or stream?", stacklevel=2)
 
@@ -45,14 +45,14 @@ class SIMGraph:
 
     def reset(self):
         """Drop the recording, and with it the graph's hold on its pool."""
-        native().sim_graph_reset(self._handle)
+        _check(native().sim_graph_reset(self._handle))
         recorded.pop(self._handle, None)
-        self._pool = None
+        self._complete = False
 
     def pool(self):
         """The token with which another capture shares this graph's memory."""
-        if self._pool is None:
-            raise RuntimeError("pool() was called without a preceding capture")
+        if not self._complete:
+            raise RuntimeError("pool() was called without a preceding successful capture")
         return self._pool
 
     @property

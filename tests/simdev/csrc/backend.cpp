@@ -152,7 +152,9 @@ const char* sim_graph_replay(Graph* graph) {
   return error_of([&] { graph->replay(); });
 }
 
-void sim_graph_reset(Graph* graph) { graph->reset(); }
+const char* sim_graph_reset(Graph* graph) {
+  return error_of([&] { graph->reset(); });
+}
 
 int64_t sim_graph_kernels(const Graph* graph) { return graph->kernels(); }
 

@@ -41,6 +41,11 @@ struct Capture {
     nodes.push_back(std::move(node));
   }
 
+  // Whether CUDA refuses this thread the calls that it deems unsafe, whatever stream they concern.
+  bool restricts_this_thread() const {
+    return mode == ErrorMode::kGlobal || (mode == ErrorMode::kThreadLocal && thread == std::this_thread::get_id());
+  }
+
   bool is_joined() const {
     std::vector<char> reached(nodes.size());
     reached[tails.at(origin.id())] = true;
@@ -158,6 +163,14 @@ class Captures {
     check_error_modes(what);
   }
 
+  // CUDA's destructor only warns, and the capture fails later.
+  void note_destroyed_graph() {
+    std::lock_guard lock(mutex_);
+    for (Capture* capture : active_)
+      if (capture->restricts_this_thread() && capture->error.empty())
+        capture->error = "another graph was reset or destroyed, perhaps by the garbage collector";
+  }
+
  private:
   Capture* find(Stream stream) const {
     for (Capture* capture : active_)
@@ -171,15 +184,10 @@ class Captures {
     return nullptr;
   }
 
-  // The error mode says which threads may not make such calls even about streams that are not capturing.
   void check_error_modes(const std::string& what) const {
-    for (Capture* capture : active_) {
-      const bool own = capture->thread == std::this_thread::get_id();
-      if (own && capture->mode != ErrorMode::kRelaxed)
-        fail({capture}, what + " on another stream, unless capture_error_mode is \"relaxed\",");
-      if (capture->mode == ErrorMode::kGlobal)
-        fail({capture}, what + " on another thread, while capture_error_mode is \"global\",");
-    }
+    for (Capture* capture : active_)
+      if (capture->restricts_this_thread())
+        fail({capture}, what + ", even on another stream or thread under this capture_error_mode,");
   }
 
   static void require_valid(const Capture& capture) {

@@ -25,7 +25,7 @@ class CopiedViews final : public HostViews {
 
 class Graph {
  public:
-  ~Graph() { reset(); }
+  ~Graph() { discard(); }
 
   void capture_begin(int64_t pool_id, ErrorMode mode) {
     TORCH_CHECK(!capture_, "this graph already owns a capture: make a new graph, or call reset() first");
@@ -49,6 +49,7 @@ class Graph {
     racing_ = racing_nodes(capture->nodes);
     capture_ = std::move(capture);
     complete_ = true;
+    era_ = Allocator::get().era();
     ++counts::captures;
   }
 
@@ -70,10 +71,9 @@ class Graph {
 
   void reset() {
     std::lock_guard lock(mutex_);
-    if (capture_) Captures::get().end(*capture_);
-    capture_.reset();
-    complete_ = false;
-    turn_ = 0;
+    // CUDA's reset() would leave the stream capturing for good.
+    TORCH_CHECK(complete_ || !capture_, "reset() does not end a capture: call capture_end() first, even if it raises");
+    discard();
   }
 
   int64_t kernels() const {
@@ -95,6 +95,15 @@ class Graph {
   }
 
  private:
+  void discard() {
+    if (capture_) Captures::get().end(*capture_);
+    // A graph that was written off is an earlier test's garbage, which may be collected at any time.
+    if (complete_ && era_ == Allocator::get().era()) Captures::get().note_destroyed_graph();
+    capture_.reset();
+    complete_ = false;
+    turn_ = 0;
+  }
+
   static std::shared_ptr<Pool> pool_named(int64_t id, DeviceIndex device) {
     static std::mutex mutex;
     static std::map<std::pair<int64_t, DeviceIndex>, std::weak_ptr<Pool>> pools;
@@ -145,6 +154,7 @@ class Graph {
   std::mutex mutex_;
   std::unique_ptr<Capture> capture_;
   bool complete_ = false;
+  int64_t era_ = 0;
   std::vector<int> racing_;
   size_t turn_ = 0;
 };

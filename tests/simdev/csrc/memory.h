@@ -50,6 +50,12 @@ class Allocator final : public c10::DeviceAllocator {
     for (Usage& usage : usage_) usage.live = usage.peak = 0;
   }
 
+  // How many times that has happened.
+  int64_t era() {
+    std::lock_guard lock(mutex_);
+    return era_;
+  }
+
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
     std::lock_guard lock(mutex_);
     c10::CachingDeviceAllocator::DeviceStats stats;
