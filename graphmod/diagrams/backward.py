@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 from graphmod.diagrams import wording
 from graphmod.diagrams.model import Block, Diagram, Placement, Port, Reading, blocks_in
@@ -22,8 +23,8 @@ class Backward(View):
         for block in blocks_in(diagram.parts):
             for port in block.operands:
                 self._terms.setdefault(port.value, []).extend([] if port.blocked else [(block, port)])
-        self._sums: dict[int, int] = {}  # The card of each value's sum.
-        self._insides: dict[Block, set[Block]] = {}  # Of the boxes that the page asks about.
+        self.sums: dict[int, int] = {}  # The card of each value's sum.
+        self._hidden: dict[Block, set[Block]] = {}
         super().__init__(diagram)
 
     def _add_block(self, block: Block, box: int | None, region: Placement | None) -> None:
@@ -34,7 +35,7 @@ class Backward(View):
         }
         summed = [value for value, reads in counts.items() if max(reads.values(), default=0) > 1]
         for values in [summed] if len(summed) > _MOST_SUMS else [[value] for value in summed]:
-            self._sums |= dict.fromkeys(values, len(self.picture.cards))
+            self.sums |= dict.fromkeys(values, len(self.picture.cards))
             terms = f"sum of {max(counts[values[0]].values())}" if len(values) == 1 else "sums of the"
             self.picture.cards.append(Card("sum", "Σ", tooltip=f"the {terms} gradients of {block.path or block.name}"))
 
@@ -45,7 +46,7 @@ class Backward(View):
         for block, index in self.blocks.items():
             for port in block.operands:
                 maker, moves = self._makers[port.value], wording.returned(port.moves)
-                if port.blocked or port.value not in self._sums:
+                if port.blocked or port.value not in self.sums:
                     lines = self.label(maker, block, port)
                     self._connect(
                         self.blocks[maker], index, lines, moves, idle=bool(port.blocked), carried=port.carried
@@ -53,8 +54,8 @@ class Backward(View):
                     continue
                 if port.value not in joined:
                     joined.add(port.value)
-                    self._connect(self.blocks[maker], self._sums[port.value], self.sum_label(maker, port))
-                self._connect(self._sums[port.value], index, self.term_label(block, port), moves, carried=port.carried)
+                    self._connect(self.blocks[maker], self.sums[port.value], self.sum_label(maker, port))
+                self._connect(self.sums[port.value], index, self.term_label(block, port), moves, carried=port.carried)
 
     def label(self, maker: Block, reader: Block, port: Port) -> list[Line]:
         lines, place = [Line("from the next copy", Tone.MARK)] * port.carried, self._place_in_reader(reader, port)
@@ -69,23 +70,17 @@ class Backward(View):
         return lines + self._form(self._place_in_reader(reader, port), port.value)
 
     def sum_label(self, maker: Block, port: Port) -> list[Line]:
-        """From a sum to the value's maker. Where that is a closed box, the reads inside it are left out."""
-        reads = [
-            read for reader, each in self._terms[port.value] if self._is_beyond(reader, maker) for read in each.reads
-        ]
-        return self._gradient(self._place_in_maker(maker, port, "to"), port.value, reads)
-
-    def _is_beyond(self, reader: Block, maker: Block) -> bool:
-        if maker in self.blocks:
-            return True
-        if maker not in self._insides:
-            self._insides[maker] = {self._makers[value] for value in maker.made}
-        return reader not in self._insides[maker]
+        """From a sum to the value's maker. Where that is a box of the page, the reads inside it are left out."""
+        if maker not in self._hidden:
+            self._hidden[maker] = set(() if maker in self.blocks else maker.hidden)
+        ports = [each for reader, each in self._terms[port.value] if reader.nodes[0] not in self._hidden[maker]]
+        reads = [read for each in ports for read in each.reads]
+        return self._gradient(self._place_in_maker(maker, replace(port, copies=tuple(reads)), "to"), port.value, reads)
 
     def _seat_sums(self) -> None:
         """A sum sits in the innermost box that holds all its readers, or its maker and any reader."""
         readers: dict[tuple[int, Block], set[int]] = {}
-        for value, card in self._sums.items():
+        for value, card in self.sums.items():
             readers.setdefault((card, self._makers[value]), set()).update(self.blocks[b] for b, _ in self._terms[value])
         for (card, maker), found in readers.items():
             choices = [self._common(found), *[self._common([self.blocks[maker], reader]) for reader in found]]

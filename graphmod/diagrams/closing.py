@@ -63,6 +63,7 @@ def as_block(box: Box) -> Block:
     fields = {each.name: getattr(box, each.name) for each in dataclasses.fields(Part)}
     moves = [move for each in blocks for port in each.operands if port.value in inside for move in port.moves]
     block = Block(**fields, made=made, moves=summed([*moves, *[move for each in blocks for move in each.moves]]))
+    block.hidden = tuple(node for each in blocks for node in each.nodes)
     copies = [Block(each.path, each.name, weights=each.weights) for each in _copies(box)]
     block.weights, block.copies = copies[0].weights, tuple(copies) if len(copies) > 1 else ()
     block.name, block.contents = box.name or _span(box.parts), _contents(blocks, len(copies))
@@ -98,7 +99,7 @@ def _span(parts: list[Part]) -> str:
 
 def _contents(blocks: list[Block], copies: int) -> str:
     """The kinds of one copy's layers, or of many their number."""
-    nodes = sum(len(block.originals) for block in blocks) // copies
+    nodes = sum(len(block.nodes) for block in blocks) // copies
     kinds = ", ".join(re.split(r"[ (]", block.layer)[0] for block in blocks) if nodes == len(blocks) else ""
     return kinds if 0 < len(kinds) <= _LONGEST_CONTENTS else f"{nodes:,} node{'s' * (nodes > 1)}"
 

@@ -166,6 +166,12 @@ class Block(Part):
     step: str | None = None  # The name that plans know its work by.
     placements: tuple[Placement, ...] = ()  # Several where the layers in a closed container differ.
     moves: tuple[Move, ...] = ()  # Of its weights and their gradients, or within it.
+    hidden: tuple["Block", ...] = ()  # Those in a closed box and in its copies.
+
+    @property
+    def nodes(self) -> tuple["Block", ...]:
+        """All that it stands for, as they were read."""
+        return self.hidden or self.originals
 
 
 def walk(parts: Iterable[Part]) -> Iterator[Part]:

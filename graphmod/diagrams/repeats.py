@@ -100,6 +100,7 @@ class _Folder:
             return first
         else:
             merged = dataclasses.replace(first, copies=tuple(parts))
+            merged.hidden = tuple(node for part in parts for node in part.hidden)
             merged.moves = summed(move for part in parts for move in part.moves)
             self.alias |= {value: own for part in parts for value, own in zip(part.made, first.made, strict=True)}
         merged.layer = spanning([part.layer for part in parts])

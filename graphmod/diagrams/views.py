@@ -42,9 +42,9 @@ class View(abc.ABC):
         self._places: dict[Block, dict[int, str]] = {}  # Of each value among its maker's results.
         self._users: dict[int, dict[Block, None]] = {}
         for block in blocks_in(diagram.parts):
-            for original in block.originals:
-                for weight in original.weights:
-                    self._users.setdefault(weight.key, {})[original] = None
+            for node in block.nodes:
+                for weight in node.weights:
+                    self._users.setdefault(weight.key, {})[node] = None
         self._entries: dict[tuple[int, int, bool, bool], tuple[list[list[Line]], list[Move]]] = {}
         self._add_parts(diagram.parts, None, None)
         self._add_arrows()
@@ -135,9 +135,8 @@ class View(abc.ABC):
 
     def _sharing(self, block: Block) -> str | None:
         """A phrase that says which other blocks use its weights, if any do."""
-        own = {self._makers[value] for value in block.made} if block.weights else set()
         users = [self._users.get(weight.key, {}) for weight in block.weights]
-        inside = {original for each in own for original in each.originals}
+        inside = set(block.nodes if block.weights else ())
         others = [len(each) - len(each.keys() & inside) for each in users]
         if not any(others):
             return None

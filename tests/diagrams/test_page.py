@@ -1,7 +1,9 @@
 """The HTML page, in a real headless Chromium."""
 
+import dataclasses
 import itertools
 import os
+import random
 import re
 import shutil
 
@@ -13,8 +15,19 @@ from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 from torch import nn
 
 import graphmod as gm
+from benchmarks.workloads import GPT
+from graphmod.diagrams.backward import Backward
+from graphmod.diagrams.closing import collapse
+from graphmod.diagrams.forward import Forward
+from graphmod.diagrams.model import Box
+from graphmod.diagrams.page import _Outline
+from graphmod.diagrams.repeats import fold_repeats
+from graphmod.text import format_bytes
 from tests.diagrams.models import residual, tangle, unrolled
+from tests.diagrams.scene import Scene
 from tests.diagrams.test_drawing import AWKWARD, annotated
+from tests.support import seated
+from tests.sweeps import LONG
 from viz import gallery
 
 FLAGS = """
@@ -40,8 +53,8 @@ def browser():
 
 
 class Page:
-    def __init__(self, browser):
-        self.browser = browser
+    def __init__(self, browser, drawing=None):
+        self.browser, self.drawing = browser, drawing
 
     def find(self, selector):
         return self.browser.find_element("css selector", selector)
@@ -53,7 +66,35 @@ class Page:
 
     def part(self, path):
         """A card, or the heading of a box."""
-        return self.find(f"[title^='{path} (']")
+        return self.find(f"[title='{path}'], [title^='{path} ('], [title^='{path}, and ']")
+
+    def run(self, script, *args):
+        return self.browser.execute_script(script, *args)
+
+    def press(self, selector):
+        """Quicker than a real click, and it reaches what is out of sight."""
+        self.run("document.querySelector(arguments[0]).click()", selector)
+
+    def paste(self, text):
+        """Returns the dotted name of what the search selects."""
+        script = "byId('search').value = arguments[0]; byId('search').dispatchEvent(new Event('input'));"
+        found = self.run(f"{script} return itemAt(state.selected)?.face.title", text)
+        return found and re.split(r" \(|, and ", found)[0]
+
+    @property
+    def details(self):
+        return self.each("#facts > :not(.chips)")
+
+    def touch(self, *strokes):
+        """Each stroke is where the fingers are, as they come down and then move."""
+        kinds = ["touchStart", *["touchMove"] * (len(strokes) - 1), "touchEnd"]
+        for kind, fingers in zip(kinds, [*strokes, []], strict=True):
+            points = [{"x": x, "y": y, "id": finger} for finger, (x, y) in enumerate(fingers)]
+            self.browser.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+
+    def tap(self, selector):
+        left, top, right, bottom = self.areas(selector)[0]
+        self.touch([((left + right) / 2, (top + bottom) / 2)])
 
     def toggle(self, path):
         self.part(path).find_element("css selector", ".toggle").click()
@@ -73,9 +114,9 @@ class Page:
 @pytest.fixture
 def show(browser, tmp_path):
     def open_page(subject, **options):
-        gm.draw(subject, path := tmp_path / f"{len(list(tmp_path.iterdir()))}.html", **options)
+        drawing = gm.draw(subject, path := tmp_path / f"{len(list(tmp_path.iterdir()))}.html", **options)
         browser.get(path.as_uri())
-        return Page(browser)
+        return Page(browser, drawing)
 
     yield open_page
     assert browser.get_log("browser") == []
@@ -218,3 +259,230 @@ def test_no_words_overlap_and_none_lie_on_a_border(show, make):
     ]
     for one, other in [*itertools.combinations(words, 2), *itertools.product(words, sides)]:
         assert not (one[0] < other[2] and other[0] < one[2] and one[1] < other[3] and other[1] < one[3])
+
+
+def differentiated(graph, *inputs):
+    run = graph.run(*inputs)
+    run.backward(torch.ones_like(run.output))
+    return run
+
+
+def two_stages():
+    """A box on one worker sends two values of 32 KiB, and a mask of 8 KiB, to a box on another."""
+    x = gm.Input(128, name="x")
+    a, b = (x >> nn.Linear(128, 128)).annotate("first.linear"), x.tanh().annotate("first.tanh")
+    mask = (x > 0).annotate("first.gt")
+    graph = gm.Graph(x, ((a * b).annotate("second.product") * mask).annotate("second.masked"))
+    seats = {"first.linear": (0,), "first.tanh": (0,), "first.gt": (0,), ...: (1,)}
+    return seated(graph, ["cpu", "cpu"], seats).run(torch.randn(64, 128, requires_grad=True))
+
+
+def test_an_edge_between_closed_boxes_totals_what_is_sent(show):
+    page = show(run := two_stages(), view="both")
+    assert sorted(page.each(".forward .move")) == ["send 32.0 KiB", "send 32.0 KiB", "send 8.0 KiB"]
+    page.press("#close")
+    assert page.each(".forward .move") == ["send 72.0 KiB"]
+    assert page.each(".backward .move") == ["send 64.0 KiB"]  # The mask has no gradient.
+    assert Scene(run, depth=0).between("first", "second").lines[-1] == "send 72.0 KiB"
+    assert_agrees_with_still_pictures(page)
+
+
+@pytest.fixture(scope="module")
+def gpt():
+    model, ids = GPT(48, words=64), torch.randint(64, (8, 16))
+    graph = gm.from_module(model, (ids,))
+    return model, graph, gm.plan(graph, (ids,), hardware=gm.Hardware(devices=2), strategy="pipeline", microbatches=2)
+
+
+def size_of(module):
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def test_a_gpt_has_its_own_numbers_neighbours_and_names_when_folded(show, gpt):
+    model, graph, plan = gpt
+    page = show(graph, plan=plan, depth=9)
+    page.press("[title='blocks.0'] .toggle")
+    words = page.each("[title^='blocks.0, and '] .line")
+    copies = int(words[1].split()[1])
+    assert size_of(model.blocks[0]) == 28_272
+    assert {"28,272 parameters each", f"{28_272 * copies:,} parameters in all"} <= set(words)
+
+    page.press("[title^='norm (']")
+    assert page.each("#details a") == ["blocks.11.add_1", "head"]
+    page.press("#details a")
+    assert page.details[1].startswith("blocks.11.add_1 (") and page.in_sight(".selected")
+    page.press("#repeats")
+    assert page.paste("blocks.11.norm") == "blocks.11.norm1" and page.each("#found") == ["1 of 2"]
+    assert page.each("#details a") == ["blocks.10.add_1", "blocks.11.qkv"]
+    assert page.paste("") is None and "Fold repeats" in page.each("[aria-pressed=true]")
+
+    mlp = model.blocks[3].mlp
+    assert page.paste("blocks.3.mlp") == "blocks.3.mlp" and f"{size_of(mlp):,} parameters" in page.details
+    listed = [line.split()[0] for line in page.details[page.details.index("Parameters") + 1 :]]
+    assert listed == [name for name, _ in mlp.named_parameters("blocks.3.mlp")]
+    assert page.paste("blocks.3.mlp.0") and page.details[1].startswith("blocks.3.mlp.0 (workloads.py:")
+
+    assert page.paste("Blocks.9.QKV.bias") == "blocks.9.qkv" and page.paste("head.weight") == "tokens"
+    assert page.paste("CUDA:1") == next(node.name for node in plan.nodes if node.workers == (1,))
+    send = next(each for each in plan.transfers if each.kind == "send" and each.sources == (0,))
+    assert page.paste(f"send {format_bytes(send.bytes)}") == send.reader and page.each(".sought")
+
+
+def test_both_views_have_their_own_details_and_are_searched(show):
+    x, y = gm.Input(4), gm.Input(4)
+    run = differentiated(gm.Graph([x, y], x * y.tanh()), torch.randn(3, 4), torch.randn(3, 4))
+    page = show(run, view="both")
+    page.find(".backward [title^='input_1 (']").click()
+    assert page.details[0] == "gradInput input_1" and f"norm {run.grad(y).norm():.3g}" in page.details
+    assert page.each(".selected > .name") == ["gradInput input_1"] and page.each(".twin > .name") == ["input_1"]
+    for view in ("both", "forward"):
+        page.press(f"[data-view={view}]")
+        assert page.paste("gradinput") == "input" and page.each(".match > .name") == [
+            "gradInput input",
+            "gradInput input_1",
+        ]
+
+
+def test_the_fault_is_shown_at_its_cause_from_any_view(show):
+    graph = residual(12)
+    graph.dense5.weight.data[0, 0] = torch.nan
+    page = show(differentiated(graph, torch.randn(3, 4)), view="backward")
+    for view in ("backward", "both"):
+        page.press(f"[data-view={view}]")
+        page.press("#alarm")
+        assert page.each(".forward .selected.alarmed > .name") == ["dense5"] and page.in_sight(".selected")
+        assert "dense5.weight [4, 4], cpu, holds NaN, gradient holds NaN" in page.details
+        page.press("#alarm")
+        assert "first NaN in backward, after the NaN in forward at dense5" in page.each(".backward .selected .alarm")
+
+
+def test_names_in_any_script_show_as_they_are_and_are_found_however_typed(show):
+    typed = {
+        "隐藏\u3000层": ["隐藏 层", "隐藏\u3000层"],
+        "couche\xa0cachée": ["COUCHE CACHE\u0301E", r"couche\xa0cach"],
+        "שכבה\u200f 1": ["שכבה 1", "שכבה\u200f 1"],
+        "Straße": ["STRASSE", "\uff53\uff54\uff52\uff41\u1e9e"],
+        "ΟΔΟΣ İÇ": ["οδος iç", "οδοσ"],
+    }
+    x = hidden = gm.Input(2)
+    for name in typed:
+        hidden = hidden.tanh().annotate(name)
+    page = show(gm.Graph(x, hidden))
+    assert page.titles[1:-1] == list(typed)
+    for name, queries in typed.items():
+        assert [page.paste(query) for query in queries] == [name] * 2
+
+
+def test_the_keyboard_reaches_everything_and_keeps_its_place(show):
+    page = show(gallery.three_inputs())
+
+    def after(*keys):
+        ActionChains(page.browser).send_keys(*keys).perform()
+        return page.run("const it = document.activeElement; return it.ariaLabel ?? it.title")
+
+    assert after("/", "left", Keys.ESCAPE).startswith("left (") and page.each("#search", "node.value") == [""]
+    before = page.areas("#stage")
+    after("-")
+    assert page.areas("#stage") != before and page.each("#search", "node.value") == [""]
+    assert after("/", "trunk", Keys.ESCAPE, Keys.TAB, Keys.ENTER) == "Open trunk"
+    assert after(Keys.SPACE) == "Close trunk"
+    assert after(Keys.TAB, Keys.ENTER).startswith("trunk.module (") and page.details[0] == "module"
+
+
+def test_a_tall_graph_fits_whole_and_the_details_never_hide_their_node(show):
+    page = show(residual(100), fold=False, depth=9)
+    page.run("byId('window').style.height = '400px'")
+    page.press("#fit")
+    assert len(page.titles) == 302 and page.in_sight("#stage") and page.run("return camera.scale") < 0.02
+    page.paste("dense70")
+    page.run("dismiss(); camera.move(innerWidth / 2 - 120, 0)")
+    page.part("dense70").click()
+    assert page.details[0] == "dense70" and page.in_sight(".selected")
+
+
+@pytest.fixture
+def phone(browser):
+    screen = {"width": 375, "height": 667, "deviceScaleFactor": 1, "mobile": True}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    browser.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": True})
+    yield
+    browser.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": False})
+    browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+def test_on_a_phone_fingers_pan_zoom_and_open_and_close_the_details(phone, show):
+    page = show(gallery.lstm_cell())
+    assert page.run("return document.documentElement.scrollWidth") == 375
+    page.press("#fit")
+    card = "[title^='next_h (']"
+    page.tap(card)
+    page.browser.implicitly_wait(2)  # A tap becomes a click a little later.
+    assert page.find(".selected").text.startswith("next_h") and page.in_sight(".selected")
+    page.tap("#dismiss")
+    assert page.find("#details[hidden]")
+    page.browser.implicitly_wait(0)
+
+    ((left, top, right, bottom),) = page.areas(card)
+    x, y = (left + right) / 2, (top + bottom) / 2
+    page.touch([(x - 20, y), (x + 20, y)], [(x - 40, y - 30), (x + 40, y - 30)], [(x - 60, y - 50), (x + 60, y - 50)])
+    ((a, b, c, d),) = page.areas(card)
+    assert (c - a) / (right - left) == pytest.approx(3, rel=0.03)
+    assert [(a + c) / 2, (b + d) / 2] == pytest.approx([x, y - 50], abs=3)
+    page.touch([(x, y - 50)], [(x + 30, y - 70)], [(x + 40, y - 90)])
+    assert page.areas(card)[0][:2] == pytest.approx([a + 40, b - 40], abs=1) and not page.each(".selected")
+
+
+def layered():
+    """Repeats within repeats, with a shared layer, a mask that all read, a skip, and a box with two results."""
+    x, shared = gm.Input(4, name="x"), nn.Linear(4, 4)
+    hidden, mask, z = x >> shared, x > 0, gm.Input(4)
+    for index in range(4):
+        pair = (hidden >> gm.Graph(z, [inner := z >> residual(4), inner * inner + z])).annotate(f"part.{index}.pair")
+        hidden = ((pair[0] * mask + pair[1] * pair[0]).tanh() >> shared).annotate(f"part.{index}.out")
+    return gm.Graph(x, hidden + x)
+
+
+SUBJECTS = {
+    "run": lambda: differentiated(layered(), torch.randn(3, 4)),
+    "loop": lambda: differentiated(unrolled(12), torch.randn(2, 12, 3), torch.randn(2, 4)),
+    "table": lambda: differentiated(gallery.three_inputs(), *torch.randn(8, 40).split([20, 10, 10], 1)),
+    "groups": lambda: tangle(500, 6),
+}
+SHOWN = """
+    const [fold, closed] = arguments;
+    const texts = node => [...node?.querySelectorAll(".line") ?? []].map(each => each.textContent);
+    Object.assign(state, { view: "both", fold });
+    state.closed = new Set(closed.map(key => parts()[key]));
+    draw();
+    return scenes.map(scene => [
+      [...scene.shown.values()].filter(item => !item.items).map(item => [item.face.title, ...texts(item.face)]),
+      scene.edges.map(edge => [edge.maker.face.title, edge.reader.face.title, ...texts(edge.label?.face)]),
+    ]);
+"""
+
+
+def assert_agrees_with_still_pictures(page):
+    whole, chance, trials = page.drawing._diagram, random.Random(0), 20 if LONG else 2
+    for diagram in [whole] if (folded := fold_repeats(whole)) is whole else [whole, folded]:
+        outline = _Outline(diagram)
+        boxes = [part for part in outline.parts if isinstance(part, Box)]
+        for trial in range(trials):
+            for box in boxes:
+                box.closed = chance.random() < (trial + 1) / (trials + 1)
+            closed = [outline.places[box] for box in boxes if box.closed]
+            still = dataclasses.replace(outline.diagram, parts=collapse(outline.diagram.parts))
+            shown = page.run(SHOWN, diagram is not whole, closed)
+            for view, (cards, edges) in zip((Forward, Backward), shown, strict=True):
+                picture = view(still).picture
+                names = [card.tooltip for card in picture.cards]
+                assert sorted(cards) == sorted([card.tooltip, *texts(card)] for card in picture.cards)
+                assert sorted(edges) == sorted([names[a.maker], names[a.reader], *texts(a)] for a in picture.arrows)
+
+
+def texts(item):
+    return [line.text for line in item.lines]
+
+
+@pytest.mark.parametrize("name", list(SUBJECTS)[: None if LONG else 2])
+def test_whichever_boxes_are_closed_the_page_says_what_a_still_picture_says(show, name):
+    assert_agrees_with_still_pictures(show(SUBJECTS[name]()))

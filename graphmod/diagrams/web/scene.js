@@ -1,7 +1,7 @@
 // One view as elements. Each open box is laid out alone, with a gate where an edge crosses its border.
 // Users' words only ever become text nodes.
 
-const MARGIN = 14, MOST_LINES = 6, TIP = 9, LOOP = 26;
+const MARGIN = 14, TIP = 9, LOOP = 26;
 
 function element(tag, classes, parent, text) {
   const made = document.createElement(tag);
@@ -24,18 +24,32 @@ function addWords(parent, card) {
   for (const row of card.chips) addChips(element("div", "chips", parent), row);
 }
 
+const chainOf = item => item ? [item, ...chainOf(item.parent)] : [];
+
 function paint(made, card) {
   made.classList.add(card.role, ...card.flags);
   Object.assign(made.style, { backgroundColor: card.fill ?? "", borderColor: card.outline ?? "", color: card.ink ?? "" });
 }
 
-// `onSelect` and `onToggle` are given a card or box of the picture.
+// `parts` are those of the page's data, and `closed` holds some of them. `onSelect` and `onToggle` are given an item.
 class Scene {
-  constructor(view, picture, parent, isClosed, onSelect, onToggle) {
-    Object.assign(this, { view, picture, isClosed, onSelect, onToggle, shown: new Map() });
+  constructor(view, parts, closed, parent, onSelect, onToggle) {
+    Object.assign(this, { view, onSelect, onToggle, shown: new Map() });
     this.element = element("div", `scene ${view}`, parent);
     this.root = { items: [], links: [] };
-    this.edges = this.connect(picture.cards.map((card, order) => this.itemFor(card, order)));
+    const items = new Map();  // What shows each part: itself, or the outermost closed box around it.
+    for (const part of parts) {
+      const around = items.get(part.around) ?? this.root;
+      items.set(part, around.items ? this.addItem(part, around, part.isBox && !closed.has(part)) : around);
+    }
+    const cards = [...this.shown.values()].filter(item => !item.items), makerOf = read => items.get(parts[read.maker]);
+    const sums = view === "backward" ? this.addSums(findSums(cards, makerOf)) : new Map();
+    this.edges = findEdges(view, cards, makerOf, sums);
+    for (const edge of this.edges) {
+      if (edge.lines.length) addLines((edge.label = { face: element("div", "label", this.element) }).face, edge.lines);
+      if (edge.maker === edge.reader) (edge.maker.loops ??= []).push(edge);
+      else this.cut(edge);
+    }
     this.wires = document.createElementNS("http://www.w3.org/2000/svg", "svg");
     this.element.append(this.wires);
     for (const each of [...this.shown.values(), ...this.edges.map(edge => edge.label)]) {
@@ -46,24 +60,9 @@ class Scene {
     for (const edge of this.edges) this.drawEdge(edge);
   }
 
-  // From the outermost inwards.
-  boxesAround(part) {
-    return part.box === null ? [] : [...this.boxesAround(this.picture.boxes[part.box]), this.picture.boxes[part.box]];
-  }
-
-  // What shows a card: itself, or the outermost closed box around it.
-  itemFor(card, order) {
-    let item = this.root;
-    for (const part of [...this.boxesAround(card), card]) {
-      item = this.shown.get(part) ?? this.addItem(part, item, order);
-      if (!item.items) break;
-    }
-    return item;
-  }
-
-  addItem(part, parent, order) {
-    const item = { part, parent, order, pinned: part.role === "input" }, isBox = part.role === "box";
-    const open = isBox && !this.isClosed(part), card = isBox && !open ? part.card : part;
+  addItem(part, parent, open) {
+    const card = open ? part[this.view].heading : part[this.view].card;
+    const item = { part, parent, view: this.view, turn: this.shown.size, pinned: card.role === "input" };
     item.element = element("div", open ? "" : "card", this.element);
     item.face = open ? element("div", "heading", item.element) : item.element;
     paint(item.element, card);
@@ -73,51 +72,47 @@ class Scene {
       const stripe = element("div", "stripe", item.face);
       for (const colour of card.stripe) element("span", "", stripe).style.backgroundColor = colour;
     }
-    item.face.title = card.tooltip;
-    item.face.onclick = () => this.onSelect(part);
-    if (isBox) {
+    Object.assign(item.face, { title: card.tooltip, tabIndex: 0, onclick: () => this.onSelect(item) });
+    item.face.onkeydown = event => {
+      if (event.target === item.face && (event.key === "Enter" || event.key === " ")) event.preventDefault(), this.onSelect(item);
+    };
+    if (part.isBox) {
       item.element.classList.add("foldable");
-      const toggle = element("button", "toggle", item.face, open ? "\u2212" : "+");
-      toggle.setAttribute("aria-label", open ? "Close" : "Open");
-      toggle.onclick = event => { event.stopPropagation(); this.onToggle(part); };
+      item.toggle = element("button", "toggle", item.face, open ? "\u2212" : "+");
+      item.toggle.setAttribute("aria-label", `${open ? "Close" : "Open"} ${nameOf(part)}`);
+      item.toggle.onclick = event => { event.stopPropagation(); this.onToggle(item); };
     }
     if (open) item.items = [], item.links = [];
     parent.items.push(item);
-    this.shown.set(part, item);
+    this.shown.set(part.key, item);
     return item;
   }
 
-  // Arrows that have come to have the same ends are drawn as one.
-  connect(items) {
-    const edges = new Map();
-    for (const arrow of this.picture.arrows) {
-      const maker = items[arrow.maker], reader = items[arrow.reader];
-      if (maker === reader && maker.part.role === "box") continue;
-      const key = [maker.order, reader.order, arrow.idle, arrow.carried].join();
-      if (!edges.has(key)) edges.set(key, { ...arrow, maker, reader, labels: new Map(), pieces: [] });
-      const inside = reader.part.role === "box";  // A place among the arguments of a hidden reader says nothing.
-      const lines = arrow.lines.map(([text, tone]) => [inside && tone === "plain" ? text.replace(/^.*: /, "") : text, tone]);
-      edges.get(key).labels.set(JSON.stringify(lines), lines);
+  // Returns the item of each value's sum. It sits in the innermost box that holds all its readers, or its maker and any reader.
+  addSums(sums) {
+    const found = new Map(), seats = new Set();
+    const common = items => items.map(item => chainOf(item.parent)).reduce((all, each) => all.filter(box => each.includes(box)));
+    for (const { maker, values, readers, words } of sums) {
+      const choices = [common(readers), ...readers.map(reader => common([maker, reader]))];
+      const seat = choices.reduce((best, each) => each.length > best.length ? each : best)[0];
+      const card = { role: "sum", title: "\u03a3", tooltip: words, lines: [], chips: [], stripe: [], flags: [] };
+      const item = this.addItem({ key: `sum ${values[0]}`, maker: maker.part, values, backward: { card } }, seat, false);
+      item.turn = maker.turn + 0.5;
+      seats.add(seat);
+      for (const value of values) found.set(value, item);
     }
-    for (const edge of edges.values()) {
-      edge.lines = [...edge.labels.values()].flat();
-      if (edge.lines.length) {
-        const cut = edge.labels.size > 1 && edge.lines.length > MOST_LINES;
-        edge.label = { face: element("div", "label", this.element) };
-        addLines(edge.label.face, cut ? [...edge.lines.slice(0, MOST_LINES - 1), ["\u2026", "detail"]] : edge.lines);
-      }
-      if (edge.maker === edge.reader) (edge.maker.loops ??= []).push(edge);
-      else this.cut(edge);
-    }
-    return [...edges.values()];
+    const last = item => item.items ? last(item.items.findLast(inner => !inner.part.values)) : item.turn;
+    for (const seat of seats) seat.items.sort((a, b) => last(a) - last(b));
+    return found;
   }
 
   // Give each box its piece of an edge.
   cut(edge) {
-    const chain = item => item ? [item, ...chain(item.parent)] : [];
-    edge.down = edge.maker.order < edge.reader.order;
-    const up = chain(edge.down ? edge.maker : edge.reader), down = chain(edge.down ? edge.reader : edge.maker);
+    let up = chainOf(edge.maker), down = chainOf(edge.reader);
     while (up.at(-2) === down.at(-2)) up.pop(), down.pop();
+    const siblings = up.at(-1).items;
+    edge.down = siblings.indexOf(up.at(-2)) < siblings.indexOf(down.at(-2));
+    if (!edge.down) [up, down] = [down, up];
     const add = (box, upper, lower, label) => {
       const link = { edge, box, upper, lower, label };
       box.links.push(link), edge.pieces.push(link);
@@ -191,8 +186,10 @@ class Scene {
     const corner = (back, side) => [tip[0] - way[0] * back + way[1] * side, tip[1] - way[1] * back + way[0] * side];
     const head = edge.idle ? [corner(1, 6), corner(3, 6), corner(3, -6), corner(1, -6)] : [tip, corner(TIP, 4), corner(TIP, -4)];
     const heavy = edge.lines.some(([, tone]) => tone === "move");
-    edge.wire = this.addPath({ d: path, stroke: edge.colour, class: `wire${edge.idle ? " idle" : ""}${heavy ? " heavy" : ""}` });
-    this.addPath({ d: `M${head.join(" L")} Z`, fill: edge.colour });
+    const flawed = edge.lines.some(([, tone]) => tone === "flaw");
+    const colour = `var(--${edge.idle ? "faint" : flawed ? "red" : edge.carried ? "blue" : "flow"})`;
+    edge.wire = this.addPath({ d: path, style: `stroke:${colour}`, class: `wire${edge.idle ? " idle" : ""}${heavy ? " heavy" : ""}` });
+    this.addPath({ d: `M${head.join(" L")} Z`, style: `fill:${colour}` });
   }
 
   addPath(attributes) {
