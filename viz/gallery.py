@@ -10,6 +10,28 @@ import graphmod as gm
 from graphmod.layers import JoinTable, NarrowTable, ParallelTable
 
 
+class FeedForward(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down(self.up(x).relu())
+
+
+class Positions(nn.Module):
+    """Sinusoids for the places of some tokens."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        rates = 1e4 ** -torch.linspace(0, 1, self.width // 2, device=tokens.device)
+        angles = torch.arange(tokens.shape[1], device=tokens.device)[:, None] * rates
+        return torch.cat([angles.sin(), angles.cos()], 1)
+
+
 def three_inputs() -> gm.Graph:
     """Three inputs go through a table on two workers, and two branches each read two of its three results."""
     a, b, c = gm.Input(20), gm.Input(10), gm.Input(10)
@@ -29,7 +51,7 @@ def lstm_cell(inputs: int = 32, width: int = 64) -> gm.Graph:
     i, f, g, o = gates.unpack(4)
     input_gate, forget_gate, candidate, output_gate = i.sigmoid(), f.sigmoid(), g.tanh(), o.sigmoid()
     written, kept = input_gate * candidate, forget_gate * c
-    next_c = (written + kept).annotate(description="the cell's memory", fillcolor="#f7f1a0")
+    next_c = (kept + written).annotate(description="the cell's memory", fillcolor="#f7f1a0")
     next_h = output_gate * next_c.tanh()
     gm.name_nodes(locals())
     return gm.Graph([x, h, c], {"h": next_h, "c": next_c}, name="LSTM cell")
@@ -64,6 +86,30 @@ def transformer(layers: int = 12, width: int = 512) -> gm.Graph:
     return gm.Graph(tokens, (hidden >> nn.Linear(width, 1000)).annotate("logits"), name="Transformer")
 
 
+def encoder_decoder(layers: int = 6, width: int = 512) -> gm.Graph:
+    """The model of "Attention Is All You Need", without its masks and dropout."""
+
+    def embed(tokens: gm.Node, name: str) -> gm.Node:
+        words = (tokens >> nn.Embedding(1000, width)).annotate(f"{name} embedding")
+        return words + (tokens >> Positions(width))
+
+    def attend(x: gm.Node, memory: gm.Node) -> gm.Node:
+        attention = gm.apply(nn.MultiheadAttention(width, 8, batch_first=True), x, memory, memory, need_weights=False)
+        return (x + attention[0]) >> nn.LayerNorm(width)
+
+    def feed_forward(x: gm.Node) -> gm.Node:
+        return (x + (x >> FeedForward(width))) >> nn.LayerNorm(width)
+
+    source, target = (gm.Input(64, dtype=torch.int64, name=name) for name in ("inputs", "outputs"))
+    memory, hidden = embed(source, "Input"), embed(target, "Output")
+    for _ in range(layers):
+        memory = feed_forward(attend(memory, memory))
+    for _ in range(layers):
+        hidden = feed_forward(attend(attend(hidden, hidden), memory))
+    probabilities = (hidden >> nn.Linear(width, 1000)).softmax(-1)
+    return gm.Graph([source, target], {"probabilities": probabilities}, name="Transformer")
+
+
 def nan_hunt() -> gm.Run:
     """The loss is finite, but two equal inputs have a distance of zero, where a square root has no slope."""
     anchor, other, encode = gm.Input(16), gm.Input(16), nn.Linear(16, 8)
@@ -89,12 +135,15 @@ def render(folder: Path, suffix: str = "svg") -> None:
     draw(run, "three_inputs_forward")
     draw(run, "three_inputs_backward", view="backward")
     draw(lstm_cell(), "lstm_cell")
+    draw(lstm_cell(), "lstm_figure", style="compact", direction="right")
     draw(nan_hunt(), "nan_hunt", view="both")
 
     with torch.device("meta"):  # Planning needs neither weights nor the devices.
         segmenter, images = u_net(), torch.empty(32, 3, 256, 256)
         language, tokens = transformer(), torch.empty(64, 256, dtype=torch.int64)
+        translator = encoder_decoder()
     draw(language, "transformer")
+    draw(translator, "transformer_figure", style="compact", direction="up")
     plan = gm.plan(
         segmenter, (images,), hardware=gm.Hardware(devices=4, link_bandwidth=1e11), strategy="pipeline", microbatches=8
     )

@@ -104,6 +104,12 @@ def parser() -> argparse.ArgumentParser:
     draw.add_argument("path", nargs="?", help="ends in .svg, .png, .pdf, .dot or .html (default: NAME.svg, if new)")
     draw.add_argument("-o", "--output", help="the same as path")
     draw.add_argument("--view", choices=["forward", "backward", "both", "timeline"], default="forward")
+    draw.add_argument(
+        "--style", choices=["detailed", "compact"], default="detailed", help="compact is for a figure in a paper"
+    )
+    draw.add_argument(
+        "--direction", choices=["down", "right", "up"], default="down", help="where the forward pass goes"
+    )
     draw.add_argument("--no-fold", dest="fold", action="store_false", help="draw every copy of a repeated block")
     summary = _add_command(commands, "summary", "list nodes, shapes, parameters and devices")
     for command in (draw, summary):

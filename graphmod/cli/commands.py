@@ -69,7 +69,8 @@ def _draw(options: Namespace) -> str:
         raise Mistake(f"{str(path)!r} exists. To replace it, say so: -o {path}")
     rendering.format_of(path)
     subject, planned = _prepare(options, needs_plan=options.view == "timeline")
-    draw(subject, path, view=options.view, depth=options.depth, fold=options.fold, plan=planned)
+    look = {"style": options.style, "direction": options.direction}
+    draw(subject, path, view=options.view, depth=options.depth, fold=options.fold, plan=planned, **look)
     return str(path)
 
 

@@ -1,8 +1,10 @@
 """Diagrams and summaries of graphs, plans and runs.
 
 subject -> Diagram -> folded Diagram -> Picture -> Sheet -> positions -> SVG, PNG, PDF
-   subjects    repeats          forward    dot      layout      rendering
-               closing          backward   page -> HTML
+   subjects    plumbing         forward    dot      layout      rendering
+               repeats          backward   page -> HTML
+               closing          compact
+               fitting
                regions
 """
 

@@ -37,7 +37,8 @@ class Backward(View):
         for values in [summed] if len(summed) > _MOST_SUMS else [[value] for value in summed]:
             self.sums |= dict.fromkeys(values, len(self.picture.cards))
             terms = f"sum of {max(counts[values[0]].values())}" if len(values) == 1 else "sums of the"
-            self.picture.cards.append(Card("sum", "Σ", tooltip=f"the {terms} gradients of {block.path or block.name}"))
+            tooltip, turn = f"the {terms} gradients of {block.path or block.name}", len(self.blocks) - 0.5
+            self.picture.cards.append(Card("sum", "Σ", tooltip=tooltip, turn=turn))
 
     def _add_arrows(self) -> None:
         """web/edges.js makes the same sums and arrows, for whichever boxes are closed."""
@@ -78,17 +79,11 @@ class Backward(View):
         return self._gradient(self._place_in_maker(maker, replace(port, copies=tuple(reads)), "to"), port.value, reads)
 
     def _seat_sums(self) -> None:
-        """A sum sits in the innermost box that holds all its readers, or its maker and any reader."""
         readers: dict[tuple[int, Block], set[int]] = {}
         for value, card in self.sums.items():
             readers.setdefault((card, self._makers[value]), set()).update(self.blocks[b] for b, _ in self._terms[value])
         for (card, maker), found in readers.items():
-            choices = [self._common(found), *[self._common([self.blocks[maker], reader]) for reader in found]]
-            self.picture.cards[card].box = next(reversed(max(choices, key=len)), None)
-
-    def _common(self, cards: Iterable[int]) -> list[int]:
-        levels = zip(*[self.picture.boxes_around(self.picture.cards[card]) for card in cards], strict=False)
-        return [level[0] for level in levels if len(set(level)) == 1]
+            self.picture.cards[card].box = self.picture.box_between(self.blocks[maker], found)
 
     def _gradient(self, place: str, value: int, reads: Iterable[int]) -> list[Line]:
         measured = filter(None, (self.diagram.values[read].measurement for read in reads))

@@ -18,7 +18,7 @@ from graphmod.tables import LITERALS, children, leaves
 from graphmod.tracing.calls import words
 
 _LONGEST = 44
-_REARRANGING = words(
+REARRANGING = words(
     "contiguous entry expand flatten getattr getitem permute reshape squeeze t to transpose unsqueeze view"
 )
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")  # It would make each drawing differ.
@@ -32,7 +32,7 @@ def caption(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     if target is tables.entry:
         return f"entry {args[1]} of {args[2]}"
     if isinstance(target, Glue):
-        others = sorted([name for name in target.operations if name != kind_of(target)], key=_REARRANGING.__contains__)
+        others = sorted([name for name in target.operations if name != kind_of(target)], key=REARRANGING.__contains__)
         listed = textwrap.shorten(", ".join(others), _LONGEST, placeholder=" ...")
         return f"{kind_of(target)} with {listed}" if others else kind_of(target)
     if not isinstance(target, nn.Module):

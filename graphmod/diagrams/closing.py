@@ -49,6 +49,19 @@ def collapse(parts: list[Part]) -> list[Part]:
     ]
 
 
+def merge_lone_boxes(parts: list[Part]) -> list[Part]:
+    """A box that is only a name, and holds only a repeated part, gives that its name: `layers.0…11`."""
+    merged: list[Part] = []
+    for part in parts:
+        if isinstance(part, Box):
+            part = dataclasses.replace(part, parts=merge_lone_boxes(part.parts))
+            bare = not (part.layer or part.module or part.repeat or part.alarms)
+            if bare and len(part.parts) == 1 and part.parts[0].repeat:
+                part = dataclasses.replace(part.parts[0], name=".".join(filter(None, [part.name, part.parts[0].name])))
+        merged.append(part)
+    return merged
+
+
 def as_block(box: Box) -> Block:
     blocks = blocks_in(box.parts)
     made = tuple(value for block in blocks for value in block.made)
@@ -66,7 +79,7 @@ def as_block(box: Box) -> Block:
     block.hidden = tuple(node for each in blocks for node in each.nodes)
     copies = [Block(each.path, each.name, weights=each.weights) for each in _copies(box)]
     block.weights, block.copies = copies[0].weights, tuple(copies) if len(copies) > 1 else ()
-    block.name, block.contents = box.name or _span(box.parts), _contents(blocks, len(copies))
+    block.name, block.contents = box.name or _span(box.parts), _contents(box, len(copies))
     block.operands, block.placements = tuple(operands), tuple(dict.fromkeys(p for b in blocks for p in b.placements))
     block.alarms += tuple(
         dataclasses.replace(alarm, text=f"{part.path}: {alarm.text}")
@@ -97,9 +110,11 @@ def _span(parts: list[Part]) -> str:
     return f"{first.name} … {last.name}"
 
 
-def _contents(blocks: list[Block], copies: int) -> str:
+def _contents(box: Box, copies: int) -> str:
     """The kinds of one copy's layers, or of many their number."""
-    nodes = sum(len(block.nodes) for block in blocks) // copies
+    blocks = blocks_in(box.parts)
+    omitted = sum(len(part.originals) * part.omitted for part in walk([box]) if isinstance(part, Box))
+    nodes = (sum(len(block.nodes) for block in blocks) + omitted) // copies
     kinds = ", ".join(re.split(r"[ (]", block.layer)[0] for block in blocks) if nodes == len(blocks) else ""
     return kinds if 0 < len(kinds) <= _LONGEST_CONTENTS else f"{nodes:,} node{'s' * (nodes > 1)}"
 
@@ -117,20 +132,20 @@ def fit(diagram: Diagram, length: int = _MOST_LENGTH) -> Diagram:
 
     `length` bounds that of all edges together, in rows.
     """
-    if _is_small(collapse(diagram.parts), _MOST_BLOCKS, length):
+    if is_small(collapse(diagram.parts), _MOST_BLOCKS, length):
         return diagram
     parts, fewest = _deepest_small(diagram.parts, _MOST_BLOCKS, length), _FEWEST_BLOCKS
     for groups in _GROUPS:
-        if _is_small(shown := collapse(parts), _MOST_BLOCKS, length) and len(blocks_in(shown)) >= fewest:
+        if is_small(shown := collapse(parts), _MOST_BLOCKS, length) and len(blocks_in(shown)) >= fewest:
             break
-        parts, fewest = _deepest_small(_grouped(diagram.parts, groups), _MOST_GROUPS, length), 0
+        parts, fewest = _deepest_small(grouped(diagram.parts, groups), _MOST_GROUPS, length), 0
     return dataclasses.replace(diagram, parts=parts)
 
 
 def _deepest_small(parts: list[Part], blocks: int, length: int) -> list[Part]:
     best = limit_depth(parts, 0)
     for depth in range(1, _depth(parts) + 1):
-        if not _is_small(collapse(deeper := limit_depth(parts, depth)), blocks, length):
+        if not is_small(collapse(deeper := limit_depth(parts, depth)), blocks, length):
             break
         best = deeper
     return best
@@ -140,7 +155,7 @@ def _depth(parts: list[Part]) -> int:
     return max((1 + _depth(part.parts) for part in parts if isinstance(part, Box)), default=0)
 
 
-def _is_small(parts: list[Part], most_blocks: int, most_length: int) -> bool:
+def is_small(parts: list[Part], most_blocks: int, most_length: int) -> bool:
     if len(blocks := blocks_in(parts)) > most_blocks:
         return False
     makers, rows, length, edges = makers_in(parts), dict[Block, int](), 0, 0
@@ -152,8 +167,9 @@ def _is_small(parts: list[Part], most_blocks: int, most_length: int) -> bool:
     return length <= most_length and (edges <= _MOST_EDGES * len(blocks) or edges <= _MOST_BLOCKS // 4)
 
 
-def _grouped(parts: list[Part], groups: int) -> list[Part]:
-    inner = [dataclasses.replace(p, parts=_grouped(p.parts, groups)) if isinstance(p, Box) else p for p in parts]
+def grouped(parts: list[Part], groups: int) -> list[Part]:
+    """With each long list cut into about so many loose boxes."""
+    inner = [dataclasses.replace(p, parts=grouped(p.parts, groups)) if isinstance(p, Box) else p for p in parts]
     return _shortened(inner, groups)
 
 
@@ -165,7 +181,7 @@ def _shortened(parts: list[Part], groups: int) -> list[Part]:
 
 
 def _group(run: list[Part], groups: int) -> Box:
-    return Box("", _span(run), parts=_shortened(run, groups))
+    return Box("", _span(run), parts=_shortened(run, groups), loose=True)
 
 
 def _runs(parts: list[Part], size: int) -> Iterator[list[Part]]:

@@ -2,17 +2,21 @@
 
 import dataclasses
 import functools
+import math
 import os
 from pathlib import Path
 from typing import Any
 
 from graphmod.diagrams import dot, rendering, subjects, timeline, wording
 from graphmod.diagrams.backward import Backward
-from graphmod.diagrams.closing import collapse, fit
+from graphmod.diagrams.closing import collapse, fit, merge_lone_boxes
+from graphmod.diagrams.compact import condensed
+from graphmod.diagrams.fitting import PAGE, fit_most, fit_whole
 from graphmod.diagrams.forward import Forward
-from graphmod.diagrams.layout import laid_out
-from graphmod.diagrams.model import Diagram
+from graphmod.diagrams.layout import Layout, Ruler
+from graphmod.diagrams.model import Diagram, Part
 from graphmod.diagrams.page import to_html
+from graphmod.diagrams.plumbing import without_plumbing
 from graphmod.diagrams.regions import with_regions
 from graphmod.diagrams.repeats import fold_repeats
 from graphmod.diagrams.sheet import Sheet
@@ -20,13 +24,24 @@ from graphmod.diagrams.subjects import Subject
 from graphmod.planner.plan import Plan
 
 _VIEWS = {"forward": (Forward,), "backward": (Backward,), "both": (Forward, Backward), "timeline": ()}
+_STYLES, _DIRECTIONS = ("detailed", "compact"), ("down", "right", "up")
+_LEAN = "Nodes that only reshape, unpack or make masks are left out."
 
 
 class Drawing:
     """A diagram of a subject as it was when `draw` was called. It shows inline in Jupyter."""
 
-    def __init__(self, diagram: Diagram, plan: Plan | None, view: str, fold: bool) -> None:
+    def __init__(
+        self,
+        diagram: Diagram,
+        plan: Plan | None,
+        view: str,
+        fold: bool,
+        style: str = "detailed",
+        direction: str = "down",
+    ) -> None:
         self._diagram, self._plan, self._view, self._fold = diagram, plan, view, fold
+        self._compact, self._direction, self._ruler = style == "compact", direction, Ruler()
 
     @functools.cached_property
     def source(self) -> str:
@@ -37,6 +52,11 @@ class Drawing:
         """Write it as SVG, PNG, PDF, DOT or HTML, by the suffix."""
         format = rendering.format_of(path := Path(path))
         if format == "html":
+            if self._compact or self._direction != "down":
+                raise ValueError(
+                    f"cannot draw to {str(path)!r}: the HTML page has only style='detailed' and direction='down'."
+                    " Leave those out, or use .svg, .png, .pdf or .dot."
+                )
             data = to_html(self._diagram, self._plan, self._view, self._fold).encode()
         else:
             data = self.source.encode() if format == "dot" else rendering.render(self._positioned, format)
@@ -47,16 +67,38 @@ class Drawing:
         if self._view == "timeline":
             assert self._plan
             return timeline.to_sheet(self._plan, self._diagram.title)
-        diagram = _collapsed(self._diagram)
-        if self._fold:
-            diagram = _collapsed(fit(fold_repeats(diagram)))
-        diagram = dataclasses.replace(diagram, parts=with_regions(diagram.parts))
-        pictures = [view(diagram).picture for view in _VIEWS[self._view]]
-        return dot.to_sheet(pictures, diagram.title, wording.legend(diagram), wording.footnote(diagram))
+        return self._layout.plain
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        diagram = _collapsed(without_plumbing(self._diagram, declared=True) if self._compact else self._diagram)
+        if not self._fold:
+            return self._lay_out(diagram.parts)
+        parts = (folded := fold_repeats(diagram, eager=self._compact)).parts
+        if diagram.depth is not None:
+            return self._lay_out(collapse(fit(folded).parts))
+        on_page = functools.partial(self._lay_out, page=PAGE)
+        if whole := fit_whole(parts, on_page):
+            return whole
+        # An imported model's layers say more than its bookkeeping, so that goes before any box closes.
+        if not self._compact and (lean := without_plumbing(diagram, declared=False)) is not diagram:
+            parts, on_page = fold_repeats(lean).parts, functools.partial(on_page, note=_LEAN)
+            whole = fit_whole(parts, on_page)
+        return whole or fit_most(parts, on_page)
+
+    def _lay_out(self, parts: list[Part], page: float = math.inf, note: str | None = None) -> Layout:
+        diagram = dataclasses.replace(
+            self._diagram, parts=merge_lone_boxes(parts) if self._compact else with_regions(parts)
+        )
+        views = [view(diagram) for view in _VIEWS[self._view]]
+        pictures = [condensed(view) if self._compact else view.picture for view in views]
+        footer = diagram.title, wording.legend(diagram), "\n".join(filter(None, [wording.footnote(diagram), note]))
+        sheet = dot.to_sheet(pictures, *footer, compact=self._compact, direction=self._direction)
+        return Layout(sheet, self._ruler, page)
 
     @functools.cached_property
     def _positioned(self) -> str:
-        return self.source if self._view == "timeline" else laid_out(self._sheet).to_dot()
+        return self.source if self._view == "timeline" else self._layout.positioned().to_dot()
 
     def _repr_svg_(self) -> str:
         return rendering.render(self._positioned, "svg").decode()
@@ -87,25 +129,34 @@ def draw(
     depth: int | None = None,
     fold: bool = True,
     plan: Plan | None = None,
+    style: str = "detailed",
+    direction: str = "down",
 ) -> Drawing:
     """Draw a graph or other module, a model, a plan or a run. Changes no weight, buffer, gradient or random state.
 
     `path` ends in `.svg`, `.png`, `.pdf`, `.dot` or `.html`; without it, nothing is written. `view` is `"forward"`,
     `"backward"`, `"both"` or a plan's `"timeline"`. `depth` is how many levels of nested graphs and containers to open,
-    by default all. With `fold`, a repeated block is drawn once, and boxes close until a large graph can be read.
-    With `plan`, a graph is drawn as that plan would run it, on devices that need not be here.
+    by default as many as fit on a page. With `fold`, a repeated block is drawn once; without it, everything is drawn.
+    With `plan`, a graph is drawn as that plan would run it, on devices that need not be here. `style` is `"detailed"`,
+    or `"compact"` for a figure in a paper. `direction` is where the forward pass goes: `"down"`, `"right"` or `"up"`.
     """
     subjects.check(subject, depth, plan)
     if not isinstance(view, str) or view not in _VIEWS:
         raise ValueError(f"the view {view!r} is unknown. Use 'forward', 'backward', 'both' or 'timeline'.")
+    if not isinstance(style, str) or style not in _STYLES:
+        raise ValueError(f"the style {style!r} is unknown. Use 'detailed' or 'compact'.")
+    if not isinstance(direction, str) or direction not in _DIRECTIONS:
+        raise ValueError(f"the direction {direction!r} is unknown. Use 'down', 'right' or 'up'.")
     if not isinstance(fold, bool):
         raise ValueError(f"fold is True or False, not {fold!r}.")
     planned = plan or subjects.plan_of(subject)
     if view == "timeline":
+        if (style, direction) != ("detailed", "down"):
+            raise ValueError("a timeline has no style or direction to choose. Leave those out.")
         _check_timeline(subject, planned)
     if path is not None:
         rendering.format_of(Path(path))
-    drawing = Drawing(subjects.read(subject, depth, gradients=True, plan=plan), planned, view, fold)
+    drawing = Drawing(subjects.read(subject, depth, gradients=True, plan=plan), planned, view, fold, style, direction)
     if path is not None:
         drawing.save(path)
     return drawing

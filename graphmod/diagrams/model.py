@@ -129,6 +129,7 @@ class Part:
     path: str  # Dotted, as in errors, plans and runs. A box that only the diagram has lacks one.
     name: str  # Within its box.
     layer: str = ""
+    module: str = ""  # The class of an imported module that was opened.
     site: str | None = None
     description: str | None = None
     attributes: tuple[tuple[str, str], ...] = ()
@@ -154,6 +155,8 @@ class Box(Part):
     parts: list[Part] = field(default_factory=list)
     closed: bool = False  # It is to be shown as one block.
     region: Placement | None = None  # Of the split steps in it.
+    loose: bool = False  # It only shortens a list.
+    omitted: int = 0  # Nodes of its own that are left out.
 
 
 @dataclass(eq=False)
@@ -163,6 +166,8 @@ class Block(Part):
     role: str = "call"
     contents: str = ""  # What is in it, if it is a closed box.
     made: tuple[int, ...] = ()  # Its results, and any values on the way to them.
+    imported: bool = False  # It was found in a `forward`, and not declared.
+    operations: tuple[str, ...] = ()  # Those that such a node joins into one.
     step: str | None = None  # The name that plans know its work by.
     placements: tuple[Placement, ...] = ()  # Several where the layers in a closed container differ.
     moves: tuple[Move, ...] = ()  # Of its weights and their gradients, or within it.
@@ -240,6 +245,8 @@ class Diagram:
     microbatches: int = 1
     owned_bytes: tuple[tuple[str, int], ...] = ()
     differentiated: bool = False  # It is of a run, after backward.
+    modules: dict[str, str] = field(default_factory=dict)  # The classes of an imported model's modules, by path.
+    depth: int | None = None  # How many levels of boxes the user wants open.
 
     def origin(self, value: int) -> int:
         """The value as it was computed, before any node handed it on."""

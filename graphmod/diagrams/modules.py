@@ -12,18 +12,22 @@ from graphmod.diagrams.calls import Call, CallTree, Fact
 from graphmod.diagrams.captions import caption
 from graphmod.diagrams.inference import is_differentiable
 from graphmod.diagrams.measuring import RunReader, reading
-from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, Value, Weight
+from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, Value, Weight, blocks_in
 from graphmod.diagrams.plans import example_of
 from graphmod.graph.checks import UNKNOWN
 from graphmod.graph.core import GraphCore
 from graphmod.graph.data_parallel import DataParallelTable
 from graphmod.importing.glue import Glue
+from graphmod.importing.imported import ImportedGraph
+from graphmod.ir.labels import kind_of
 from graphmod.ir.structure import Declared, Marks, Ref
 from graphmod.observers import flaw_of
 from graphmod.planner.plan import Plan
 from graphmod.tables import children, leaves
 from graphmod.tracing.shapes import Free, Spec
 from graphmod.tracing.specs import has_values
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)  # Their classes say nothing.
 
 
 def read_module(
@@ -101,6 +105,12 @@ class _Builder:
     def _inner(self, call: Call, site: str | None) -> list[Part]:
         pairs = [(inner, self._read(inner, site)) for inner in call.inner]
         parts = [part for inner, part in pairs if self._is_shown(inner, part)]
+        if isinstance(call.target, ImportedGraph):
+            for path, module in call.target.named_modules(prefix=call.path, remove_duplicate=False):
+                if not isinstance(module, _CONTAINERS):
+                    self.diagram.modules[path] = kind_of(module)
+            for block in blocks_in(parts):
+                block.imported = True
         values = self.diagram.values
         for fact in self._facts[len(values) : call.made.stop]:
             self._same[len(values)] = source = self._same[fact.reads[0]]
@@ -129,7 +139,8 @@ class _Builder:
             read = {self._same[ref.index] for place, ref in places if place not in call.target.measured}
             part.operands = tuple(Port("", port.value, measured=port.value not in read) for port in part.operands)
         part.results = self._ports(call.result)
-        return Block(**vars(part), role=role, made=tuple(call.made), step=call.step)
+        operations = call.target.operations if isinstance(call.target, Glue) else ()
+        return Block(**vars(part), role=role, made=tuple(call.made), step=call.step, operations=operations)
 
     def _ports(self, table: Any, among: set[int] | None = None) -> tuple[Port, ...]:
         pairs = [(place, leaf.index) for place, leaf in _places(table) if isinstance(leaf, Ref)]

@@ -1,6 +1,7 @@
 """One view of a `Diagram`: all its words and connections, and nothing of how they look."""
 
 import enum
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 
@@ -34,7 +35,7 @@ class Chip:
 
 @dataclass
 class Card:
-    """A node of the picture, or the heading of a box. Its role is that of a block, or `"sum"` or `"box"`."""
+    """A node of the picture, or the heading of a box. Its role is that of a block, or `"sum"`, `"fork"` or `"box"`."""
 
     role: str
     title: str
@@ -48,6 +49,8 @@ class Card:
     idle: bool = False  # No gradient passes through it.
     spread: bool = False  # It is a data-parallel table or region.
     stacked: bool = False  # It stands for several copies.
+    turn: float = 0  # Its block's place in the forward pass. A sum or fork has a half more than its value's maker.
+    family: str = ""  # In a compact picture, such as "norm", or "sign" for arithmetic.
 
     @property
     def label(self) -> str:
@@ -88,3 +91,12 @@ class Picture:
             around.append(card.box)
             card = self.boxes[card.box]
         return around[::-1]
+
+    def box_between(self, maker: int, readers: Collection[int]) -> int | None:
+        """The innermost box that holds all the readers, or the maker and any reader."""
+        choices = [self._common(readers), *[self._common([maker, reader]) for reader in readers]]
+        return next(reversed(max(choices, key=len)), None)
+
+    def _common(self, cards: Collection[int]) -> list[int]:
+        levels = zip(*[self.boxes_around(self.cards[card]) for card in cards], strict=False)
+        return [level[0] for level in levels if len(set(level)) == 1]

@@ -45,6 +45,7 @@ class _PlanReader:
             self._facts.setdefault(name, []).append((text, needs_grad))
         self._training = any(needs_grad for _, _, needs_grad in plan.values)
         self._trained: set[int] = set()
+        self._imported = plan.opened is not None or any(node.name.endswith(".check") for node in plan.nodes)
         paths = [node.name.split(".") for node in plan.nodes]
         self._containers = {".".join(path[:end]) for path in paths for end in range(len(path))}
 
@@ -64,7 +65,7 @@ class _PlanReader:
     def _add_step(self, node: NodePlan) -> None:
         path = f"{node.name}.{node.layer}" if node.name in self._containers else node.name
         operands = tuple(Port("", self._read(name)) for name in node.reads)
-        self._add(node.name, Block(path, path, node.layer, operands=operands, step=node.name))
+        self._add(node.name, Block(path, path, node.layer, operands=operands, step=node.name, imported=self._imported))
 
     def _read(self, name: str) -> int:
         """The steps that a container makes itself all have its name, and are read in the order that they were made."""

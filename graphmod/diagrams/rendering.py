@@ -7,9 +7,8 @@ import re
 import secrets
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 FORMATS = ("svg", "png", "pdf", "dot", "html")
 
@@ -17,24 +16,6 @@ _GRAPHVIZ = threading.Lock()  # It keeps global state.
 _PNG_DPI, _MOST_PIXELS, _LONGEST_SIDE = 144, 100e6, 32_000
 _PADDING = 0.5  # Inches, at most, on both sides together.
 _PDF_DATE = re.compile(rb"/CreationDate \([^)]*\)")
-
-
-class Curve(NamedTuple):
-    """The control points of a chain of cubic Bézier curves, and the tips of arrows at its start `s` or end `e`."""
-
-    points: list[complex]
-    tips: dict[str, complex]
-
-
-@dataclass
-class Positions:
-    """A layout, in points from its lower left corner. Nodes are given by name, and edges by their `id`."""
-
-    size: complex
-    centres: dict[str, complex] = field(default_factory=dict)
-    sizes: dict[str, complex] = field(default_factory=dict)
-    curves: dict[str, Curve] = field(default_factory=dict)
-    labels: dict[str, complex] = field(default_factory=dict)  # Of edges, and beside nodes.
 
 
 @contextlib.contextmanager
@@ -50,26 +31,10 @@ def _laid_out(source: str) -> Iterator[Any]:
             graph.close()
 
 
-def _point(text: str) -> complex:
-    return complex(*map(float, text.split(",")[-2:]))
-
-
-def positions_of(source: str) -> Positions:
+def sizes_of(source: str) -> list[complex]:
+    """The width and height of each node, in points."""
     with _laid_out(source) as graph:
-        found = Positions(_point(graph.graph_attr["bb"]))
-        for node in graph.nodes():
-            name, known = str(node), node.attr
-            found.centres[name] = _point(known["pos"])
-            found.sizes[name] = complex(float(known["width"]), float(known["height"])) * 72
-            if known.get("xlp"):
-                found.labels[name] = _point(known["xlp"])
-        for known in (edge.attr for edge in graph.edges()):
-            if words := (known.get("pos") or "").split():
-                tips = {word[0]: _point(word) for word in words if word[0] in "se"}
-                found.curves[known["id"]] = Curve([_point(word) for word in words[len(tips) :]], tips)
-            if known.get("lp"):
-                found.labels[known["id"]] = _point(known["lp"])
-        return found
+        return [complex(float(node.attr["width"]), float(node.attr["height"])) * 72 for node in graph.nodes()]
 
 
 def render(source: str, format: str) -> bytes:

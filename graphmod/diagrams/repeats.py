@@ -2,6 +2,7 @@
 
 Copies are neighbours in a box that differ only in the numbers in their names and arguments, and that are wired alike:
 within each copy, and from each to the next. Copies that run elsewhere, or where something went wrong, are kept apart.
+Of those that only run elsewhere, all but the first are closed, so that a block's inside is shown once.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ from graphmod.diagrams.model import (
     Box,
     Diagram,
     Part,
+    Placement,
     Port,
     Repeat,
     blocks_in,
@@ -30,6 +32,7 @@ from graphmod.diagrams.wording import NUMBER, spanning
 _FEWEST_HIDDEN = {2: 24}  # Blocks that folding must save, by the number of copies. Two are often a coincidence.
 _USUALLY_HIDDEN = 7
 _MOST_PHASES = 16
+_SMALL = 24  # Blocks.
 _COUNTER = re.compile(r"_?\d+")
 
 Wire = tuple[int, int] | None  # Where an operand is made: 0 for this copy or 1 for the last, and which of its values.
@@ -39,17 +42,20 @@ class _Run(NamedTuple):
     start: int
     period: int
     copies: int
+    closed: bool = False
 
 
-def fold_repeats(diagram: Diagram) -> Diagram:
-    folder = _Folder(diagram)
+def fold_repeats(diagram: Diagram, *, eager: bool = False) -> Diagram:
+    """With `eager`, as in any diagram that is not small, even a short stack of layers is folded."""
+    folder = _Folder(diagram, eager or len(blocks_in(diagram.parts)) > _SMALL)
     parts = folder.fold([diagram.parts])
-    return dataclasses.replace(diagram, parts=folder.rewired(parts)) if folder.alias else diagram
+    return dataclasses.replace(diagram, parts=folder.rewired(parts)) if folder.alias or folder.closes else diagram
 
 
 class _Folder:
-    def __init__(self, diagram: Diagram) -> None:
-        self._values = diagram.values
+    def __init__(self, diagram: Diagram, eager: bool) -> None:
+        self._values, self._eager, self._may_close = diagram.values, eager, diagram.depth is None
+        self.closes = False
         self.alias: dict[int, int] = {}  # For each value of a copy, that of the first copy.
         self._turns: dict[Block, dict[int, int]] = {}  # For each repeat around a block, the copy that it is in.
         self._stacks: set[int] = set()  # Repeats that only pass one value along, which needs no edge.
@@ -63,13 +69,24 @@ class _Folder:
     def fold(self, rows: list[list[Part]]) -> list[Part]:
         """One list for several alike: those of all the copies that the repeats further out have."""
         folded, done = list[Part](), 0
-        for start, period, copies in [*sorted(_Finder(rows[0], self._values).runs()), _Run(len(rows[0]), 0, 0)]:
+        runs = sorted(_Finder(rows[0], self._values, self._eager).runs())
+        for start, period, copies, closed in [*runs, _Run(len(rows[0]), 0, 0)]:
             folded += [self._merged([row[place] for row in rows]) for place in range(done, start)]
             done = start + period * copies
-            if copies:
+            if copies > 1:
                 cuts = range(start, done, period)
-                folded.append(self._repeat([[row[cut : cut + period] for cut in cuts] for row in rows]))
+                body = [self._repeat([[row[cut : cut + period] for cut in cuts] for row in rows])]
+            else:
+                body = self.fold([row[start:done] for row in rows]) if copies else []
+            folded += self._closed(body) if closed and self._may_close else body
         return folded
+
+    def _closed(self, parts: list[Part]) -> list[Part]:
+        box = parts[0] if len(parts) == 1 else Box("", "", parts=parts)
+        if not isinstance(box, Box):
+            return parts
+        self.closes = True
+        return [dataclasses.replace(box, closed=True)]
 
     def _repeat(self, rows: list[list[list[Part]]]) -> Part:
         number, copies = next(self._repeats), rows[0]
@@ -145,11 +162,15 @@ def _outside_reads(parts: list[Part]) -> set[int]:
     return {port.value for block in blocks_in(parts) for port in block.operands} - makers_in(parts).keys()
 
 
+def _seats(parts: list[Part]) -> list[Placement]:
+    return [placement for block in blocks_in(parts) for placement in block.placements]
+
+
 class _Finder:
     """Finds the repeats in one list of parts, those that hide the most first."""
 
-    def __init__(self, parts: list[Part], values: list[Any]) -> None:
-        self._parts, self._values = parts, values
+    def __init__(self, parts: list[Part], values: list[Any], eager: bool) -> None:
+        self._parts, self._values, self._eager = parts, values, eager
         self._blocks = [blocks_in([part]) for part in parts]
         self._before = [0, *itertools.accumulate(map(len, self._blocks))]
         self._made: dict[int, tuple[int, int]] = {}  # Each value's part, and its turn among all values made here.
@@ -160,7 +181,7 @@ class _Finder:
                 self._made[value] = (place, len(self._made))
 
     def runs(self) -> Iterator[_Run]:
-        if len(self._parts) < 2 or self._before[-1] <= _USUALLY_HIDDEN:
+        if len(self._parts) < 2 or (self._before[-1] <= _USUALLY_HIDDEN and not self._eager):
             return
         taken = numpy.zeros(len(self._parts), bool)
         for start, stop, period in self._candidates():
@@ -216,13 +237,27 @@ class _Finder:
         if run.copies < 2:
             return False
         hidden = self._before[run.start + run.period * run.copies] - self._before[run.start + run.period]
-        return hidden >= _FEWEST_HIDDEN.get(run.copies, _USUALLY_HIDDEN)
+        if hidden >= _FEWEST_HIDDEN.get(run.copies, _USUALLY_HIDDEN):
+            return True
+        copy, wiring = (
+            self._parts[run.start :][: run.period],
+            self._wiring(run.start, run.start + run.period, run.period),
+        )
+        stacked = any(part.weights for part in copy) and any(wire and wire[0] for wire in wiring or ())
+        return self._eager and stacked and (run.copies > 2 or any(isinstance(part, Box) for part in copy))
 
     def _by_state(self, run: _Run) -> Iterator[_Run]:
-        starts = range(run.start, run.start + run.period * run.copies, run.period)
-        for _, group in itertools.groupby(starts, lambda at: self._state(self._parts[at : at + run.period])):
-            if len(alike := list(group)) > 1:
-                yield _Run(alike[0], run.period, len(alike))
+        copies = {
+            at: self._parts[at : at + run.period]
+            for at in range(run.start, run.start + run.period * run.copies, run.period)
+        }
+        for _, alike in itertools.groupby(copies, lambda at: self._state(copies[at])):
+            stages = [(seats, list(group)) for seats, group in itertools.groupby(alike, lambda at: _seats(copies[at]))]
+            # The one to stay open is not cut in two by a stage's end, if there is such a one.
+            shown = min(stages, key=lambda stage: len({each.workers for each in stage[0]}) > 1)[1]
+            for _, starts in stages:
+                if len(starts) > 1 or starts is not shown:
+                    yield _Run(starts[0], run.period, len(starts), closed=starts is not shown)
 
     def _kind(self, part: Any) -> Hashable:
         layer = part.layer if part.weights else NUMBER.sub("0", part.layer)
@@ -239,5 +274,5 @@ class _Finder:
             if isinstance(part, Block):
                 values = [self._values[port.value] for port in part.results]
                 readings = [r for value in values if (seen := value.measurement) for r in (seen.value, seen.grad)]
-                state += [part.placements, [value.reached for value in values], [r and r.flaw for r in readings]]
+                state += [[value.reached for value in values], [r and r.flaw for r in readings]]
         return state

@@ -9,13 +9,16 @@ Attributes = dict[str, str]
 
 @dataclass
 class Cluster:
-    """`items` are in the order of the forward pass. `top` names nodes that belong side by side."""
+    """`items` are in the order of the forward pass. `top` and `bottom` name nodes that belong side by side."""
 
     name: str
     attributes: Attributes = field(default_factory=dict)
     items: list["Cluster | str"] = field(default_factory=list)
     top: list[str] = field(default_factory=list)
+    bottom: list[str] = field(default_factory=list)
     is_view: bool = False  # One of several side by side.
+    sequel: str | None = None  # Its label where it goes on in another column.
+    whole: bool = False  # It is better not cut.
 
     def clusters(self) -> Iterator["Cluster"]:
         """Itself and all inside, the outermost first."""
@@ -27,7 +30,7 @@ class Cluster:
 
 @dataclass
 class Edge:
-    """It is laid out downwards, whichever way it points."""
+    """It is laid out along the flow, whichever way it points."""
 
     upper: str
     lower: str
@@ -36,11 +39,19 @@ class Edge:
 
 @dataclass
 class Sheet:
+    """Each edge leads to a node with a later turn. A block's is whole, and the same in every view."""
+
     root: Cluster
     node_defaults: Attributes = field(default_factory=dict)
     edge_defaults: Attributes = field(default_factory=dict)
     nodes: dict[str, Attributes] = field(default_factory=dict)
     edges: list[Edge] = field(default_factory=list)
+    turns: dict[str, float] = field(default_factory=dict)
+    direction: str = "down"
+
+    @property
+    def views(self) -> list[Cluster]:
+        return [item for item in self.root.items if isinstance(item, Cluster) and item.is_view] or [self.root]
 
     def add(self, name: str, attributes: Attributes, cluster: Cluster | None = None) -> str:
         self.nodes[name] = attributes
@@ -63,8 +74,9 @@ class Sheet:
                 continue
             with graph.subgraph(name=item.name) as inner:
                 self._write(inner, item)
-        if len(cluster.top) > 1:
-            with graph.subgraph(graph_attr={"rank": "same"}) as row:
-                for name in cluster.top:
-                    row.node(name)
+        for names in (cluster.top, cluster.bottom):
+            if len(names) > 1:
+                with graph.subgraph(graph_attr={"rank": "same"}) as row:
+                    for name in names:
+                        row.node(name)
         graph.attr(_attributes=cluster.attributes)  # Set last, since the clusters inside would inherit them.

@@ -72,5 +72,6 @@ def read(subject: Subject, depth: int | None, *, gradients: bool, plan: Plan | N
     if gradients:
         trace_gradients(diagram)
     mark_flaws(diagram)
-    diagram.parts = nest(diagram.parts) if depth is None else limit_depth(nest(diagram.parts), depth)
+    parts, diagram.depth = nest(diagram.parts, diagram.modules), depth
+    diagram.parts = parts if depth is None else limit_depth(parts, depth)
     return diagram

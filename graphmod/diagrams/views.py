@@ -17,7 +17,7 @@ from graphmod.diagrams.model import (
     makers_in,
     summed,
 )
-from graphmod.diagrams.picture import Arrow, Card, Line, Picture, Tone
+from graphmod.diagrams.picture import Arrow, Card, Chip, Line, Picture, Tone
 
 _SYMMETRIC = ("add", "mul", "maximum", "minimum")  # The order of their operands says nothing.
 _SHARDINGS = {
@@ -57,13 +57,17 @@ class View(abc.ABC):
         card = self._heading(block, block.role)
         card.stacked = block.repeat is not None
         if block.contents:
-            card.lines.insert(min(len(card.lines), bool(block.layer)), Line(block.contents, Tone.DETAIL))
+            card.lines.insert(
+                min(len(card.lines), bool(block.layer or block.module)), Line(block.contents, Tone.DETAIL)
+            )
         teams = dict.fromkeys(placement.workers for placement in block.placements)
         card.workers = next(iter(teams)) if len(teams) == 1 else ()
         for placement in block.placements:
             told = region and (placement.kind, placement.rows) == (region.kind, region.rows)
             if not told and (chips := wording.placement_chips(self.diagram, placement)) and chips not in card.chips:
                 card.chips.append(chips)
+        if len(card.chips) > wording.MOST_CHIPS:
+            card.chips = [[Chip(None, wording.worker_names(self.diagram, sorted(set().union(*teams))))]]
         self._complete(card, block)
         marks = [_SHARDINGS[each.sharding] for each in block.placements if each.sharding]
         marks += [each.layout for each in block.placements if each.layout]
@@ -84,9 +88,10 @@ class View(abc.ABC):
     def _add_arrows(self) -> None: ...
 
     def _add_block(self, block: Block, box: int | None, region: Placement | None) -> None:
+        card = self.card(block, region)
+        card.box, card.turn = box, len(self.blocks)
         self.blocks[block] = len(self.picture.cards)
-        self.picture.cards.append(card := self.card(block, region))
-        card.box = box
+        self.picture.cards.append(card)
 
     def _add_parts(self, parts: list[Part], box: int | None, region: Placement | None) -> None:
         for part in parts:
@@ -114,10 +119,15 @@ class View(abc.ABC):
         if isinstance(part, Block) and part.copies:
             card.tooltip += f", and {len(part.copies) - 1:,} more up to {part.copies[-1].path}"
         card.weighted, card.spread = bool(part.weights), part.spread_over is not None
-        if part.layer and part.name != (part.layer.lower() if role == "box" else part.layer) and role != "input":
-            card.lines.append(Line(part.layer.replace(" -> ", " → ")))
+        layer = part.layer
+        if (joined := layer.partition(" with "))[1] and part.name.rstrip("_0123456789") == joined[0]:
+            layer = f"with {joined[2]}"
+        if layer and part.name != (layer.lower() if role == "box" else layer) and role != "input":
+            card.lines.append(Line(layer.replace(" -> ", " → ")))
         if part.repeat:
             card.lines += _repeat_lines(part.repeat)
+        if part.module:  # A box begins with its count.
+            card.lines.insert(role == "box" and bool(part.repeat), Line(part.module))
         if part.spread_over is not None:
             where = "all devices" if part.spread_over == "auto" else part.spread_over
             card.lines.append(Line(f"split over {where}", Tone.MARK))

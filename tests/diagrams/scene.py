@@ -27,6 +27,11 @@ class Item:
         xs, ys = zip(*self.outline, strict=True)
         return min(xs), min(ys), max(xs), max(ys)
 
+    @property
+    def centre(self):
+        left, top, right, bottom = self.bounds
+        return (left + right) / 2, (top + bottom) / 2
+
     def holds(self, other):
         (left, top, right, bottom), (a, b, c, d) = self.bounds, other.bounds
         return left <= a and top <= b and c <= right and d <= bottom
@@ -39,6 +44,13 @@ class Item:
 def names(devices):
     """As diagrams spell workers."""
     return [f"{each} #{place}" if devices.count(each) > 1 else each for place, each in enumerate(devices)]
+
+
+def _along(a, b, c, d):
+    """Points of a Bézier curve, about five points apart."""
+    steps = 2 + int(abs(d - a) / 5)
+    shares = [(turn / steps, 1 - turn / steps) for turn in range(steps + 1)]
+    return [u**3 * a + 3 * u * u * t * b + 3 * u * t * t * c + t**3 * d for t, u in shares]
 
 
 def _outline(group):
@@ -54,10 +66,7 @@ def _outline(group):
     ]
     if group.get("class") == "edge":
         curves = [points[start : start + 4] for start in range(0, len(points) - 3, 3)]
-        shares = [(turn / 20, 1 - turn / 20) for turn in range(21)]
-        points = [
-            u**3 * a + 3 * u * u * t * b + 3 * u * t * t * c + t**3 * d for a, b, c, d in curves for t, u in shares
-        ]
+        points = [point for curve in curves for point in _along(*curve)]
     return [(point.real, point.imag) for point in points]
 
 
@@ -106,8 +115,12 @@ class Scene:
 
     def node(self, name):
         """By its title, or its dotted name."""
-        found = [node for node in self.nodes if node.tooltip and re.split(r" \(|, and ", node.tooltip)[0] == name]
-        (node,) = found or [node for node in self.nodes if node.lines[0] == name]
+        found = [
+            node
+            for node in self.nodes
+            if node.lines and node.tooltip and re.split(r" \(|, and ", node.tooltip)[0] == name
+        ]
+        (node,) = found or [node for node in self.nodes if node.lines[:1] == [name]]
         return node
 
     def box(self, name):
@@ -121,7 +134,10 @@ class Scene:
 
     def below(self, name):
         """The titles of the nodes at the other end of its edges toward the outputs."""
-        titles, start = {node.id: node.lines[0] for node in self.nodes}, f"{self.node(name).id}->"
+        titles, start = (
+            {node.id: node.lines[0] if node.lines else "•" for node in self.nodes},
+            f"{self.node(name).id}->",
+        )
         return sorted(titles[edge.id.removeprefix(start)] for edge in self.edges if edge.id.startswith(start))
 
     def overlaps(self):
@@ -133,19 +149,47 @@ class Scene:
             for (a, one), (b, other) in itertools.combinations(solid, 2)
             if a is not b and _meet(one, other)
         ]
-        for (item, area), edge in itertools.product(solid, self.edges):
-            if (
-                item is not edge
-                and item.id not in edge.id.split("->")
-                and any(_meet(area, point * 2) for point in edge.outline)
-            ):
-                found.append((item.id, edge.id))
+        for edge, bounds in [(edge, edge.bounds) for edge in self.edges]:
+            near = [pair for pair in solid if _meet(pair[1], bounds) and pair[0] is not edge]
+            for item, area in near:
+                if item.id not in edge.id.split("->") and any(_meet(area, point * 2) for point in edge.outline):
+                    found.append((item.id, edge.id))
         for (item, area), box in itertools.product(solid, [box for box in self.boxes if box.outline]):
             left, top, right, bottom = box.bounds
             sides = [(x, top, x, bottom) for x in (left, right)] + [(left, y, right, y) for y in (top, bottom)]
             found += [(item.id, box.id) for side in sides if _meet(area, side)]
         return found
 
+    def merged(self):
+        """Pairs of edges that run along each other, unless both come from one dot or sum."""
+        dots, lines = {node.id for node in self.nodes if node.lines in ([], ["Σ"])}, []
+        for edge in self.edges:
+            for one, other in itertools.pairwise(edge.outline):
+                lines += [
+                    (axis, one[axis], *sorted([one[1 - axis], other[1 - axis]]), edge)
+                    for axis in (0, 1)
+                    if one[axis] == other[axis] or abs(one[axis] - other[axis]) < 0.01
+                ]
+        lines.sort(key=lambda line: line[:2])
+        found = set()
+        for place, (axis, at, low, high, edge) in enumerate(lines):
+            for _, _, start, stop, other in itertools.takewhile(
+                lambda e, end=(axis, at + 1.5): e[:2] < end, itertools.islice(lines, place, None)
+            ):
+                source = edge.id.split("->")[0]
+                if (
+                    other is not edge
+                    and min(high, stop) - max(low, start) > 2
+                    and not (source in dots and other.id.startswith(f"{source}->"))
+                ):
+                    found.add((edge.id, other.id))
+        return sorted(found)
+
+    @property
+    def size(self):
+        return tuple(float(self.root.get(side).removesuffix("pt")) for side in ("width", "height"))
+
     @property
     def titles(self):
-        return [node.lines[0] for node in self.nodes]
+        """Of all nodes but the dots where a line forks."""
+        return [node.lines[0] for node in self.nodes if node.lines]

@@ -303,7 +303,7 @@ def test_a_gpt_has_its_own_numbers_neighbours_and_names_when_folded(show, gpt):
     page = show(graph, plan=plan, depth=9)
     page.press("[title='blocks.0'] .toggle")
     words = page.each("[title^='blocks.0, and '] .line")
-    copies = int(words[1].split()[1])
+    copies = next(int(line.split()[1]) for line in words if line.endswith("in a row"))
     assert size_of(model.blocks[0]) == 28_272
     assert {"28,272 parameters each", f"{28_272 * copies:,} parameters in all"} <= set(words)
 

@@ -1,0 +1,60 @@
+"""Leaving out what a figure does not show: nodes that only hand values on, and an imported model's bookkeeping."""
+
+import dataclasses
+
+from graphmod.diagrams.captions import REARRANGING
+from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, summed
+from graphmod.diagrams.shorthand import kind_of, operations_of
+
+_TABLES = ("entry", "Input", "Identity", "contiguous", "SelectTable", "NarrowTable", "FlattenTable")
+
+
+def without_plumbing(diagram: Diagram, *, declared: bool) -> Diagram:
+    """What read such a node reads what that read. Those that the user declared go only with `declared`."""
+    sources: dict[int, tuple[Port, ...]] = {}
+
+    def rewired(port: Port) -> list[Port]:
+        if port.value not in sources:
+            return [port]
+        found = [
+            dataclasses.replace(each, place=port.place, blocked=port.blocked or each.blocked)
+            for each in sources[port.value]
+        ]
+        # Bytes that moved on the way in are shown once, on the first edge that takes its place.
+        sources[port.value] = tuple(dataclasses.replace(each, moves=()) for each in sources[port.value])
+        return [dataclasses.replace(each, moves=summed([*each.moves, *port.moves])) for each in found[:1]] + found[1:]
+
+    def kept(parts: list[Part]) -> list[Part]:
+        found: list[Part] = []
+        for part in parts:
+            if isinstance(part, Box):
+                if inner := kept(part.parts):
+                    found.append(dataclasses.replace(part, parts=inner, omitted=len(part.parts) - len(inner)))
+            elif isinstance(part, Block):
+                own = [(port.value, rewired(port)) for port in part.operands]
+                operands = tuple(each for _, ports in own for each in ports)
+                if not ((declared or part.imported) and _is_plumbing(diagram, part, operands)):
+                    found.append(dataclasses.replace(part, operands=operands))
+                    continue
+                for value in part.made:
+                    passed = diagram.values[value].passed
+                    sources[value] = tuple(each for read, ports in own if read == passed for each in ports) or operands
+        return found
+
+    parts = kept(diagram.parts)
+    return dataclasses.replace(diagram, parts=parts) if sources else diagram
+
+
+def _is_plumbing(diagram: Diagram, block: Block, reads: tuple[Port, ...]) -> bool:
+    """A node stays if it has weights, a fault or collectives, or if its user has described it."""
+    weighted = block.weights and block.operations != ("to",)  # That only reads a weight's dtype.
+    if block.role != "call" or weighted or block.alarms or block.moves or block.description or block.attributes:
+        return False
+    results = [diagram.values[port.value] for port in block.results]
+    if kind_of(block) in _TABLES or block.layer == "Dropout(p=0.0)" or (block.step is None and not block.placements):
+        return True
+    if not block.imported or not kind_of(block).islower():
+        return False
+    operands = [diagram.values[port.value] for port in reads]
+    masks = all(value.inert for value in (*operands, *results))  # And positions.
+    return masks or not operands or all(name in REARRANGING for name in operations_of(block))

@@ -1,0 +1,151 @@
+"""The one short label that a part has in a compact picture, and the family of layers that it belongs to."""
+
+import re
+from typing import NamedTuple
+
+from graphmod.diagrams.captions import REARRANGING
+from graphmod.diagrams.model import Block, Part
+
+TIMES, MINUS = "\N{MULTIPLICATION SIGN}", "\N{MINUS SIGN}"
+_SIGNS = {
+    "+": "add CAddTable",
+    MINUS: "sub subtract neg negative CSubTable",
+    TIMES: "mul multiply CMulTable",
+    "÷": "div divide truediv true_divide CDivTable",
+    "@": "matmul mm bmm MM",
+    "^": "pow",
+    "√": "sqrt",
+}
+_SIGN_OF = {name: sign for sign, names in _SIGNS.items() for name in names.split()}
+_WORDS = {
+    "\N{GREEK SMALL LETTER SIGMA}": "sigmoid Sigmoid",
+    "tanh": "Tanh",
+    "Add": "add",
+    "ReLU": "relu",
+    "GELU": "gelu",
+    "SiLU": "silu",
+    "Softmax": "softmax",
+    "Dropout": "dropout",
+    "LayerNorm": "layer_norm",
+    "Linear": "linear",
+    "Attention": "scaled_dot_product_attention",
+    "Multi-head attention": "MultiheadAttention",
+    "Concat": "cat concat concatenate JoinTable",
+    "Split": "chunk split unbind SplitTable",
+    "Slice": "getitem narrow select",
+    "Max pool": "max_pool MaxPool AdaptiveMaxPool",
+    "Avg pool": "avg_pool adaptive_avg_pool AvgPool AdaptiveAvgPool",
+    "Up-conv": "ConvTranspose",
+    "Encoder layer": "TransformerEncoderLayer",
+    "Decoder layer": "TransformerDecoderLayer",
+}
+_WORD_OF = {name: word for word, names in _WORDS.items() for name in names.split()}
+_FAMILIES = {
+    "norm": r"norm",
+    "attention": r"attention|attn",
+    "embedding": r"embed",
+    "activation": r"elu|silu|sigmoid|tanh|softmax|softplus|mish|swish|activation",
+    "pooling": r"pool|upsample|interpolate",
+    "convolution": r"conv",
+    "linear": r"linear|mlp|feed.?forward",
+    "dropout": r"dropout",
+}
+_ALIKE = ("norm", "activation", "pooling", "dropout")  # What such a layer is says more than what a model calls it.
+_COUNTER = re.compile(r"[_.]?\d+(?:…\d+)?$")
+_CONSTANT = re.compile(r"\w+\((-?[\d.e+-]+)(, _)?\)")
+_ROTATION = {"mul", "neg", "cat", "add"}  # `x * cos + cat([-second_half, first_half]) * sin`
+_LONGEST = 28
+
+
+class Shorthand(NamedTuple):
+    label: str
+    family: str = ""
+    aside: str = ""  # The user's name for the value of a sign or activation, which goes beside its edge.
+
+
+def kind_of(part: Part) -> str:
+    return re.split(r"[ (]", part.layer or part.module)[0]
+
+
+def operations_of(block: Block) -> list[str]:
+    return [name.strip("_") for name in block.operations or [kind_of(block)]]
+
+
+def shorthand(part: Part) -> Shorthand:
+    name, kind = _own_name(part), kind_of(part)
+    if not isinstance(part, Block) or part.contents:
+        label = name or ("" if kind in ("Graph", "Sequential") else kind)
+        if isinstance(part, Block):
+            label = (part.repeat and part.module) or label or _listed(part)
+        return Shorthand(_clipped(label), _family(f"{part.module} {name}") or "block")
+    if part.operations:
+        return _joined(part)
+    if sign := _sign(part):
+        return Shorthand(sign, "sign", name * (not part.imported))
+    family, word = _family(kind) or "block" * bool(part.weights), _word(kind)
+    if family == "activation" and not part.imported:
+        return Shorthand(word, family, name)
+    if family == "convolution" and (sizes := re.search(r"-> (\d+), ([\dx]+)(?:, stride (\d+))?", part.layer)):
+        stride = f", /{sizes[3]}" if sizes[3] and word == "Conv" else ""
+        word, name = f"{word} {sizes[2].replace('x', TIMES)}, {sizes[1]}{stride}", name * (not part.imported)
+    by_kind = part.imported and (family in _ALIKE or not part.weights)
+    return Shorthand(_clipped(word if by_kind or not name else name), family)
+
+
+def _own_name(part: Part) -> str:
+    """Empty if it is a number, or only says the layer again. Copies share theirs without its number."""
+    name = part.name if part.path and " … " not in part.name else part.originals[0].name if part.path else ""
+    stem = _COUNTER.sub("", name)
+    if part.repeat or len({each.name for each in part.originals}) > 1:
+        name = stem
+    plain = re.sub(r"[\W_]", "", stem).lower()
+    repeats = plain in ("", "nested", re.sub(r"[\W_]", "", kind_of(part)).lower().removeprefix("lazy"))
+    return "" if repeats else name
+
+
+def _word(kind: str) -> str:
+    bare = re.sub(r"_?[123]d$", "", kind.rstrip("_")).removesuffix("Activation") or kind
+    # A library's own norms and activations begin with the name of its model.
+    if found := re.search(r"(RMSNorm|LayerNorm|GELU|RotaryEmbedding)$", bare):
+        bare = found[1].replace("RotaryEmbedding", "Rotary embedding")
+    return _WORD_OF.get(bare, bare)
+
+
+def _family(words: str) -> str:
+    return next((family for family, pattern in _FAMILIES.items() if re.search(pattern, words, re.IGNORECASE)), "")
+
+
+def _sign(block: Block) -> str | None:
+    """With its constant, on the side where that stands."""
+    kind = kind_of(block).strip("_")
+    flipped = kind not in _SIGN_OF and kind.startswith("r")
+    sign = _SIGN_OF.get(kind) or (_SIGN_OF.get(kind[1:]) if kind[:1] in "ri" else None)
+    if not sign or "(" not in block.layer:
+        return sign
+    if found := _CONSTANT.fullmatch(block.layer):
+        return f"{found[1]} {sign}" if found[2] or flipped else f"{sign} {found[1]}"
+    return sign if re.fullmatch(r"\w+\((constant|weight)(, _)?\)", block.layer) else None
+
+
+def _joined(block: Block) -> Shorthand:
+    """Of the operations that an imported node joins, those that compute."""
+    names = [name for name in dict.fromkeys(operations_of(block)) if name not in REARRANGING] or [kind_of(block)]
+    if attention := next((name for name in names if _family(name) == "attention"), None):
+        return Shorthand(_word(attention), "attention")
+    if len(names) == 1 and names[0] in _SIGN_OF:
+        return Shorthand(_SIGN_OF[names[0]], "sign")
+    if set(names) == _ROTATION:
+        return Shorthand("RoPE", "embedding")
+    words = [_word(name) for name in names]
+    label = " & ".join(words) if len(words) <= 2 else f"{words[0]} … {words[-1]}"
+    return Shorthand(_clipped(label), _family(names[-1]) if len(names) <= 2 else "")
+
+
+def _listed(block: Block) -> str:
+    """Of a closed box that has no name: its layers if they are few, and otherwise their number."""
+    kinds = block.contents.split(", ")
+    return block.contents if block.contents[0].isdigit() else ", ".join(map(_word, kinds))
+
+
+def _clipped(label: str) -> str:
+    return label if len(label) <= _LONGEST else label[: _LONGEST - 1] + "…"
