@@ -136,13 +136,14 @@ def _together(readings: list[Reading]) -> Reading | None:
 
 def _weight_lines(block: Block, idle: bool) -> list[Line]:
     frozen = [weight for weight in block.weights if weight.frozen]
-    copies = [[weight for weight in each.weights if not weight.frozen] for each in block.originals]
+    copies = [[weight for weight in copy.weights if not weight.frozen] for copy in block.originals]
     trained, lines = copies[0], []
+    each = " each" if block.repeat and not block.repeat.tied else ""
     if trained and idle:
-        lines.append(Line(f"no gradient reaches {wording.parameter_count(trained)}", Tone.DETAIL))
+        lines.append(Line(f"no gradient reaches {wording.parameter_count(trained)}{each}", Tone.DETAIL))
     elif len(trained) > _MOST_WEIGHTS:
         totals = [_together([weight.grad for weight in copy if weight.grad]) for copy in copies]
-        lines.append(_with_norms(f"∂ {wording.parameter_count(trained)}", totals))
+        lines.append(_with_norms(f"∂ {wording.parameter_count(trained)}{each}", totals))
     else:
         for weights in zip(*copies, strict=True):
             shape = "" if weights[0].shape is None else f" {wording.sizes(weights[0].shape)}"

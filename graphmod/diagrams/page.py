@@ -152,7 +152,7 @@ def _contents(diagram: Diagram) -> dict[str, Any]:
         "whole": parts,
         "folded": shown,
         "teams": [list(map(visible, team)) for team in teams],
-        "weights": {key: _weight(weight) for key, weight in weights.items()},
+        "weights": {key: _weight(diagram, weight) for key, weight in weights.items()},
         "faults": [[whole.places[part], alarm.view, alarm.rank] for part in whole.parts for alarm in part.alarms],
     }
 
@@ -194,8 +194,10 @@ def _chip(chip: Chip) -> list[str]:
     return [visible(chip.text), palette.worker_colour(chip.worker)]
 
 
-def _weight(weight: Weight) -> dict[str, Any]:
-    facts = ["not yet initialised" if weight.shape is None else wording.sizes(weight.shape), weight.device]
+def _weight(diagram: Diagram, weight: Weight) -> dict[str, Any]:
+    facts = ["not yet initialised" if weight.shape is None else wording.sizes(weight.shape)]
+    if not diagram.devices or weight.device in diagram.devices:  # A plan may be for devices that are not here.
+        facts.append(weight.device)
     if weight.frozen:
         facts.append("frozen")
     if weight.flaw:

@@ -306,6 +306,9 @@ def test_a_gpt_has_its_own_numbers_neighbours_and_names_when_folded(show, gpt):
     copies = next(int(line.split()[1]) for line in words if line.endswith("in a row"))
     assert size_of(model.blocks[0]) == 28_272
     assert {"28,272 parameters each", f"{28_272 * copies:,} parameters in all"} <= set(words)
+    page.press("[data-view=backward]")
+    assert "∂ 28,272 parameters each" in page.each("[title^='blocks.0, and '] .line")
+    page.press("[data-view=forward]")
 
     page.press("[title^='norm (']")
     assert page.each("#details a") == ["blocks.11.add_1", "head"]
@@ -321,6 +324,7 @@ def test_a_gpt_has_its_own_numbers_neighbours_and_names_when_folded(show, gpt):
     listed = [line.split()[0] for line in page.details[page.details.index("Parameters") + 1 :]]
     assert listed == [name for name, _ in mlp.named_parameters("blocks.3.mlp")]
     assert page.paste("blocks.3.mlp.0") and page.details[1].startswith("blocks.3.mlp.0 (workloads.py:")
+    assert page.details[-1] == "blocks.3.mlp.0.bias [192]"  # It is on the CPU now, but not in the plan.
 
     assert page.paste("Blocks.9.QKV.bias") == "blocks.9.qkv" and page.paste("head.weight") == "tokens"
     assert page.paste("CUDA:1") == next(node.name for node in plan.nodes if node.workers == (1,))
@@ -330,10 +334,11 @@ def test_a_gpt_has_its_own_numbers_neighbours_and_names_when_folded(show, gpt):
 
 def test_both_views_have_their_own_details_and_are_searched(show):
     x, y = gm.Input(4), gm.Input(4)
-    run = differentiated(gm.Graph([x, y], x * y.tanh()), torch.randn(3, 4), torch.randn(3, 4))
+    run = differentiated(gm.Graph([x, y], x * y.tanh() * y), torch.randn(3, 4), torch.randn(3, 4))
     page = show(run, view="both")
     page.find(".backward [title^='input_1 (']").click()
     assert page.details[0] == "gradInput input_1" and f"norm {run.grad(y).norm():.3g}" in page.details
+    assert page.each("#details a") == ["tanh", "mul_1"] and page.details[-3] == "Sum of all gradients"
     assert page.each(".selected > .name") == ["gradInput input_1"] and page.each(".twin > .name") == ["input_1"]
     for view in ("both", "forward"):
         page.press(f"[data-view={view}]")
@@ -341,6 +346,45 @@ def test_both_views_have_their_own_details_and_are_searched(show):
             "gradInput input",
             "gradInput input_1",
         ]
+
+
+def test_details_list_each_read_and_the_real_ends_of_a_sum(show):
+    x, z = gm.Input(4, name="x"), gm.Input(4)
+    pair = (x >> gm.Graph(z, [inner := z >> residual(6), inner.sin()])).annotate("pair")
+    run = differentiated(gm.Graph(x, torch.addcmul(pair[1], first := pair[0], first)), torch.randn(3, 4))
+    page = show(run, depth=9)
+    page.paste("addcmul")
+    assert [line for line in page.details if ": " in line] == [f"{place}: float32[3, 4]" for place in range(3)]
+    page.paste("pair.nested.dense0")
+    assert page.each("#details a")[1] == "pair.nested.add … pair.nested.add_4 (5 copies)"
+
+    page.press("[data-view=backward]")
+    page.press(".sum[title$='of pair.nested.add']")
+    assert page.each("#details a") == ["pair.nested.add_5", "pair.sin", "getitem_1"]
+    assert page.details[:2] == ["Σ", "Gives gradients to"]
+    page.press("[title^='pair (']")
+    summed = page.details[page.details.index("Sum of all gradients at") + 1 :]
+    assert summed[:3] == ["pair.nested.add_5", "float32[3, 4]", f"norm {run.grad('pair.nested.add_5').norm():.3g}"]
+
+
+def test_a_device_is_not_found_in_a_longer_number(show):
+    x = gm.Input(4)
+    graph = gm.Graph(x, x.sin().cos().tanh())
+    page = show(seated(graph, ["cpu"] * 12, [(10,), (1,), (11,)]))
+    assert page.paste("CPU #1") == "cos" and page.each("#found") == ["1 of 1"]
+    assert page.paste("#1") and page.each("#found") == ["1 of 3"]
+
+
+def test_a_failure_leads_to_its_node_and_what_that_received(browser, tmp_path):
+    x = gm.Input(4)
+    graph, path = gm.Graph(x, (-x.exp()).log().tanh()), tmp_path / "failure.html"
+    with pytest.raises(FloatingPointError) as caught, gm.debug(graph, path, check_finite=True):
+        graph(torch.randn(8, 4))
+    assert caught.value.__notes__[0].endswith("received: float32[8, 4] on cpu")
+    browser.get(path.as_uri())
+    (page := Page(browser)).press("#alarm")
+    assert page.details[0] == "log" and "FloatingPointError: the result holds NaN." in page.details
+    assert page.each("#details a") == ["neg", "tanh"]
 
 
 def test_the_fault_is_shown_at_its_cause_from_any_view(show):

@@ -1,6 +1,8 @@
 // A layered layout of one flat graph. It knows sizes, and nothing of the page.
 
-const GAP = 22, ROW_GAP = 16, SWEEPS = 8;
+const GAP = 22;
+const ROW_GAP = 16;
+const SWEEPS = 8;
 
 // Nodes have a width and a height, come after all that lead to them, and may have a `gate` of "top" or "bottom".
 // Links have an upper and a lower node, may have a `label` with a size, and may fix `upperAt` or `lowerAt`, a
@@ -9,7 +11,9 @@ function layOut(nodes, links) {
   const rows = fillRows(nodes, links);
   orderRows(rows);
   placeAcross(rows);
-  let width = 0, height = 0, left = Infinity;
+  let width = 0;
+  let height = 0;
+  let left = Infinity;
   for (const row of rows) if (row.length) left = Math.min(left, row[0].x);
   for (const cell of rows.flat()) cell.x -= left;
   for (const row of rows) {
@@ -19,7 +23,9 @@ function layOut(nodes, links) {
       width = Math.max(width, cell.x + cell.width);
     }
     // Links that go far sideways get more room to bend in.
-    const reach = row.flatMap(cell => cell.downs).reduce((most, { ups, downs }) => Math.max(most, Math.abs(ups.cell.x + ups.at - downs.cell.x - downs.at)), 0);
+    const reach = row
+      .flatMap(cell => cell.downs)
+      .reduce((most, { ups, downs }) => Math.max(most, Math.abs(ups.cell.x + ups.at - downs.cell.x - downs.at)), 0);
     if (row.length) height += tallest + ROW_GAP + Math.min(reach / 7, 40);
   }
   for (const node of nodes) for (const side of ["ups", "downs"]) spreadEnds(node, side);
@@ -29,8 +35,12 @@ function layOut(nodes, links) {
 
 // Nodes take the even rows. A link has a cell in each row that it passes, and its label is in the first of them.
 function fillRows(nodes, links) {
-  for (const node of nodes) Object.assign(node, { row: node.gate === "top" ? 0 : 2, ins: [], outs: [], ups: [], downs: [] });
-  for (const link of links) link.upper.outs.push(link), link.lower.ins.push(link);
+  for (const node of nodes)
+    Object.assign(node, { row: node.gate === "top" ? 0 : 2, ins: [], outs: [], ups: [], downs: [] });
+  for (const link of links) {
+    link.upper.outs.push(link);
+    link.lower.ins.push(link);
+  }
   let last = 0;
   for (const node of nodes) {
     for (const link of node.ins) node.row = Math.max(node.row, link.upper.row + 2);
@@ -46,20 +56,31 @@ function fillRows(nodes, links) {
   for (const node of nodes) rows[node.row].push(node);
   for (const link of links) {
     link.hops = [];
-    let above = link.upper, aboveAt = link.upperAt ?? above.width / 2;
+    let above = link.upper;
+    let aboveAt = link.upperAt ?? above.width / 2;
     for (let row = link.upper.row + 1; row <= link.lower.row; row++) {
-      let cell = link.lower, at = link.lowerAt ?? cell.width / 2;
+      let cell = link.lower;
+      let at = link.lowerAt ?? cell.width / 2;
       if (row < link.lower.row) {
         const label = above === link.upper && link.label;
-        cell = { width: label ? label.width + 6 : 0, height: label ? label.height : 0, ups: [], downs: [], passing: true };
+        cell = {
+          width: label ? label.width + 6 : 0,
+          height: label ? label.height : 0,
+          ups: [],
+          downs: [],
+          passing: true,
+        };
         at = 0;
         rows[row].push(cell);
       }
       const hop = { ups: { cell: above, at: aboveAt }, downs: { cell, at } };
       hop.ups.free = above === link.upper && link.upperAt === undefined;
       hop.downs.free = cell === link.lower && link.lowerAt === undefined;
-      above.downs.push(hop), cell.ups.push(hop), link.hops.push(hop);
-      above = cell, aboveAt = at;
+      above.downs.push(hop);
+      cell.ups.push(hop);
+      link.hops.push(hop);
+      above = cell;
+      aboveAt = at;
     }
   }
   return rows;
@@ -75,16 +96,23 @@ function sweep(rows, visit) {
 }
 
 function orderRows(rows) {
-  const number = row => row.forEach((cell, place) => { cell.place = place; });
+  const number = row =>
+    row.forEach((cell, place) => {
+      cell.place = place;
+    });
   rows.forEach(number);
   sweep(rows, (row, side) => {
-    const linked = row.filter(cell => cell[side].length), place = end => end.cell.place + end.at / (end.cell.width + 1) / 2;
-    for (const cell of linked) cell.pull = cell[side].reduce((sum, hop) => sum + place(hop[side]), 0) / cell[side].length;
+    const linked = row.filter(cell => cell[side].length);
+    const place = end => end.cell.place + end.at / (end.cell.width + 1) / 2;
+    for (const cell of linked)
+      cell.pull = cell[side].reduce((sum, hop) => sum + place(hop[side]), 0) / cell[side].length;
     // Cells that tie are sorted by their other neighbours.
-    const beyond = cell => cell[OTHER[side]].length ? place(cell[OTHER[side]][0][OTHER[side]]) : 0;
+    const beyond = cell => (cell[OTHER[side]].length ? place(cell[OTHER[side]][0][OTHER[side]]) : 0);
     linked.sort((a, b) => a.pull - b.pull || beyond(a) - beyond(b));
     let next = 0;
-    row.forEach((cell, at) => { if (cell[side].length) row[at] = linked[next++]; });
+    row.forEach((cell, at) => {
+      if (cell[side].length) row[at] = linked[next++];
+    });
     number(row);
   });
 }
@@ -93,7 +121,10 @@ function orderRows(rows) {
 function placeAcross(rows) {
   for (const row of rows) {
     let x = 0;
-    for (const cell of row) cell.x = cell.start = x, x += cell.width + GAP;
+    for (const cell of row) {
+      cell.x = cell.start = x;
+      x += cell.width + GAP;
+    }
   }
   sweep(rows, (row, side) => {
     const pools = [];
@@ -104,12 +135,15 @@ function placeAcross(rows) {
       const pool = { weight, sum: (wish - cell.start) * weight, count: 1 };
       while (pools.length && pools.at(-1).sum / pools.at(-1).weight > pool.sum / pool.weight) {
         const before = pools.pop();
-        pool.weight += before.weight, pool.sum += before.sum, pool.count += before.count;
+        pool.weight += before.weight;
+        pool.sum += before.sum;
+        pool.count += before.count;
       }
       pools.push(pool);
     }
     let next = 0;
-    for (const pool of pools) for (let k = 0; k < pool.count; k++, next++) row[next].x = row[next].start + pool.sum / pool.weight;
+    for (const pool of pools)
+      for (let k = 0; k < pool.count; k++, next++) row[next].x = row[next].start + pool.sum / pool.weight;
   });
 }
 
@@ -117,15 +151,18 @@ function placeAcross(rows) {
 function spreadEnds(node, side) {
   const hops = node[side].filter(hop => hop[OTHER[side]].free).sort((a, b) => a[side].cell.x - b[side].cell.x);
   const step = Math.min(26, Math.max(node.width - 22, 0) / Math.max(hops.length - 1, 1));
-  hops.forEach((hop, place) => { hop[OTHER[side]].at = node.width / 2 + (place - (hops.length - 1) / 2) * step; });
+  hops.forEach((hop, place) => {
+    hop[OTHER[side]].at = node.width / 2 + (place - (hops.length - 1) / 2) * step;
+  });
 }
 
 // A link runs straight through each row, and bends only between them.
 function trace(link) {
-  const first = link.hops[0], last = link.hops.at(-1);
+  const first = link.hops[0];
+  const last = link.hops.at(-1);
   link.points = [[link.upper.x + first.ups.at, link.upper.y + link.upper.height]];
-  for (const { ups, downs } of link.hops) link.points.push([ups.cell.x + ups.at, ups.cell.bottom], [downs.cell.x + downs.at, downs.cell.top]);
+  for (const { ups, downs } of link.hops)
+    link.points.push([ups.cell.x + ups.at, ups.cell.bottom], [downs.cell.x + downs.at, downs.cell.top]);
   link.points.push([link.lower.x + last.downs.at, link.lower.y]);
-  if (link.label) link.label.x = first.downs.cell.x + 6, link.label.y = first.downs.cell.y;
+  if (link.label) Object.assign(link.label, { x: first.downs.cell.x + 6, y: first.downs.cell.y });
 }
-

@@ -1,7 +1,9 @@
 // One view as elements. Each open box is laid out alone, with a gate where an edge crosses its border.
 // Users' words only ever become text nodes.
 
-const MARGIN = 14, TIP = 9, LOOP = 26;
+const MARGIN = 14;
+const TIP = 9;
+const LOOP = 26;
 
 function element(tag, classes, parent, text) {
   const made = document.createElement(tag);
@@ -24,11 +26,15 @@ function addWords(parent, card) {
   for (const row of card.chips) addChips(element("div", "chips", parent), row);
 }
 
-const chainOf = item => item ? [item, ...chainOf(item.parent)] : [];
+const chainOf = item => (item ? [item, ...chainOf(item.parent)] : []);
 
 function paint(made, card) {
   made.classList.add(card.role, ...card.flags);
-  Object.assign(made.style, { backgroundColor: card.fill ?? "", borderColor: card.outline ?? "", color: card.ink ?? "" });
+  Object.assign(made.style, {
+    backgroundColor: card.fill ?? "",
+    borderColor: card.outline ?? "",
+    color: card.ink ?? "",
+  });
 }
 
 // `parts` are those of the page's data, and `closed` holds some of them. `onSelect` and `onToggle` are given an item.
@@ -37,12 +43,13 @@ class Scene {
     Object.assign(this, { view, onSelect, onToggle, shown: new Map() });
     this.element = element("div", `scene ${view}`, parent);
     this.root = { items: [], links: [] };
-    const items = new Map();  // What shows each part: itself, or the outermost closed box around it.
+    const items = new Map(); // What shows each part: itself, or the outermost closed box around it.
     for (const part of parts) {
       const around = items.get(part.around) ?? this.root;
       items.set(part, around.items ? this.addItem(part, around, part.isBox && !closed.has(part)) : around);
     }
-    const cards = [...this.shown.values()].filter(item => !item.items), makerOf = read => items.get(parts[read.maker]);
+    const cards = [...this.shown.values()].filter(item => !item.items);
+    const makerOf = read => items.get(parts[read.maker]);
     const sums = view === "backward" ? this.addSums(findSums(cards, makerOf)) : new Map();
     this.edges = findEdges(view, cards, makerOf, sums);
     for (const edge of this.edges) {
@@ -53,7 +60,7 @@ class Scene {
     this.wires = document.createElementNS("http://www.w3.org/2000/svg", "svg");
     this.element.append(this.wires);
     for (const each of [...this.shown.values(), ...this.edges.map(edge => edge.label)]) {
-      if (each?.face) each.width = each.face.offsetWidth, each.height = each.face.offsetHeight;
+      if (each?.face) Object.assign(each, { width: each.face.offsetWidth, height: each.face.offsetHeight });
     }
     this.arrange(this.root);
     this.place(this.root, 0, 0);
@@ -74,15 +81,21 @@ class Scene {
     }
     Object.assign(item.face, { title: card.tooltip, tabIndex: 0, onclick: () => this.onSelect(item) });
     item.face.onkeydown = event => {
-      if (event.target === item.face && (event.key === "Enter" || event.key === " ")) event.preventDefault(), this.onSelect(item);
+      if (event.target === item.face && (event.key === "Enter" || event.key === " ")) {
+        event.preventDefault();
+        this.onSelect(item);
+      }
     };
     if (part.isBox) {
       item.element.classList.add("foldable");
       item.toggle = element("button", "toggle", item.face, open ? "\u2212" : "+");
       item.toggle.setAttribute("aria-label", `${open ? "Close" : "Open"} ${nameOf(part)}`);
-      item.toggle.onclick = event => { event.stopPropagation(); this.onToggle(item); };
+      item.toggle.onclick = event => {
+        event.stopPropagation();
+        this.onToggle(item);
+      };
     }
-    if (open) item.items = [], item.links = [];
+    if (open) Object.assign(item, { items: [], links: [] });
     parent.items.push(item);
     this.shown.set(part.key, item);
     return item;
@@ -90,34 +103,49 @@ class Scene {
 
   // Returns the item of each value's sum. It sits in the innermost box that holds all its readers, or its maker and any reader.
   addSums(sums) {
-    const found = new Map(), seats = new Set();
-    const common = items => items.map(item => chainOf(item.parent)).reduce((all, each) => all.filter(box => each.includes(box)));
+    const found = new Map();
+    const seats = new Set();
+    const common = items =>
+      items.map(item => chainOf(item.parent)).reduce((all, each) => all.filter(box => each.includes(box)));
     for (const { maker, values, readers, words } of sums) {
       const choices = [common(readers), ...readers.map(reader => common([maker, reader]))];
-      const seat = choices.reduce((best, each) => each.length > best.length ? each : best)[0];
+      const seat = choices.reduce((best, each) => (each.length > best.length ? each : best))[0];
       const card = { role: "sum", title: "\u03a3", tooltip: words, lines: [], chips: [], stripe: [], flags: [] };
-      const item = this.addItem({ key: `sum ${values[0]}`, maker: maker.part, values, backward: { card } }, seat, false);
+      const item = this.addItem(
+        { key: `sum ${values[0]}`, maker: maker.part, values, backward: { card } },
+        seat,
+        false,
+      );
       item.turn = maker.turn + 0.5;
       seats.add(seat);
       for (const value of values) found.set(value, item);
     }
-    const last = item => item.items ? last(item.items.findLast(inner => !inner.part.values)) : item.turn;
+    const last = item => (item.items ? last(item.items.findLast(inner => !inner.part.values)) : item.turn);
     for (const seat of seats) seat.items.sort((a, b) => last(a) - last(b));
     return found;
   }
 
   // Give each box its piece of an edge.
   cut(edge) {
-    let up = chainOf(edge.maker), down = chainOf(edge.reader);
-    while (up.at(-2) === down.at(-2)) up.pop(), down.pop();
+    let up = chainOf(edge.maker);
+    let down = chainOf(edge.reader);
+    while (up.at(-2) === down.at(-2)) {
+      up.pop();
+      down.pop();
+    }
     const siblings = up.at(-1).items;
     edge.down = siblings.indexOf(up.at(-2)) < siblings.indexOf(down.at(-2));
     if (!edge.down) [up, down] = [down, up];
     const add = (box, upper, lower, label) => {
       const link = { edge, box, upper, lower, label };
-      box.links.push(link), edge.pieces.push(link);
+      box.links.push(link);
+      edge.pieces.push(link);
     };
-    const gate = side => ({ gate: side, width: Math.min(edge.label?.face.textContent.length * 5 || 0, 130), height: 0 });
+    const gate = side => ({
+      gate: side,
+      width: Math.min(edge.label?.face.textContent.length * 5 || 0, 130),
+      height: 0,
+    });
     for (let k = 1; k < up.length - 1; k++) add(up[k], up[k - 1], gate("bottom"));
     add(up.at(-1), up.at(-2), down.at(-2), edge.label);
     for (let k = down.length - 2; k > 0; k--) add(down[k], gate("top"), down[k - 1]);
@@ -130,9 +158,13 @@ class Scene {
       item.ownWidth = item.width;
       for (const loop of item.loops ?? []) item.width += LOOP + 6 + (loop.label?.width ?? 0);
     }
-    const at = (item, edge, side) => item.items ? item.gates[side].get(edge) : item.loops && item.ownWidth / 2;
-    for (const link of box.links) link.upperAt = at(link.upper, link.edge, "bottom"), link.lowerAt = at(link.lower, link.edge, "top");
-    const tops = box.links.filter(link => link.upper.gate), bottoms = box.links.filter(link => link.lower.gate);
+    const at = (item, edge, side) => (item.items ? item.gates[side].get(edge) : item.loops && item.ownWidth / 2);
+    for (const link of box.links) {
+      link.upperAt = at(link.upper, link.edge, "bottom");
+      link.lowerAt = at(link.lower, link.edge, "top");
+    }
+    const tops = box.links.filter(link => link.upper.gate);
+    const bottoms = box.links.filter(link => link.lower.gate);
     const size = layOut([...tops.map(link => link.upper), ...box.items, ...bottoms.map(link => link.lower)], box.links);
     if (box === this.root) {
       Object.assign(box, { insetX: 0, insetY: 0 });
@@ -163,32 +195,50 @@ class Scene {
   }
 
   drawEdge(edge) {
-    const backward = this.view === "backward", show = (x, y) => Object.assign(edge.label.face.style, { left: `${x}px`, top: `${y}px` });
+    const backward = this.view === "backward";
+    const show = (x, y) => Object.assign(edge.label.face.style, { left: `${x}px`, top: `${y}px` });
     let path, tip, way;
     if (edge.maker === edge.reader) {
-      const item = edge.maker, x = item.corner[0] + item.ownWidth, y = item.corner[1] + item.height / 2, turn = backward ? -12 : 12;
+      const item = edge.maker;
+      const x = item.corner[0] + item.ownWidth;
+      const y = item.corner[1] + item.height / 2;
+      const turn = backward ? -12 : 12;
       path = `M${x},${y + turn} c${LOOP * 1.3},0 ${LOOP * 1.3},${-2 * turn} ${TIP - 1},${-2 * turn}`;
-      tip = [x, y - turn], way = [-1, 0];
+      tip = [x, y - turn];
+      way = [-1, 0];
       if (edge.label) show(x + LOOP + 8, y - edge.label.height / 2);
     } else {
-      const points = edge.pieces.flatMap(({ box, points }) => points.map(([x, y]) => [x + box.origin[0], y + box.origin[1]]));
+      const points = edge.pieces.flatMap(({ box, points }) =>
+        points.map(([x, y]) => [x + box.origin[0], y + box.origin[1]]),
+      );
       if (edge.down === backward) points.reverse();
-      tip = points.at(-1), way = [0, edge.down === backward ? -1 : 1];
-      const short = tip[1] - way[1] * (edge.idle ? 2 : TIP - 1), stop = way[1] > 0 ? Math.min : Math.max;
-      path = points.map(([x, y]) => [x, stop(y, short)]).map(([x, y], k, all) => {
-        if (!k) return `M${x},${y}`;
-        const [a, b] = all[k - 1];
-        return `C${a},${(b + y) / 2} ${x},${(b + y) / 2} ${x},${y}`;
-      }).join(" ");
+      tip = points.at(-1);
+      way = [0, edge.down === backward ? -1 : 1];
+      const short = tip[1] - way[1] * (edge.idle ? 2 : TIP - 1);
+      const stop = way[1] > 0 ? Math.min : Math.max;
+      path = points
+        .map(([x, y]) => [x, stop(y, short)])
+        .map(([x, y], k, all) => {
+          if (!k) return `M${x},${y}`;
+          const [a, b] = all[k - 1];
+          return `C${a},${(b + y) / 2} ${x},${(b + y) / 2} ${x},${y}`;
+        })
+        .join(" ");
       const origin = edge.pieces.find(link => link.label)?.box.origin;
       if (origin) show(origin[0] + edge.label.x, origin[1] + edge.label.y);
     }
     const corner = (back, side) => [tip[0] - way[0] * back + way[1] * side, tip[1] - way[1] * back + way[0] * side];
-    const head = edge.idle ? [corner(1, 6), corner(3, 6), corner(3, -6), corner(1, -6)] : [tip, corner(TIP, 4), corner(TIP, -4)];
+    const head = edge.idle
+      ? [corner(1, 6), corner(3, 6), corner(3, -6), corner(1, -6)]
+      : [tip, corner(TIP, 4), corner(TIP, -4)];
     const heavy = edge.lines.some(([, tone]) => tone === "move");
     const flawed = edge.lines.some(([, tone]) => tone === "flaw");
     const colour = `var(--${edge.idle ? "faint" : flawed ? "red" : edge.carried ? "blue" : "flow"})`;
-    edge.wire = this.addPath({ d: path, style: `stroke:${colour}`, class: `wire${edge.idle ? " idle" : ""}${heavy ? " heavy" : ""}` });
+    edge.wire = this.addPath({
+      d: path,
+      style: `stroke:${colour}`,
+      class: `wire${edge.idle ? " idle" : ""}${heavy ? " heavy" : ""}`,
+    });
     this.addPath({ d: `M${head.join(" L")} Z`, style: `fill:${colour}` });
   }
 
@@ -198,4 +248,3 @@ class Scene {
     return path;
   }
 }
-
