@@ -486,7 +486,14 @@ def layered():
     return gm.Graph(x, hidden + x)
 
 
+def staged():
+    """Stages cut through the repeats, in the middle of a copy too, and the last is data-parallel."""
+    seats = [(0,)] * 13 + [(1,)] * 11 + [(2, 3)] * 12
+    return differentiated(seated(residual(12), ["cpu"] * 4, seats), torch.randn(8, 4))
+
+
 SUBJECTS = {
+    "stages": staged,
     "run": lambda: differentiated(layered(), torch.randn(3, 4)),
     "loop": lambda: differentiated(unrolled(12), torch.randn(2, 12, 3), torch.randn(2, 4)),
     "table": lambda: differentiated(gallery.three_inputs(), *torch.randn(8, 40).split([20, 10, 10], 1)),
@@ -527,6 +534,6 @@ def texts(item):
     return [line.text for line in item.lines]
 
 
-@pytest.mark.parametrize("name", list(SUBJECTS)[: None if LONG else 2])
+@pytest.mark.parametrize("name", list(SUBJECTS)[: None if LONG else 3])
 def test_whichever_boxes_are_closed_the_page_says_what_a_still_picture_says(show, name):
     assert_agrees_with_still_pictures(show(SUBJECTS[name]()))

@@ -12,7 +12,12 @@ function addList(panel, heading, entries, add) {
   if (entries.length > MOST_LISTED) addLines(panel, [[`and ${counted(entries.length - MOST_LISTED)} more`, "detail"]]);
 }
 
-// A shared weight is called by its name within the part. A long name breaks after a dot.
+// A long name breaks after a dot.
+function addName(parent, name) {
+  for (const piece of name.split(/(?<=\.)/)) parent.append(piece, element("wbr"));
+}
+
+// A shared weight is called by its name within the part.
 function addWeight(panel, { names, facts, tone }, part) {
   const name = names.find(name => name.startsWith(`${part.path}.`)) ?? names[0];
   const others = names.filter(other => other !== name);
@@ -20,7 +25,7 @@ function addWeight(panel, { names, facts, tone }, part) {
     ? `, also ${others[0]}${others.length > 1 ? ` and ${counted(others.length - 1)} more` : ""}`
     : "";
   const line = element("div", `line weight ${tone}`, panel);
-  for (const piece of name.split(/(?<=\.)/)) line.append(piece, element("wbr"));
+  addName(line, name);
   line.append(" ", element("span", tone === "plain" ? "detail" : "", null, facts + also));
 }
 
@@ -97,7 +102,8 @@ function describe(panel, data, { part, view }, fold, onFollow) {
     for (const read of reads) entryOf(groups, (fold && read.other.folded) || read.other, () => []).push(read);
     addList(panel, heading, [...groups.values()], group => {
       const copies = [...new Set(group.map(read => read.other))].sort((a, b) => a.key - b.key);
-      const link = element("a", "name", panel, namesOf(copies, view));
+      const link = element("a", "name", panel);
+      addName(link, namesOf(copies, view));
       link.href = "#";
       link.onclick = event => {
         event.preventDefault();

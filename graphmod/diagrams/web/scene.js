@@ -101,7 +101,8 @@ class Scene {
     return item;
   }
 
-  // Returns the item of each value's sum. It sits in the innermost box that holds all its readers, or its maker and any reader.
+  // Returns the item of each value's sum. It sits in the innermost box that holds all its readers, or its maker
+  // and any reader.
   addSums(sums) {
     const found = new Map();
     const seats = new Set();

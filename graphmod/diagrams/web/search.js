@@ -42,7 +42,8 @@ function rankOf(groups, query, holds) {
   return exact >= 0 ? exact : like >= 0 ? groups.length + like : null;
 }
 
-// Each match is a part and the view in which it matches best. Where all copies of a folded part match, they count as one.
+// Each match is a part and the view in which it matches best. Where all copies of a folded part match, they count
+// as one.
 function findMatches(data, query, views, fold) {
   const ranks = new Map();
   const isDevice = data.teams.some(team => team.map(plain).includes(query)); // Then `cuda:1` is no part of `cuda:10`.
