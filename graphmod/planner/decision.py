@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from graphmod.planner import account, shares
+from graphmod.planner.borders import at_borders
 from graphmod.planner.hardware import Cluster
 from graphmod.planner.job import Job
 from graphmod.planner.meshes import Divide, MeshSearch
@@ -42,6 +43,8 @@ def decide(
         raise no_room(search)
     if strategy == "auto":
         reason = reason or account.why(chosen, search.outcomes, search.fixed)
+    others = [each for each in search.outcomes if each is not chosen]
+    chosen = at_borders(chosen)
     program, owned = chosen.program, dict[str, int]()
     for device, usage in zip(cluster.devices, chosen.usage, strict=True):
         owned[device] = max(owned.get(device, 0), round(usage.owned))
@@ -73,5 +76,5 @@ def decide(
         forecasts=account.forecasts(chosen),
         timeline=account.timeline(chosen),
         transfers=tuple(account.transfers(program)),
-        alternatives=tuple(account.alternatives(chosen, search.outcomes)),
+        alternatives=tuple(account.alternatives(chosen, [chosen, *others])),
     )
