@@ -171,3 +171,68 @@ class GPT(nn.Module):
 def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The mean cross-entropy over every position of every row."""
     return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+class Towers(nn.Module):
+    """`count` branches of four layers, side by side. Input [32, 64], 10 classes."""
+
+    def __init__(self, count: int = 16, width: int = 64) -> None:
+        super().__init__()
+        self.towers = nn.ModuleList(nn.Sequential() for _ in range(count))
+        for tower in self.towers:
+            for _ in range(4):
+                tower.extend([nn.Linear(width, width), nn.ReLU()])
+        self.head = nn.Linear(count * width, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(torch.cat([tower(x) for tower in self.towers], 1))
+
+
+class CharRNN(nn.Module):
+    """Two layers of an LSTM cell that is written out, unrolled over `steps` tokens of 64."""
+
+    def __init__(self, width: int = 128, steps: int = 50) -> None:
+        super().__init__()
+        self.width, self.steps = width, steps
+        self.embed = nn.Embedding(64, width)
+        self.from_input = nn.ModuleList([nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)])
+        self.from_state = nn.ModuleList([nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)])
+        self.head = nn.Linear(width, 64)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        embedded = self.embed(ids)
+        start = embedded.new_zeros(ids.shape[0], self.width)
+        hidden, cells, outputs = [start, start], [start, start], []
+        for step in range(self.steps):
+            x = embedded[:, step]
+            for layer in range(2):
+                gates = self.from_input[layer](x) + self.from_state[layer](hidden[layer])
+                write, keep, read, new = gates.chunk(4, 1)
+                cells[layer] = keep.sigmoid() * cells[layer] + write.sigmoid() * new.tanh()
+                x = hidden[layer] = read.sigmoid() * cells[layer].tanh()
+            outputs.append(x)
+        return self.head(torch.stack(outputs, 1))
+
+
+class InceptionBlock(nn.Module):
+    """Four branches: a 1x1 convolution alone, before one or two of 3x3, and after pooling."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList([nn.Sequential(), nn.Sequential(), nn.Sequential(), nn.Sequential()])
+        self.branches[3].append(nn.AvgPool2d(3, 1, 1))
+        for branch, sizes in zip(self.branches, [(1,), (1, 3), (1, 3, 3), (1,)], strict=True):
+            for size in sizes:
+                convolution = nn.Conv2d(4 * width if size == 1 else width, width, size, padding=size // 2, bias=False)
+                branch.extend([convolution, nn.BatchNorm2d(width), nn.ReLU()])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([branch(x) for branch in self.branches], 1)
+
+
+def inception(width: int = 32) -> nn.Sequential:
+    """Nine blocks, with pooling after every third. Input [32, 3, 32, 32], 10 classes."""
+    net = nn.Sequential(nn.Conv2d(3, 4 * width, 3, padding=1))
+    for _ in range(3):
+        net.extend([InceptionBlock(width), InceptionBlock(width), InceptionBlock(width), nn.AvgPool2d(2)])
+    return net.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, 10)])

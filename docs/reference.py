@@ -12,7 +12,7 @@ from graphmod import layers, planner
 SECTIONS = {
     "Declaring": "Input Node apply declare name_nodes Graph DataParallelTable from_module",
     "Planning": "plan Plan Hardware planner.partition",
-    "Running": "parallelize ParallelModel Run verify rowwise dimensions per_shard_statistics launch",
+    "Running": "parallelize ParallelModel Run verify unfused rowwise dimensions per_shard_statistics launch",
     "Seeing": "draw summary debug",
     "Keeping": "save load save_weights gather_state_dict save_checkpoint load_checkpoint",
     "Errors": "GraphError PlanError",

@@ -3,6 +3,7 @@
 from graphmod.diagrams import debug, draw, summary
 from graphmod.distributed.launch import launch
 from graphmod.errors import GraphError, PlanError
+from graphmod.fusion.switch import unfused
 from graphmod.graph.data_parallel import DataParallelTable
 from graphmod.graph.declare import declare
 from graphmod.graph.graph import Graph
@@ -103,5 +104,6 @@ __all__ = [
     "save_checkpoint",
     "save_weights",
     "summary",
+    "unfused",
     "verify",
 ]

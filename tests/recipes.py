@@ -87,6 +87,10 @@ def gated(self, x):
     return x + self.down(gate.tanh() * up)
 
 
+def side_by_side(branches, join):
+    return nn.Sequential(gm.ConcatTable(*branches), join)
+
+
 # Every value is [batch, width, width], so any axis can be taken for any other, and for the batch.
 MODULES = {
     "linear": lambda width: nn.Linear(width, width),
@@ -96,6 +100,9 @@ MODULES = {
         nn.Flatten(), nn.Linear(width**2, width**2), nn.Unflatten(1, (width, width))
     ),
     "identity": lambda width: nn.Identity(),
+    "towers": lambda width: side_by_side([MODULES["mlp"](width) for _ in range(3)], gm.CAddTable()),
+    "columns": lambda width: side_by_side([nn.Linear(width, 1) for _ in range(width)], gm.JoinTable(2)),
+    "filters": lambda width: side_by_side([nn.Conv1d(width, each, 1) for each in (1, width - 1)], gm.JoinTable(1)),
     "tally": Tally,
     "gated": lambda width: Function(gated, up=nn.Linear(width, 10), down=nn.Linear(5, width)),
     "labelled": lambda width: gm.dimensions(nn.Linear(width, width, bias=False), "... k+, weight: n k+ -> ... n"),
@@ -129,6 +136,7 @@ REAL_MODULES = {
 # These run on nodes to declare the graph, and on tensors for the reference.
 EXPRESSIONS = {
     "add": lambda a, b: a + b,
+    "gate": lambda a, b: a.sigmoid() * b.tanh(),
     "multiply": lambda a, b: a * b.conj() / 4,
     "product": lambda a, b: a @ b / 4,
     "detach": lambda a, b: a + b.detach(),
@@ -306,6 +314,57 @@ def pipelines(draw, others):
     }
 
 
+@st.composite
+def branched(draw, others):
+    """Recipes in which a run of nodes stands several times side by side, now and then with an odd one out."""
+    recipe = draw(others)
+    kinds = [
+        "linear",
+        "linear",
+        "shared",
+        "convolution",
+        "mlp",
+        "flattened",
+        "add",
+        "gate",
+        "product",
+        "join",
+        "towers",
+    ]
+    kinds += [
+        "columns",
+        "filters",
+        *(() if recipe["dtype"].is_complex else ("batch norm", "layer norm", "relu in place")),
+    ]
+    run = draw(
+        st.lists(st.tuples(st.sampled_from(kinds), st.integers(0, 1), st.integers(0, 9)), min_size=1, max_size=4)
+    )
+    nodes, inputs = recipe["nodes"][: draw(st.integers(0, 2))], len(recipe["inputs"])
+    starts = st.integers(0, inputs + len(nodes) - 1)
+    for start in draw(st.lists(starts, min_size=2, max_size=4)):
+        own = [start]
+        for kind, back, other in run:
+            mark, place = None, inputs + len(nodes)
+            if draw(st.integers(0, 11)) == 5:
+                kind, _, _, mark = draw(st.sampled_from(recipe["nodes"]))
+            nodes.append((kind, place - 1 - own[max(0, len(own) - 1 - back)], own[other % len(own)], mark))
+            own.append(place)
+    ends = st.tuples(st.sampled_from(["add", "linear"]), st.integers(0, 2), st.integers(0, 20), st.none())
+    return recipe | {
+        "nodes": nodes + draw(st.lists(ends, max_size=3)),
+        "seats": [seat for seat in recipe["seats"] for _ in range(8)],
+        "frozen": draw(st.lists(st.integers(0, 30), max_size=3)),
+    }
+
+
+@st.composite
+def replayed(draw, others):
+    """Recipes that repeat their calls until those are replayed, and then go on."""
+    recipe = draw(others)
+    first, *later = recipe["calls"]
+    return recipe | {"replay": True, "calls": [(*first[:2], False, first[3])] * 5 + later[:2] + [first]}
+
+
 def make_modules(recipe):
     modules = []
     for kind, *_ in recipe["nodes"]:
@@ -320,6 +379,10 @@ def make_modules(recipe):
                 else make(recipe["width"]).to(recipe["dtype"])
             )
         modules.append(new)
+    weights = list(nn.ModuleList(filter(None, modules)).parameters())
+    for place in recipe.get("frozen", ()):
+        if 0 < place < len(weights) - 1:
+            weights[place].requires_grad_(False)
     return modules
 
 
@@ -380,7 +443,7 @@ def check(recipe, devices, compare=same_state):
     dtype, loss = recipe["dtype"], LOSSES[recipe["loss"]]
     modules = make_modules(recipe)
     twins = copy.deepcopy(modules)
-    model = declare(recipe, modules, devices)
+    model, replay = declare(recipe, modules, devices), recipe.get("replay", False)
     if recipe["strategy"] == "seats":
         model = seated(
             model,
@@ -389,11 +452,12 @@ def check(recipe, devices, compare=same_state):
             recipe["microbatches"],
             changes={"shares": recipe["shares"], "schedule": recipe["schedule"]} | grouping(recipe, model),
             loss=loss,
+            replay=replay,
         )
     elif recipe["strategy"]:
         options = {"schedule": recipe["schedule"]} if recipe["strategy"] == "pipeline" else {}
         model = gm.parallelize(
-            model, devices=devices, strategy=recipe["strategy"], loss=loss, costs="estimate", **options
+            model, devices=devices, strategy=recipe["strategy"], loss=loss, costs="estimate", replay=replay, **options
         )
     tolerance = 2e-3 if dtype is torch.float32 else 1e-9
 
@@ -405,6 +469,7 @@ def check(recipe, devices, compare=same_state):
     unsynced = itertools.cycle(recipe["unsynced"] if recipe["strategy"] else [None])
     with warnings.catch_warnings(), contextlib.ExitStack() as block:
         warnings.filterwarnings("ignore", ".*nothing to split")
+        warnings.filterwarnings("error", "Replay has ended")
         for rows, training, as_run, mix in recipe["calls"]:
             switch(mix)
             if (sharded := next(unsynced)) is not None:

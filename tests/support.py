@@ -71,7 +71,7 @@ def parallel_pair(module, devices, *example, **options):
     return gm.parallelize(module, example or None, devices=devices, strategy="data", **options), reference
 
 
-def seated(module, devices, seats, microbatches=1, example=None, compile=False, changes=None, **options):
+def seated(module, devices, seats, microbatches=1, example=None, compile=False, changes=None, replay=False, **options):
     """The module under a hand-made plan. `seats` gives each node's `workers`, or a dict of its `NodePlan`'s fields.
 
     It is a list that is gone through again and again, or a dict by name in which `...` stands for all others.
@@ -89,7 +89,9 @@ def seated(module, devices, seats, microbatches=1, example=None, compile=False, 
         for path, device in plan.owners
     )
     plan = dataclasses.replace(plan, strategy="mixed", nodes=tuple(nodes), owners=owners, microbatches=microbatches)
-    return gm.parallelize(module, example, plan=dataclasses.replace(plan, **changes or {}), compile=compile)
+    return gm.parallelize(
+        module, example, plan=dataclasses.replace(plan, **changes or {}), compile=compile, replay=replay
+    )
 
 
 def latest_regions(model):

@@ -36,7 +36,7 @@ def test_the_dry_run_passes_every_part_and_prints_the_table():
     for case in ("single", "data", "model", "pipeline", "auto", "BatchNorm", "tied weights", "sharded weights"):
         assert re.search(rf"{case}.* \.\.\.\n +holds", result.stdout), case
     decisions, figures = tables(result.stdout)
-    assert [row["Result"] for row in decisions] == ["passed"] * 6
+    assert [row["Result"] for row in decisions] == ["passed"] * 10
     assert decisions[0]["Details"] == "1 passed"
     for model in ("ResNet-50", "GPT"):
         for setting, theirs, ours in [
@@ -47,6 +47,8 @@ def test_the_dry_run_passes_every_part_and_prints_the_table():
             first, *others = (row for row in figures if row["Model"] == f"{model}, {setting}")
             assert first["Run by"] == theirs and first["Over the first (quartiles)"].startswith("1.00")
             assert [row["Run by"].split('"')[1] for row in others] == ours
+    replayed = [row["Model"] for row in figures if row["Run by"] == "`replay=True`"]
+    assert replayed == [name + rival for rival in ("", ", against the compiler") for name in ("inception", "CharRNN")]
     assert all(float(row["Step, ms"]) > 0 for row in figures)
 
 

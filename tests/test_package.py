@@ -16,8 +16,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 # Each may import only those before it.
 PACKAGES = """
-    ir planner tracing analysis sharding calls passes runtime pretrained distributed costs graph layers importing
-    parallel storage trainers lightning transformers diagrams cli
+    ir planner tracing analysis sharding calls fusion replay passes runtime pretrained distributed costs
+    graph layers importing parallel storage trainers lightning transformers diagrams cli
 """
 ORDER = ["", *PACKAGES.split()]
 

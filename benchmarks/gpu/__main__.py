@@ -4,9 +4,10 @@ make gpu
 python -m benchmarks.gpu ranks speed
 python -m benchmarks.gpu --dry-run
 
-tests   the tests marked `cuda`, and those of the faults of several devices
+tests   the tests marked `cuda`, and those of replay and of the faults of several devices
 ranks   each strategy on real NCCL ranks, against plain PyTorch
 speed   step time, host waits and peak memory of ResNet-50 and GPT, beside DDP and nn.DataParallel
+replay  the same of inception and CharRNN with replay=True, beside eager PyTorch and torch.compile's CUDA graphs
 
 Ranks and workers get a GPU each where there are several, and otherwise share the one. A part that fails or hangs makes
 the exit status 1, and the others still run.
@@ -29,9 +30,9 @@ from benchmarks.gpu import parts
 from benchmarks.gpu.parts import Outcome, Part
 from benchmarks.timing import hardware, markdown
 
-GROUPS = ("tests", "ranks", "speed")
+GROUPS = ("tests", "ranks", "speed", "replay")
 BUDGET = 570  # Seconds for all parts together.
-RESERVE = 30  # Seconds kept back for each part that is yet to run, so that hangs cannot use up its time.
+RESERVE = 25  # Seconds kept back for each part that is yet to run, so that hangs cannot use up its time.
 GRAPHMOD_NEEDS = ("cloudpickle", "graphviz", "networkx", "numpy", "pygraphviz", "safetensors", "tqdm")
 FIGURES = ("Model", "Run by", "Step, ms", "Over the first (quartiles)", "Host waits", "Peak GiB")
 
@@ -50,7 +51,12 @@ def list_parts(gpus: int) -> dict[str, list[Part]]:
             Part(f"{name} in one process", "benchmarks.gpu.speed:in_one_process", 90, arguments=(name,)),
         ]
     tests = Part("CUDA and multi-device tests", "benchmarks.gpu.suite:run", 150, needs=("pytest",))
-    return {"tests": [tests], "ranks": parity, "speed": speed}
+    replay = [
+        Part(f"{name} replayed, against {rival}", f"benchmarks.gpu.replay:{function}", limit, arguments=(name,))
+        for rival, function, limit in (("eager", "against_eager", 60), ("the compiler", "against_reduce_overhead", 240))
+        for name in ("inception", "CharRNN")
+    ]
+    return {"tests": [tests], "ranks": parity, "speed": speed, "replay": replay}
 
 
 def missing(packages: tuple[str, ...]) -> str:
@@ -86,6 +92,7 @@ def print_tables(outcomes: dict[str, Outcome], gpus: int) -> None:
             print("\nA step is forward, backward and fused AdamW under bfloat16 autocast. Each rank or worker has")
             print("64 images of 224 by 224, or 8 rows of 1,024 tokens. Waits are those of the worst process, and")
             print("memory is the most that one process has allocated on one GPU, apart from the batch.")
+            print("inception and CharRNN take forward and backward alone, in float32, on 32 images and 50 rows.")
         print(f"\n{markdown(FIGURES, rows)}")
 
 

@@ -1,4 +1,4 @@
-"""The part of the test suite that a GPU makes stricter: the tests marked `cuda`, and the faults of several devices."""
+"""The tests that a GPU makes stricter: those marked `cuda`, and those of replay and of several devices' faults."""
 
 import collections
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from benchmarks.gpu.parts import Context, PartFailed
 
 TESTS = Path(__file__).resolve().parents[2] / "tests"
-FAULTS = TESTS / "runtime" / "test_faults.py"
+STRICTER = {TESTS / "runtime" / "test_faults.py", TESTS / "replay" / "test_replay.py"}
 
 
 class _Selection:
@@ -21,7 +21,7 @@ class _Selection:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
         def wanted(item: pytest.Function) -> bool:
-            return bool(item.get_closest_marker("cuda")) or (item.path == FAULTS and "devices" in item.fixturenames)
+            return bool(item.get_closest_marker("cuda")) or (item.path in STRICTER and "devices" in item.fixturenames)
 
         items[:] = [item for item in items if wanted(item)][: self.most]
 
@@ -35,7 +35,7 @@ def run(context: Context) -> str:
     marked = {path for path in TESTS.rglob("test_*.py") if "mark.cuda" in path.read_text()}
     selection = _Selection(most=1 if context.dry_run else None)
     options = ["-q", "--tb=short", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
-    status = pytest.main([*options, *map(str, sorted(marked | {FAULTS}))], plugins=[selection])
+    status = pytest.main([*options, *map(str, sorted(marked | STRICTER))], plugins=[selection])
     summary = ", ".join(f"{count} {ending}" for ending, count in sorted(selection.endings.items()))
     if status != pytest.ExitCode.OK:
         raise PartFailed(summary or "no test ran")

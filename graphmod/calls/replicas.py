@@ -18,12 +18,17 @@ _Place = tuple[dict[str, Any], str]
 class State:
     """The tensors that some steps' modules hold. `read` them again whenever they may have been replaced."""
 
-    def __init__(self, decisions: Sequence[ShardingDecision]) -> None:
-        self.modules = list(dict.fromkeys(module for decision in decisions for module in decision.step.modules))
+    def __init__(self, modules: Iterable[nn.Module], updated: Sequence[_Place] = ()) -> None:
+        self.modules = list(dict.fromkeys(modules))
         self.places = tensor_places(self.modules)
         self.rnns = list(dict.fromkeys(module for module, _, _ in self.places if isinstance(module, nn.RNNBase)))
-        self._updated = [place for decision in decisions for place in decision.buffers]
+        self._updated = updated
         self.read()
+
+    @staticmethod
+    def of(decisions: Sequence[ShardingDecision]) -> "State":
+        modules = [module for decision in decisions for module in decision.step.modules]
+        return State(modules, [place for decision in decisions for place in decision.buffers])
 
     def read(self) -> None:
         self.tensors: list[torch.Tensor] = [holder(module, table)[name] for module, table, name in self.places]

@@ -85,7 +85,7 @@ class ShardCall:
 
     def __init__(self, placement: NodePlacement, copied: list[int]) -> None:
         self.decision = decision = placement.decision
-        self.step, self.copied, self.state = decision.step, copied, State([decision])
+        self.step, self.copied, self.state = decision.step, copied, State.of([decision])
         self._operands, self.partition = placement.operands, placement.partition
         self._script = script = next(iter(decision.scripts.values()), [])
         self._cues, self.names = Cues(script), [line.name for line in script]
@@ -178,6 +178,12 @@ class ShardCall:
         if not all(isinstance(leaf, (TensorSpec, Count, *LITERALS)) for leaf in leaves(self._operands)):
             return "takes an object"
         return None if self.step.is_standard() else audit(self.step, self._check)
+
+
+def with_random(call: Callable[..., Any], shard: ShardContext, *operands: Any) -> Any:
+    """How generated code spells fused nodes that draw random numbers."""
+    with shard.random:
+        return call(shard, *operands)
 
 
 def with_reduce(call: Callable[..., Any], shard: ShardContext, *operands: Any) -> Any:

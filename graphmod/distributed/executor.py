@@ -14,6 +14,7 @@ from graphmod.distributed.runner import RankRunner
 from graphmod.distributed.sharded_tensor import ShardedTensor, whole_of
 from graphmod.errors import GraphError
 from graphmod.planner.plan import Plan
+from graphmod.replay.state import Replays
 from graphmod.runtime.binding import Mode, Request
 from graphmod.runtime.executor import Executor
 from graphmod.runtime.runner import Execution, Runner
@@ -27,10 +28,15 @@ class RankExecutor(Executor):
     plan: Plan
 
     def __init__(
-        self, module: nn.Module, plan: Plan, register: Register, compile: dict[str, Any] | None = None
+        self,
+        module: nn.Module,
+        plan: Plan,
+        register: Register,
+        compile: dict[str, Any] | None = None,
+        replays: Replays | None = None,
     ) -> None:
         world = register.world
-        super().__init__(module, (world.device,) * world.size, plan, compile)
+        super().__init__(module, (world.device,) * world.size, plan, compile, replays)
         weights = loss_weights(plan.loss, module)
         others = {} if weights is None else dict(weights.named_parameters("loss"))
         self.register, self._checksums = register, Checksums(Drift(register, others))

@@ -9,7 +9,8 @@ import torch
 from graphmod.distributed.register import Register
 from graphmod.distributed.shard_buckets import ShardBucket
 from graphmod.distributed.votes import digest
-from graphmod.passes.stages import SplitStage, SplitStages
+from graphmod.passes.split_stage import SplitStage
+from graphmod.passes.stages import SplitStages
 from graphmod.planner.buckets import gather_buckets
 from graphmod.planner.schedule import Instruction, Pass
 

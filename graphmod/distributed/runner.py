@@ -11,6 +11,7 @@ import torch
 from graphmod import internals
 from graphmod.calls.call import Call, gather
 from graphmod.calls.experts import ExpertCall, ExpertLayout
+from graphmod.calls.intermediates import guarded
 from graphmod.calls.randomness import Seed, draw, next_draw
 from graphmod.calls.sharded import sliced_layer
 from graphmod.calls.split import ShardCall
@@ -33,7 +34,6 @@ from graphmod.planner.plan import Plan
 from graphmod.planner.schedule import Collective
 from graphmod.runtime import tape
 from graphmod.runtime.binding import Request
-from graphmod.runtime.intermediates import guarded
 from graphmod.runtime.runner import Course, Execution, Part, Runner
 from graphmod.runtime.threaded import ThreadState
 from graphmod.sharding.decision import Conditions, ShardingDecision, held_tensors
@@ -130,6 +130,7 @@ class RankRunner(Runner):
             placer,
             {step.ref for step in self.lowered.steps},
             self._team.compile,
+            self._team.replays,
             register.world.rank,
             lambda call: (
                 self._expert_call(call)

@@ -1,13 +1,13 @@
 """The operations between an imported model's modules, as data, and the Python function that is written from them."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 
 from graphmod.ir.structure import Composite, Method, Ref
-from graphmod.tables import Leaf, children, leaves, rebuild
+from graphmod.tables import LITERALS, Leaf, children, leaves, outline, rebuild
 
 _BINARY = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "and_": "&",
@@ -33,6 +33,13 @@ class Block(Leaf):
     lines: tuple["Operation | Branch", ...]
     value: Any
 
+    def operations(self) -> Iterator[Operation]:
+        """Those of every branch."""
+        for line in self.lines:
+            yield from (
+                [line] if isinstance(line, Operation) else (*line.if_true.operations(), *line.if_false.operations())
+            )
+
 
 @dataclass(frozen=True, slots=True)
 class Branch(Leaf):
@@ -50,6 +57,15 @@ def _reads(part: Operation | Branch | Block) -> set[int]:
         return {part.condition.index} | _reads(part.if_true) | _reads(part.if_false)
     read = {ref.index for ref in leaves(part.value, Ref)}.union(*map(_reads, part.lines))
     return read - {line.result for line in part.lines}
+
+
+def outline_of(part: Any) -> Any:
+    """Equal for blocks that do the same."""
+    if isinstance(part, Operation | Branch | Block):
+        return type(part), outline([getattr(part, each.name) for each in fields(part)], outline_of)
+    if isinstance(part, LITERALS):
+        return type(part), repr(part)
+    return part if isinstance(part, Ref | Method) else id(part)
 
 
 def _variables(places: Iterable[int]) -> str:

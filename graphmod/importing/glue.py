@@ -1,14 +1,14 @@
 """The nodes of an imported graph that lie between its modules."""
 
 import builtins
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
 
 from graphmod.errors import Outdated
-from graphmod.importing.blocks import Block, Branch, Operation, write_function  # noqa: F401  # Pickles name them here.
+from graphmod.importing.blocks import Block, Branch, Operation, outline_of, write_function  # noqa: F401  # Pickles name them here.
 from graphmod.ir.lowering import Lowering, Openable
 from graphmod.ir.structure import Composite
 from graphmod.tables import children
@@ -25,10 +25,7 @@ class Unforeseen(Outdated):
 
 
 class Glue(Composite):
-    """Operations of a `forward` that yield one value. It reads sizes, dtypes and devices anew at each call.
-
-    `operations` has the names of those that give tensors.
-    """
+    """Operations of a `forward` that yield one value. It reads sizes, dtypes and devices anew at each call."""
 
     def __init__(
         self,
@@ -44,6 +41,12 @@ class Glue(Composite):
         self.__name__, self.block, self.measured, self.operations = name, block, measured, operations
         self.standard, self.pure, self.static = standard, pure, static
         self.function = write_function(block)  # Not at the first call, which a compiler may be following.
+
+    def is_guard(self) -> bool:
+        return any(each.target is unforeseen or each.target is expect for each in self.block.operations())
+
+    def outline(self) -> Hashable:
+        return outline_of(self.block)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "function"}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from graphmod.fusion.switch import unfused
 from graphmod.importing.frames import reraise_if_ours, summary
 from graphmod.importing.glue import Unforeseen
 from graphmod.importing.hugging_face import Caches, CacheUsed, without_cache
@@ -99,7 +100,7 @@ class Trials:
                 terms.name(tensor, source.keys[id(tensor)])
             torch.manual_seed(0)
             try:
-                with terms, self._repeats.skipping(terms), self._caches.dropped(terms.paused):
+                with unfused(), terms, self._repeats.skipping(terms), self._caches.dropped(terms.paused):
                     args, kwargs = map_type(torch.Tensor, fresh, trial.arguments)
                     model.train(trial.training)
                     output = model(*args, **(without_cache(model, args, kwargs) if model is source.root else kwargs))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,36 @@ vars(is_exporting)["_dynamo_marked_constant"] = True  # `assume_constant_result`
 def never_compiling() -> contextlib.AbstractContextManager[Any]:
     """Within this, what was given to `torch.compile` runs as it is. The compiler is not imported for that."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def keeping_saved_tensors(*, compiled: bool) -> Iterator[None]:
+    """What is `compiled` within this does not reuse the memory of saved tensors, so its backward can run again."""
+    with (
+        importlib.import_module("torch._functorch.config").patch(donated_buffer=False)
+        if compiled
+        else contextlib.nullcontext()
+    ):
+        yield
+
+
+def _take_own_context(grads: Any) -> None:
+    if torch._C._is_key_in_tls("context") and (shared := torch._C._get_obj_in_tls("context")) is not None:
+        torch._C._stash_obj_in_tls("context", shared.copy())
+
+
+def allow_backward_side_by_side(results: Sequence[torch.Tensor], operands: Sequence[torch.Tensor]) -> None:
+    """In torch 2.13, compiled backward passes all enter one `contextvars.Context`, which two threads cannot at once."""
+    if torch.__version__ >= "2.16":
+        return
+    pending: list[Any] = [each.grad_fn for each in results if not each.is_cpu]
+    seen = {None, *[each.grad_fn for each in operands]}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if node.name() == "CompiledFunctionBackward":
+                node.register_prehook(_take_own_context)
+            pending += [source for source, _ in node.next_functions if source and source.next_functions]
 
 
 FAKE_TENSOR_LOG = "torch._subclasses.fake_tensor"

@@ -6,13 +6,16 @@ import itertools
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import nn
 from torch.autograd import forward_ad
 from torch.autograd import profiler as _profiler
+from torch.utils._device import DeviceContext
+
+_functorch: Any = torch._C._functorch
 
 
 def in_dispatch_mode() -> bool:
@@ -22,6 +25,11 @@ def in_dispatch_mode() -> bool:
 def in_transform() -> bool:
     """Whether `torch.func`, forward-mode differentiation or the JIT tracer is following this thread."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
+
+
+def are_batched(grads: Iterable[torch.Tensor | None]) -> bool:
+    """Whether backward runs for `is_grads_batched`."""
+    return any(each is not None and _functorch.is_legacy_batchedtensor(each) for each in grads)
 
 
 def is_profiling() -> bool:
@@ -45,6 +53,33 @@ def all_keywords(function: Any, kwargs: dict[str, Any] | None) -> dict[str, Any]
 
 def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
+
+
+def has_intercepting_mode() -> bool:
+    """Whether a function mode is active, other than that of `torch.set_default_device`."""
+    return torch._C._len_torch_function_stack() > 0 and any(
+        type(each) is not DeviceContext for each in function_modes()
+    )
+
+
+class Batching:
+    """One level of `torch.vmap`, without its checks, which take thirty times as long as a small operation."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def __enter__(self) -> Self:
+        self._level = _functorch._vmap_increment_nesting(self._size, "error")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _functorch._vmap_decrement_nesting()
+
+    def enter(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _functorch._add_batch_dim(tensor, 0, self._level)
+
+    def leave(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _functorch._remove_batch_dim(tensor, self._level, self._size, 0)
 
 
 @contextlib.contextmanager

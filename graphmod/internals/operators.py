@@ -12,6 +12,7 @@ FLATTEN_RNN = "_cudnn_rnn_flatten_weight"
 CAST = torch.ops.aten._to_copy.default
 ADOPT = "aten::lift_fresh.default"
 DETACH_SAVED = "aten::detach.default"  # What autograd does to a result that an `autograd.Function` saves.
+INDEX_PUT = "_index_put_impl_"
 ASSERT_ALL = "_is_all_true"  # How `torch.distributions` validates. If it fails on a shard, it would on the batch.
 MASK_IS_LEFT_ALIGNED = "_nested_tensor_from_mask_left_aligned"
 
@@ -35,6 +36,28 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     given = itertools.chain(args, (kwargs.get(formal.name) for formal in operator._schema.arguments[len(args) :]))
     pairs = zip(operator._schema.arguments, given, strict=True)
     return [value for formal, value in pairs if formal.alias_info and formal.alias_info.is_write]
+
+
+def statistics_of(operator: Any, args: tuple[Any, ...]) -> list[Any]:
+    """The running statistics that a kernel of BatchNorm's updates, though its schema may not say so."""
+    given = {formal.name: value for formal, value in zip(operator._schema.arguments, args, strict=False)}
+    updates = (
+        given.get("training", True) and "backward" not in operator._schema.name and "no_" not in operator._schema.name
+    )
+    return [given.get("running_mean"), given.get("running_var")] if updates else []
+
+
+def is_cudnn_dropout(name: str, args: tuple[Any, ...]) -> bool:
+    """Whether the call is that of a cuDNN RNN with dropout, in training."""
+    return name == "_cudnn_rnn" and bool(args[11]) and args[12]
+
+
+def kernel_flags() -> list[Any]:
+    """The settings by which CUDA's kernels are chosen."""
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    precisions = [torch._C._get_fp32_precision_getter("cuda", each) for each in ("matmul", "conv", "rnn")]
+    attention = [cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()]
+    return [*precisions, *attention, cudnn.enabled, cudnn.deterministic, torch.are_deterministic_algorithms_enabled()]
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import re
 import weakref
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace, TracebackType
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import fx
@@ -19,6 +19,7 @@ from graphmod.errors import describe
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import Leaf, children, leaves, refill
+from graphmod.text import printable
 
 # Each step that ran, with the autograd nodes of its results. It tells in which node a backward pass failed.
 Trail = list[tuple[Step, list[Any]]]
@@ -45,16 +46,27 @@ def _autograd_nodes(value: Any) -> list[Any]:
     return [tensor.grad_fn for tensor in leaves(value, torch.Tensor)]
 
 
-class Code(Leaf):
+class Swappable(Leaf):
+    """Something that generated code calls, and that refers to modules itself."""
+
+    def swapping(self, swap: Callable[[Any], Any]) -> Self:
+        """The same, on `swap(value)` for each object that it refers to."""
+        raise NotImplementedError
+
+
+class Code(Swappable):
     """A generated function. An error that passes through it gains a note that names the node."""
 
-    def __init__(self, graph: fx.Graph, attributes: dict[str, Any], steps: dict[str, tuple[Step, Any]]) -> None:
+    def __init__(
+        self, graph: fx.Graph, attributes: dict[str, Any], steps: dict[str, tuple[Step, Any]], appendix: str
+    ) -> None:
         generated = graph.python_code("self")
         self.graph = graph
         self.source = _FREEING.sub("", generated.src.strip())
         for alias, value in generated.globals.items():
             if alias.startswith("graphmod_"):
                 self.source = self.source.replace(f"{alias}(", f"{value.__name__}(")
+        self.source += appendix
         self._lines = generated.src.splitlines(keepends=True)
         self._steps = steps
         self._file = f"<graphmod {id(self):x}>"
@@ -69,10 +81,11 @@ class Code(Leaf):
     def function(self) -> Callable[..., Any]:
         return self._variant(True, False).__get__(self._attributes) if observers.active() else self.plain
 
-    def swapping(self, swap: Callable[[Any], Any]) -> "Code":
-        """The same code, on `swap(value)` for each object that it refers to."""
+    def swapping(self, swap: Callable[[Any], Any]) -> Self:
         other = copy.copy(self)
-        other._attributes = SimpleNamespace(**{name: swap(value) for name, value in vars(self._attributes).items()})
+        other._attributes = SimpleNamespace()
+        for name, value in vars(self._attributes).items():
+            setattr(other._attributes, name, value.swapping(swap) if isinstance(value, Swappable) else swap(value))
         other.plain, other._original = self._variant(False, False).__get__(other._attributes), self
         return other
 
@@ -119,15 +132,19 @@ class Code(Leaf):
             self.blame(error)
             raise
 
-    def blame(self, error: Exception) -> None:
-        """Find the failing step from the traceback, which costs nothing while nothing fails."""
+    def culprit(self, error: Exception) -> tuple[Step, list[Any]] | None:
+        """The failing step with its operands, from the traceback, which costs nothing while nothing fails."""
         trace: TracebackType | None = error.__traceback__
         while trace is not None and trace.tb_frame.f_code.co_filename != self._file:
             trace = trace.tb_next
         if trace is None or (found := self._steps.get(self._lines[trace.tb_lineno - 1].split()[0])) is None:
+            return None
+        return found[0], [trace.tb_frame.f_locals.get(node.name) for node in found[1]]
+
+    def blame(self, error: Exception) -> None:
+        if (found := self.culprit(error)) is None:
             return
-        step, operands = found
-        values = [trace.tb_frame.f_locals.get(node.name) for node in operands]
+        step, values = found
         received = ", ".join(describe(value, devices=True) for value in values)
         error.add_note(f"in {step.title}" + (f"\n  received: {received}" if received else ""))
 
@@ -138,11 +155,13 @@ class Builder:
     def __init__(self, names: dict[Ref, str]) -> None:
         self.graph = fx.Graph()
         self.values: dict[Ref, fx.Node] = {}
-        self._names = names
+        self.names = names
         self._attributes: dict[str, Any] = {}
         self._keys: dict[int, str] = {}
         self._taken: dict[str, int] = {}
         self._steps: dict[str, tuple[Step, Any]] = {}
+        self._remarks: list[str] = []
+        self._appendix: list[str] = []
 
     def placeholder(self, name: str) -> fx.Node:
         node = self.graph.placeholder(identifier(name))
@@ -150,7 +169,7 @@ class Builder:
         return node
 
     def input(self, ref: Ref) -> None:
-        self.values[ref] = self.placeholder(self._names[ref])
+        self.values[ref] = self.placeholder(self.names[ref])
 
     def attribute(self, value: Any, name: str, path: str = "") -> fx.Node:
         return self.graph.create_node("get_attr", self._key(value, name) + path)
@@ -187,16 +206,24 @@ class Builder:
     def unpack(self, node: fx.Node, refs: Sequence[Ref]) -> None:
         """`node` gives the values of `refs`, in order."""
         for place, ref in enumerate(refs):
-            self.values[ref] = self.function(operator.getitem, node, place, name=self._names[ref])
+            self.values[ref] = self.function(operator.getitem, node, place, name=self.names[ref])
 
     def attribute_to(self, step: Step, node: fx.Node, operands: list[fx.Node] | None = None) -> fx.Node:
         """Blame errors at `node` on `step`."""
         self._steps[node.name] = (step, [self.values[ref] for ref in step.operands] if operands is None else operands)
         return node
 
+    def remark(self, text: str) -> None:
+        """Add a comment to the listing."""
+        self._remarks.append(f"\n    # {printable(text)}")
+
+    def append(self, name: str, code: Code) -> None:
+        """Add a function that this one calls to the listing."""
+        self._appendix.append("\n\n" + code.source.replace("def forward", f"def {identifier(name)}", 1))
+
     def finish(self, outputs: Any) -> Code:
         self.graph.output(self.argument(outputs))
-        return Code(self.graph, self._attributes, self._steps)
+        return Code(self.graph, self._attributes, self._steps, "".join(self._remarks + self._appendix))
 
     def _key(self, value: Any, name: str) -> str:
         if id(value) not in self._keys:

@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -63,9 +63,19 @@ class Composite(Leaf):
     """It runs no code of the user's, so what it calls follows from its operands' shapes, dtypes and devices."""
     static: bool = False
     """In no branch does it read a tensor's values into Python, or make a tensor whose shape depends on them."""
+    operations: tuple[str, ...] = ()
+    """The names of those that give tensors."""
 
     def __call__(self, *operands: Any) -> Any:
         return self.function(*operands)
+
+    def is_guard(self) -> bool:
+        """Whether it may find that the steps after it do not suit the call."""
+        return False
+
+    def outline(self) -> Hashable:
+        """Equal for those that do the same."""
+        return self
 
 
 @dataclass(frozen=True, slots=True)

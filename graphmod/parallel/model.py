@@ -1,6 +1,7 @@
 """The model that `parallelize` returns."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ from graphmod.ir.codegen import Trail
 from graphmod.parallel.opening import Openings, is_for_opened
 from graphmod.parallel.trackers import without_module_trackers
 from graphmod.planner.plan import Plan
+from graphmod.replay.graphs import graph_class
+from graphmod.replay.state import Replays
 from graphmod.runtime import blame
 from graphmod.runtime.binding import Mode, own_loss
 from graphmod.runtime.executor import Executor, is_followed
@@ -31,14 +34,23 @@ class ParallelModel(internals.Facade):
     Calling it is differentiable as usual. Inputs may be on any device, and outputs land on the plan's first.
     """
 
-    plan: Plan
     module: nn.Module
     """The graph."""
     _compile: dict[str, Any] | None
+    _replay = False
 
-    def __init__(self, module: nn.Module, plan: Plan, compile: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, module: nn.Module, plan: Plan, compile: dict[str, Any] | None = None, replay: bool = False
+    ) -> None:
         super().__init__(module)
-        vars(self).update(plan=plan, _compile=compile, _executor=None, _openings=None, _foreseen="")
+        vars(self).update(plan=plan, _compile=compile, _replay=replay, _executor=None, _openings=None, _foreseen="")
+
+    @property
+    def plan(self) -> Plan:
+        """Its plan. Under `replay`, the notes say which nodes run as usual, and why, as far as calls have shown."""
+        plan: Plan = vars(self)["plan"]
+        notes = self._replays.notes if self._replays else ()
+        return dataclasses.replace(plan, notes=plan.notes + notes) if notes else plan
 
     @property
     def code(self) -> str:
@@ -76,7 +88,7 @@ class ParallelModel(internals.Facade):
         accumulate, times `weight` and the scale of `scaler`, a `GradScaler`. Under `no_grad` there is no backward.
         Returns the whole batch's loss, or `(loss, output)`, detached.
         """
-        function, trail = self.plan.loss, Trail()
+        function, trail = vars(self)["plan"].loss, Trail()
         if function is None and target is not None:
             raise GraphError("step was given a target, but the plan has no loss. Pass loss=... to parallelize.")
         mode = Mode(loss=function, output=return_output, step=True)
@@ -159,7 +171,7 @@ class ParallelModel(internals.Facade):
         return f"strategy={self.plan.strategy!r}, devices={list(self.plan.devices)}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_executor": None, "_openings": None}
+        return super().__getstate__() | {"_executor": None, "_openings": None, "_made_replays": None}
 
     def _call_executor(self, inputs: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():  # Threads cannot be compiled, so the compiler is to leave this out.
@@ -182,9 +194,22 @@ class ParallelModel(internals.Facade):
                 state["_openings"] = Openings(self.module, self._executors(), closed)
         return state["_openings"].latest if state.get("_openings") else state["_executor"]
 
+    @property
+    def _replays(self) -> Replays | None:
+        state = vars(self)
+        if self._replay and not state.get("_made_replays"):
+            state["_made_replays"] = Replays(state["plan"].microbatches)
+            for kind in {
+                torch.device(each).type for each in state["plan"].devices if not graph_class(torch.device(each))
+            }:
+                state["_made_replays"].note(f"Nothing is replayed on {kind}, which has no graphs.")
+        return state.get("_made_replays")
+
     def _executors(self) -> Callable[[nn.Module], Executor]:
         devices = find_devices(self.plan.devices, "the plan")
-        return functools.partial(Executor, devices=devices, plan=self.plan, compile=self._compile)
+        return functools.partial(
+            Executor, devices=devices, plan=self.plan, compile=self._compile, replays=self._replays
+        )
 
     def _run(self, executor: Executor, inputs: tuple[Any, ...], named: dict[str, Any]) -> Run:
         return Run(executor, inputs, named)

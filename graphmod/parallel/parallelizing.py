@@ -45,6 +45,7 @@ def parallelize(
     *,
     plan: Plan | None = None,
     compile: bool | dict[str, Any] = False,
+    replay: bool = False,
     weights: Locations | None = None,
     **plan_options: Any,
 ) -> ParallelModel:
@@ -54,7 +55,8 @@ def parallelize(
     stand for the graph, and its weights may be on the meta device. Make the optimizer afterwards. Under `launch` or
     `torchrun` every rank calls this, and gets its share of rank 0's weights, in tensors that keep their whole shapes.
 
-    With `compile`, which is True or a dict of `torch.compile`'s options, each worker's share is compiled.
+    With `compile`, which is True or a dict of `torch.compile`'s options, each worker's share is compiled. With
+    `replay`, steady steps are captured as CUDA graphs and replayed, and the plan's notes name what cannot be.
 
     `weights` is a safetensors file or a Hugging Face folder, of which each rank reads its share; or a list of a base's
     and a peft adapter's; or a dict of them by submodule. If they do not fit, a `GraphError` says how, with nothing
@@ -63,6 +65,7 @@ def parallelize(
     if isinstance(graph, ParallelModel):
         graph = graph.module
     options, world = _compile_options(compile), current_world()
+    _check_replay(replay, options)
     given = (example, plan_options.get("example_kwargs") or {}, plan_options.get("example_target"))
     if not isinstance(graph, Openable) and isinstance(graph, nn.Module) and (example is not None or given[1]):
         given = (*as_arguments(graph, *given[:2]), given[2])
@@ -81,14 +84,14 @@ def parallelize(
     inner, plan = _as_planned(graph, plan, *given[:2]), dataclasses.replace(plan, opened=None)
     if world:
         make_plain(with_gradients([*graph.parameters(), *graph.buffers()]))
-        return _adopting(_across_ranks(graph, inner, plan, options, given, weights, world), inner, *given[:2])
+        return _adopting(_across_ranks(graph, inner, plan, options, replay, given, weights, world), inner, *given[:2])
     if plan.ranks:
         raise PlanError(
             f"this plan is for {count(len(plan.devices), 'rank')}, and this is one process.\n"
             "  Call parallelize under launch or torchrun, or plan again."
         )
     planning.check_plan(plan, graph)
-    model = _adopting(ParallelModel(graph, plan, options), inner, *given[:2])
+    model = _adopting(ParallelModel(graph, plan, options, replay), inner, *given[:2])
     executor = model._own_executor()
     program, values, bound = _lowered(executor, plan, *given)
     vars(model)["_foreseen"] = program.foreseen(values, Conditions()).code if bound else ""
@@ -138,6 +141,7 @@ def _across_ranks(
     inner: nn.Module | None,
     plan: Plan,
     compile: Any,
+    replay: bool,
     given: tuple[Any, Any, Any],
     weights: Locations | None,
     world: World,
@@ -181,7 +185,7 @@ def _across_ranks(
         world.group(ranks, "data")
     register = Register(graph, place_weights(graph, holders.shardings, world, stored), world)
     stored.finish()
-    return RankedModel(graph, plan, compile, register, holders)
+    return RankedModel(graph, plan, compile, register, holders, replay)
 
 
 def _initialise_lazy(graph: nn.Module, example: Any, keywords: dict[str, Any]) -> None:
@@ -196,6 +200,18 @@ def _initialise_lazy(graph: nn.Module, example: Any, keywords: dict[str, Any]) -
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def _check_replay(replay: Any, compile: dict[str, Any] | None) -> None:
+    if not isinstance(replay, bool):
+        raise PlanError(f"`replay` is True or False, not {replay!r}.")
+    options = compile or {}
+    captures = options.get("mode") in ("reduce-overhead", "max-autotune") or options.get("backend") == "cudagraphs"
+    if replay and (captures or (options.get("options") or {}).get("triton.cudagraphs")):
+        raise PlanError(
+            "`replay` and these options of `compile` would both capture CUDA graphs.\n"
+            '  Use compile=True, or the mode "max-autotune-no-cudagraphs".'
+        )
 
 
 def _compile_options(compile: Any) -> dict[str, Any] | None:

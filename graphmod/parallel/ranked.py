@@ -37,8 +37,10 @@ class RankedModel(ParallelModel):
     _register: Register
     _holders: Holders
 
-    def __init__(self, module: nn.Module, plan: Plan, compile: Any, register: Register, holders: Holders) -> None:
-        super().__init__(module, plan, compile)
+    def __init__(
+        self, module: nn.Module, plan: Plan, compile: Any, register: Register, holders: Holders, replay: bool = False
+    ) -> None:
+        super().__init__(module, plan, compile, replay)
         vars(self).update(_world=register.world, _register=register, _holders=holders)
 
     def forward(self, /, *inputs: Any, **named: Any) -> Any:
@@ -93,7 +95,9 @@ class RankedModel(ParallelModel):
         return Partition.over(rows, readers, self._own_executor().devices, microbatches, shares=self.plan.shares)
 
     def _executors(self) -> Callable[[nn.Module], Executor]:
-        return functools.partial(RankExecutor, plan=self.plan, register=self._register, compile=self._compile)
+        return functools.partial(
+            RankExecutor, plan=self.plan, register=self._register, compile=self._compile, replays=self._replays
+        )
 
     def _run(self, executor: Executor, inputs: tuple[Any, ...], named: dict[str, Any]) -> Run:
         assert isinstance(executor, RankExecutor)

@@ -26,13 +26,11 @@ from graphmod.runtime.run import Run
 from graphmod.sharding.shards import Shards
 from graphmod.sharding.transfers import move
 from graphmod.tables import leaves, map_type
+from graphmod.tolerances import FLOOR, TOLERANCES
 from graphmod.tracing.mirror import attributes_of, put_back
 from graphmod.tracing.snapshot import Snapshot
 
 # Relative to a tensor's norm. Rounding differs with the order of a sum, and grows with depth.
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}
-# A gradient that should cancel to zero is all rounding. It is measured against this share of the largest of its kind.
-_FLOOR = 1e-2
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -203,7 +201,7 @@ def _compare(executor: Executor, loss: Any, call: tuple[Any, Any, Any], convert:
             expected, _ = observe(Executor(executor.module, (first,)), Mode(True, loss, spread=False))
         with _borrowed(modules, None, convert, unplaced):
             actual, run = observe(executor.fresh(), Mode(True, loss))
-    loosest = max((_TOLERANCES.get(dtype, 0) for dtype in steady.precisions), default=0)
+    loosest = max((TOLERANCES.get(dtype, 0) for dtype in steady.precisions), default=0)
     largest: dict[str, float] = {}
     for (kind, _), tensors in expected.items():
         largest[kind] = max([largest.get(kind, 0.0), *[_size(each) for each in tensors if _is_inexact(each)]])
@@ -216,8 +214,8 @@ def _compare(executor: Executor, loss: Any, call: tuple[Any, Any, Any], convert:
         for one, other in zip(wanted, got, strict=True):
             gap = (_numbers(one) - _numbers(other)).abs()
             errors.append(float(gap.max()) if gap.numel() else 0.0)
-            scale = _size(one) + (_FLOOR * largest[kind] if kind != "value" else 0)
-            tolerance = max(loosest, _TOLERANCES.get(one.dtype.to_real(), 0)) if _is_inexact(one) else 0
+            scale = _size(one) + (FLOOR * largest[kind] if kind != "value" else 0)
+            tolerance = max(loosest, TOLERANCES.get(one.dtype.to_real(), 0)) if _is_inexact(one) else 0
             if errors[-1] and float(gap.square().mean().sqrt()) > tolerance * scale:
                 differences.append(Difference(_source(run, kind, name), kind, name, errors[-1]))
     return Report(tuple(differences), len(errors), max(errors, default=0.0))

@@ -27,18 +27,25 @@ from graphmod.tables import leaves, map_type
 _numbers = itertools.count(1)
 
 
-def _copied(value: Any) -> Any:
+def copied(value: Any) -> Any:
     return map_type(torch.Tensor, torch.clone, value)
 
 
-def _compiled(function: Any, options: dict[str, Any]) -> Callable[..., Any]:
+def compiled(function: Any, options: dict[str, Any]) -> Callable[..., Any]:
     """The compiler gives up on a code object after eight variants, so each subgraph has one of its own."""
 
     def call(*operands: Any) -> Any:
         return function(*operands)
 
     call.__code__ = call.__code__.replace(co_name=f"stretch_{next(_numbers)}")
-    return torch.compile(call, **options)
+    fast = torch.compile(call, **options)
+
+    def run(*operands: Any) -> Any:
+        results = fast(*operands)
+        internals.allow_backward_side_by_side(leaves(results, torch.Tensor), leaves(operands, torch.Tensor))
+        return results
+
+    return run
 
 
 @dataclass
@@ -69,7 +76,7 @@ class Subgraph:
         for ref in self.operands:
             builder.input(ref)
         for step in self.steps:
-            copies = {ref: builder.function(_copied, builder.values[ref]) for ref in overwritten(step)}
+            copies = {ref: builder.function(copied, builder.values[ref]) for ref in overwritten(step)}
             target, args, kwargs = map_type(nn.Module, swap, (step.target, step.args, step.kwargs))
             if isinstance(target, Composite):
                 target = target.function
@@ -89,7 +96,7 @@ def subgraphs(
     steps: Sequence[Step], fits: Callable[[Step], Hashable], exported: Collection[Ref]
 ) -> Iterator[Step | Subgraph]:
     """`steps`, with each run of those for which `fits` gives the same true value as one."""
-    last_reads = {ref: place for place, step in enumerate(steps) for ref in step.operands}
+    last_reads = {ref: place for place, step in enumerate(steps) for ref in step.reads}
     for fit, group in itertools.groupby(enumerate(steps), lambda pair: fits(pair[1])):
         places, run = zip(*group, strict=True)
         if not fit:
@@ -108,7 +115,7 @@ class CompiledWhole(Compiled):
     def __init__(self, subgraph: Subgraph, plain: Callable[..., Any], options: dict[str, Any]) -> None:
         super().__init__()
         self.parts = nn.ModuleList(dict.fromkeys(module for step in subgraph.steps for module in step.modules))
-        self._plain, self._compiled = plain, _compiled(plain, options)
+        self._plain, self._compiled = plain, compiled(plain, options)
 
     def forward(self, *operands: Any) -> Any:
         return (self._plain if internals.function_modes() else self._compiled)(*operands)
@@ -133,7 +140,7 @@ class CompiledShards:
 
     def __call__(self, shard: ShardContext, *operands: Any) -> Any:
         if (function := self._functions.get(shard.replica)) is None:
-            function = self._functions[shard.replica] = _compiled(
+            function = self._functions[shard.replica] = compiled(
                 self._plain(shard.replica, shard.group.size), self._options
             )
         rows = (shard.rows, shard.partition.rows) if shard.loss in self._meeting else ()

@@ -9,9 +9,11 @@ import torch
 from graphmod.calls.protection import Protection
 from graphmod.calls.split import ShardCall
 from graphmod.calls.unshard import FindHolding
+from graphmod.fusion.search import Fuser
 from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.layout import Placer
+from graphmod.replay.state import Replays
 from graphmod.sharding.decision import held_tensors
 from graphmod.tables import leaves
 from graphmod.tracing.entanglement import entangled
@@ -32,16 +34,20 @@ class Context:
         placer: Placer,
         borrowed: Collection[Ref],
         compile: dict[str, Any] | None,
+        replays: Replays | None,
         rank: int | None = None,
         specialise: Specialise = lambda call: None,
         lacking: Lacking = lambda step, worker: [],
         holding: FindHolding = lambda tensor: None,
     ) -> None:
         self.placer, self.borrowed, self.compile = placer, borrowed, compile
+        self.replays = replays
+        self.obstacles: dict[Step, str] = {}  # Why each of these cannot be replayed, as its part has found.
         self.rank, self.specialise, self.lacking, self.holding = rank, specialise, lacking, holding
         self.lowered, self.names = placer.lowered, placer.lowered.names
         self.steps = {step.ref: step for step in self.lowered.steps}
         self.protection = Protection(self.lowered)
+        self.fuser = Fuser(self.lowered)
         self.stored = self.protection.stored
         self.last_read = self.lowered.last_reads()
 

@@ -22,7 +22,8 @@ from graphmod.passes.context import Context
 from graphmod.passes.group_families import GroupFamily
 from graphmod.passes.layout import GRAPH_BATCH, Layout
 from graphmod.passes.region import Region
-from graphmod.passes.stages import SplitStages, Wanted, axes_of
+from graphmod.passes.split_stage import Wanted, axes_of
+from graphmod.passes.stages import SplitStages
 from graphmod.passes.wiring import Home, wire_split
 from graphmod.sharding.batches import table_batch
 from graphmod.sharding.propagation import Batch

@@ -6,7 +6,8 @@ from graphmod.errors import count
 from graphmod.ir.codegen import identifier
 from graphmod.passes.groups import Groups
 from graphmod.passes.region import Region
-from graphmod.passes.stages import SplitStage, SplitStages
+from graphmod.passes.split_stage import SplitStage
+from graphmod.passes.stages import SplitStages
 from graphmod.passes.whole_stages import WholeStage
 from graphmod.passes.wiring import Ports
 from graphmod.planner.schedule import Collective, Instruction, Message, Pass, Stage
@@ -42,6 +43,8 @@ def _heading(stage: SplitStage | WholeStage, port: Ports) -> Iterator[str]:
         yield "# Runs again in backward"
     for step, reason in stage.watched.items():
         yield printable(f"# {step.title} is watched, because it {reason}")
+    for step, reason in stage.parts.refused.items():
+        yield printable(f"# {step.title} is not replayed, because it {reason}")
 
 
 def _local_steps(stage: SplitStage, groups: Groups) -> Iterator[str]:

@@ -9,7 +9,8 @@ from graphmod.ir.structure import Ref
 from graphmod.passes.context import Context
 from graphmod.passes.groups import Groups, members_of
 from graphmod.passes.layout import Layout
-from graphmod.passes.stages import SplitStages, Wanted
+from graphmod.passes.split_stage import Wanted
+from graphmod.passes.stages import SplitStages
 from graphmod.passes.whole_stages import WholeStages
 from graphmod.passes.wiring import Home, Wiring, wire_split, wire_whole
 from graphmod.planner.schedule import Message

@@ -1,11 +1,11 @@
 """Emitting the stages of a whole region, each of which runs on one worker. They do not depend on sizes."""
 
 import itertools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from graphmod.calls.call import gather
 from graphmod.calls.draws import needs_generators
@@ -13,11 +13,14 @@ from graphmod.calls.inline import inline, stays_with_operands
 from graphmod.calls.protection import Function
 from graphmod.calls.recompute import recomputed
 from graphmod.calls.whole import Turn, WholeCall, leave_table, send
+from graphmod.fusion.blocks import Block
+from graphmod.fusion.calls import write_block
 from graphmod.ir.codegen import Builder, Code
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.passes.compiling import CompiledWhole, Subgraph, subgraphs
 from graphmod.passes.context import Context
+from graphmod.passes.replaying import Parts
 from graphmod.planner.schedule import Mesh, Pass, Stage, form_stages, schedule
 from graphmod.sharding.shards import tap
 from graphmod.tracing.audit import audit
@@ -54,6 +57,7 @@ class WholeStage:
         self._kept = self.operands if self._span else ()
         self._calls: dict[tuple[Step, ...] | Step, tuple[Step, WholeCall]] = {}
         self.watched: dict[Step, str] = {}  # Why each of these is not compiled.
+        self.parts = Parts(context, [self.device] if self.device else [], self._obstacle)
         self.code: Code
 
     def latest(self) -> Code:
@@ -82,41 +86,91 @@ class WholeStage:
         for step in self.steps if self._context.compile is not None else ():
             if not step.is_standard() and (reason := audit(step, check)):
                 self.watched[step] = reason
+        self.parts.review([step for step in self.steps if step.kind in (Kind.CALL, Kind.CHECK)])
+        builder, turn = self._begin(self.operands)
+        replayed = set(self.parts.steps)
+        for run in subgraphs(self.steps, lambda step: 1 + (step in replayed), self.results):
+            assert isinstance(run, Subgraph)
+            if run.steps[0] in replayed:
+                inner, own = self._begin(run.operands)
+                self._write_run(inner, own, run, check, inlines)
+                given = [builder.values[ref] for ref in run.operands]
+                self.parts.write(builder, run, inner.finish(run.results), turn, given, device=self.device)
+            else:
+                self._write_run(builder, turn, run, check, inlines)
+        self.code = builder.finish(self.results)
+
+    def _begin(self, operands: Sequence[Ref]) -> tuple[Builder, fx.Node]:
         builder = Builder(self._context.names)
         turn = builder.placeholder("turn")
-        for ref in self.operands:
+        for ref in operands:
             builder.input(ref)
+        return builder, turn
+
+    def _write_run(self, builder: Builder, turn: fx.Node, run: Subgraph, check: EntryCheck, inlines: bool) -> None:
+        devices = self._devices(run.steps, check) if self._context.rank is None else {}
         known: dict[Ref, torch.device] = {}
         sent: dict[tuple[Ref, torch.device], fx.Node] = {}
-        for item in subgraphs(self.steps, self._can_compile, self.results):
+
+        def fetch(reader: Step, ref: Ref) -> fx.Node:
+            device, value = devices[reader.ref], builder.values[ref]
+            if known.get(ref) != device and (ref, device) not in sent:
+                moved = builder.function(
+                    send, turn, value, builder.attribute(device, "device"), name=f"{value.name}_here"
+                )
+                sent[ref, device] = builder.attribute_to(reader, moved, [value])
+            return sent.get((ref, device), value)
+
+        def place(step: Step) -> torch.device | None:
+            """Workers that run side by side have a random stream for each step."""
+            return devices.get(step.ref) if inlines or type(step.target) is not nn.Dropout else None
+
+        items: Iterable[Step | Block | Subgraph] = subgraphs(run.steps, self._can_compile, run.results)
+        for item in (
+            self._context.fuser.arrange(run.steps, place, run.results) if self._context.compile is None else items
+        ):
             if isinstance(item, Subgraph):
                 step, call = self._call(item)
                 given = [builder.values[ref] for ref in item.operands]
                 node = builder.call(call, f"compiled {item.name}", turn, *given)
                 builder.unpack(builder.attribute_to(step, node), item.results)
-                continue
-            name, given = item.origin.name, [builder.values[ref] for ref in _reads(item)]
-            if item.kind is Kind.CHECK:
-                node = builder.call(item.target, f"check_{name}", *builder.argument(item.args))
-            elif item.kind is Kind.TAP:
-                node = builder.function(tap, *given, name=name)
-            elif item.kind is Kind.LEAVE:
-                node = builder.function(leave_table, turn, *given, name=name)
-            elif inlines and (device := self._inline_device(item, self._call(item)[1], known, check)):
-                here = {}
-                for ref in [ref for ref in item.operands if known.get(ref) != device]:
-                    if (ref, device) not in sent:
-                        value, where = builder.values[ref], builder.attribute(device, "device")
-                        moved = builder.function(send, turn, value, where, name=f"{value.name}_here")
-                        sent[ref, device] = builder.attribute_to(item, moved, [value])
-                    here[ref] = sent[ref, device]
-                operands = [here.get(ref, builder.values[ref]) for ref in item.operands]
-                node = builder.attribute_to(item, inline(builder, item, here), operands)
-                known[item.ref] = device
+            elif isinstance(item, Block):
+                write_block(builder, item, turn, [fetch(item.steps[0], ref) for ref in item.operands])
+                known.update(dict.fromkeys(item.results, devices[item.steps[0].ref]))
+            elif inlines and item.ref in devices:
+                here = {ref: fetch(item, ref) for ref in item.operands}
+                builder.values[item.ref] = builder.attribute_to(item, inline(builder, item, here), list(here.values()))
+                known[item.ref] = devices[item.ref]
             else:
-                node = builder.attribute_to(item, builder.call(self._call(item)[1], name, turn, *given))
-            builder.values[item.ref] = node
-        self.code = builder.finish(self.results)
+                builder.values[item.ref] = self._write_call(builder, turn, item)
+
+    def _write_call(self, builder: Builder, turn: fx.Node, step: Step) -> fx.Node:
+        name, given = step.origin.name, [builder.values[ref] for ref in _reads(step)]
+        if step.kind is Kind.CHECK:
+            return builder.call(step.target, f"check_{name}", *builder.argument(step.args))
+        if step.kind is Kind.TAP:
+            return builder.function(tap, *given, name=name)
+        if step.kind is Kind.LEAVE:
+            return builder.function(leave_table, turn, *given, name=name)
+        return builder.attribute_to(step, builder.call(self._call(step)[1], name, turn, *given))
+
+    def _devices(self, steps: Sequence[Step], check: EntryCheck) -> dict[Ref, torch.device]:
+        """Those of the steps that can be inlined."""
+        known: dict[Ref, torch.device] = {}
+        for step in steps:
+            if step.kind is Kind.CALL and (device := self._inline_device(step, self._call(step)[1], known, check)):
+                known[step.ref] = device
+        return known
+
+    def _obstacle(self, step: Step) -> str | None:
+        """Why it is not to be replayed. That is an empty text where there is nothing to tell."""
+        if self._span:
+            return "is recomputed"
+        if self._context.rank is not None:
+            return "runs whole on one rank, which tells the others what it has done"
+        if not step.is_standard() and not set(step.operands).isdisjoint(self._changeable):
+            return "may change an object that it is given"
+        return None if self._context.compile is None or self._can_compile(step) else ""
 
     def _inline_device(
         self, step: Step, call: WholeCall, known: dict[Ref, torch.device], check: EntryCheck
@@ -205,7 +259,7 @@ class WholeStages:
 
     def holds(self) -> bool:
         """Running whole is always right. It is written anew if weights have moved, or compiled code has changed."""
-        if not self._check.holds():
+        if not self._check.holds() or any(stage.parts.are_stale() for stage in self.stages):
             self._write()
         return True
 

@@ -11,7 +11,8 @@ from graphmod.ir.structure import Ref
 from graphmod.passes.context import Context
 from graphmod.passes.groups import Groups
 from graphmod.passes.layout import Layout
-from graphmod.passes.stages import SplitStages, Wanted
+from graphmod.passes.split_stage import Wanted
+from graphmod.passes.stages import SplitStages
 from graphmod.passes.whole_stages import WholeStages
 from graphmod.planner.schedule import Instruction, Message, Program, Stage, by_worker, schedule
 from graphmod.sharding.redistribute import ANYWHERE, Ends, Forwarding, Redistribution, Route

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,14 +13,18 @@ from graphmod.calls.inline import inline
 from graphmod.calls.protection import Protection
 from graphmod.calls.recompute import recomputed
 from graphmod.devices import accelerators
+from graphmod.fusion.blocks import Block
+from graphmod.fusion.calls import write_block
+from graphmod.fusion.search import Fuser
 from graphmod.ir import standard
 from graphmod.ir.codegen import Builder, Code
 from graphmod.ir.lowering import Lowering, Openable, opens
-from graphmod.ir.steps import Kind, Lowered
-from graphmod.ir.structure import Entry
+from graphmod.ir.steps import Kind, Lowered, Step
+from graphmod.ir.structure import Entry, Ref
 from graphmod.tables import leaves
 
 _device = operator.attrgetter("device")
+_UNTRAILED = SimpleNamespace(trail=None)
 
 
 def _generate(lowered: Lowered) -> Code:
@@ -29,11 +34,19 @@ def _generate(lowered: Lowered) -> Code:
     for stored in lowered.stored:
         builder.values[stored.ref] = builder.call(stored, f"read_{stored.key}", path=".read")
     protection = Protection(lowered)
-    for step in lowered.steps:
+
+    def is_inlined(step: Step) -> bool:
+        return step.is_standard() and not step.recompute and not protection.needs_copy(step)
+
+    for step in Fuser(lowered).arrange(lowered.steps, is_inlined, leaves(lowered.outputs, Ref)):
+        if isinstance(step, Block):
+            context, given = builder.attribute(_UNTRAILED, "context"), [builder.values[ref] for ref in step.operands]
+            write_block(builder, step, context, given)
+            continue
         name = step.origin.name
         if step.kind is Kind.CHECK:
             node = builder.call(step.target, f"check_{name}", *builder.argument(step.args))
-        elif step.is_standard() and not step.recompute and not protection.needs_copy(step):
+        elif is_inlined(step):
             node = builder.attribute_to(step, inline(builder, step))
         else:
             function = protection.function(step)

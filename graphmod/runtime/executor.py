@@ -11,6 +11,7 @@ from torch import nn
 from graphmod import internals, observers
 from graphmod.caches import Variants
 from graphmod.calls.call import Call, gather
+from graphmod.calls.intermediates import guarded
 from graphmod.calls.recompute import gated
 from graphmod.calls.spread import Spreading, plain
 from graphmod.devices import device_kinds
@@ -19,9 +20,9 @@ from graphmod.ir.inputs import bind_inputs, check_inputs
 from graphmod.ir.lowering import Openable
 from graphmod.ir.structure import Ref
 from graphmod.planner.plan import Plan
+from graphmod.replay.state import Replays
 from graphmod.runtime.binding import Mode, Request, dissolve
 from graphmod.runtime.direct import Direct
-from graphmod.runtime.intermediates import guarded
 from graphmod.runtime.runner import Course, Execution, Runner
 from graphmod.runtime.threaded import ThreadState
 from graphmod.sharding.decision import Conditions
@@ -57,12 +58,13 @@ class Executor(Leaf):
         devices: tuple[torch.device, ...] = (),
         plan: Plan | None = None,
         compile: dict[str, Any] | None = None,
+        replays: Replays | None = None,
     ) -> None:
         self.module, self.devices, self.plan = module, devices, plan
         self.declared = module._inputs() if isinstance(module, Openable) else None
-        self.scheduled = plan is not None and (plan.scheduled or compile is not None)
+        self.scheduled = plan is not None and (plan.scheduled or compile is not None or replays is not None)
         self.latest: Course | None = None
-        self._team = ThreadState(compile)
+        self._team = ThreadState(compile, replays)
         self._programs: Variants[Runner] = Variants(32)
         self.direct: Direct | None = None
 

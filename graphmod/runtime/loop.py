@@ -13,7 +13,8 @@ from graphmod.calls.shard import ShardContext
 from graphmod.ir.codegen import Trail
 from graphmod.ir.structure import Ref
 from graphmod.passes.region import Region
-from graphmod.passes.stages import SplitStage, SplitStages
+from graphmod.passes.split_stage import SplitStage
+from graphmod.passes.stages import SplitStages
 from graphmod.passes.whole_stages import WholeStage
 from graphmod.passes.wiring import Inlet
 from graphmod.planner.schedule import Instruction, Message, Pass, Transfer

@@ -33,7 +33,7 @@ from graphmod.sharding.batches import graph_batches
 from graphmod.sharding.decision import Conditions
 from graphmod.sharding.propagation import Batch, Patience
 from graphmod.sharding.redistribute import ANYWHERE
-from graphmod.sharding.shards import specs_of
+from graphmod.sharding.shards import Shards, specs_of
 from graphmod.sharding.transfers import check_links
 from graphmod.tables import leaves
 from graphmod.tracing.specs import signature
@@ -125,6 +125,11 @@ class Runner(Binding):
         call, steps, last_read = communicator.call, self.lowered.steps, self.context.last_read
         if self._has_batch:
             values[GRAPH_BATCH] = self._batch({ref: specs_of(value) for ref, value in values.items()}, call.conditions)
+        if self.context.replays:
+            shapes = [
+                each.shape for each in leaves(values, (torch.Tensor, Shards)) if not getattr(each, "is_nested", False)
+            ]
+            self.context.replays.begin((id(self), call.conditions, *shapes))
         course, start, split = Course(self, call.conditions.grad), 0, True
         failures: Counter[Ref] | None = None
         while start < len(steps):
@@ -193,8 +198,9 @@ class Runner(Binding):
         return None
 
     def _context(self) -> Context:
-        borrowed = self.borrowed if self.placer is self._surveyor else {step.ref for step in self.lowered.steps}
-        return Context(self.placer, borrowed, None if self.placer is self._surveyor else self._team.compile)
+        if self.placer is self._surveyor:
+            return Context(self.placer, self.borrowed, None, None)
+        return Context(self.placer, {step.ref for step in self.lowered.steps}, self._team.compile, self._team.replays)
 
     def _batch(self, specs: dict[Ref, Any], conditions: Conditions) -> Batch:
         key = signature(list(specs.values()))

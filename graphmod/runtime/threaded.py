@@ -22,6 +22,7 @@ from graphmod.passes.region import Region
 from graphmod.passes.stages import SplitStages
 from graphmod.passes.whole_stages import WholeStage, WholeStages
 from graphmod.planner.schedule import Message, Pass, Transfer
+from graphmod.replay.state import Replays
 from graphmod.runtime import tape
 from graphmod.runtime.communicator import Communicator, Payload
 from graphmod.runtime.loop import Loop
@@ -37,7 +38,8 @@ _AHEAD = 2  # Transfers by which a worker may be ahead of those that receive fro
 class ThreadState:
     """What the calls of one model share: its threads, and how each region's weights are copied."""
 
-    def __init__(self, compile: dict[str, Any] | None = None) -> None:
+    def __init__(self, compile: dict[str, Any] | None = None, replays: Replays | None = None) -> None:
+        self.replays = replays
         self.compile = compile  # The options of `torch.compile`, if each worker's share is to be compiled.
         self.crew = Crew()
         self.lock = threading.RLock()  # Two callers must not lend weights to one replica.

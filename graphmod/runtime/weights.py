@@ -12,7 +12,8 @@ import torch
 
 from graphmod import internals
 from graphmod.calls.replicas import Weights
-from graphmod.passes.stages import SplitStage, SplitStages
+from graphmod.passes.split_stage import SplitStage
+from graphmod.passes.stages import SplitStages
 from graphmod.planner.buckets import coalesce
 from graphmod.sharding.buckets import Bucket, Packed, broadcast
 from graphmod.tables import leaves

@@ -33,7 +33,7 @@ from graphmod.tracing.specs import has_values, is_dense
 from graphmod.trainers.states import beside, follow_weights
 
 # The step supplies the example and computes the loss.
-OPTIONS = {*inspect.signature(planning.plan).parameters, "compile", "weights"} - {
+OPTIONS = {*inspect.signature(planning.plan).parameters, "compile", "replay", "weights"} - {
     "graph",
     "example",
     "example_kwargs",

@@ -3,10 +3,12 @@
 import torch.distributed as dist
 from hypothesis import event, given
 
+from tests.fusion.support import fusing_at_any_cost
 from tests.ranks import traffic
 from tests.ranks.checks import assert_same_share
 from tests.ranks.support import on_ranks
-from tests.recipes import check, examples, grouped_recipes, pipelines, recipes
+from tests.recipes import branched, check, examples, grouped_recipes, pipelines, recipes, replayed
+from tests.replay.support import counting_replays, graphs_on_the_cpu
 from tests.sweeps import LONG
 
 SHARDINGS = [None, None, None, "columns", "rows", "gathered", "experts"]
@@ -50,3 +52,21 @@ def test_so_do_ranks_with_spread_experts(recipe):
     everyone = recipe["seats"][0] | {"workers": tuple(range(recipe["devices"]))}
     more = {"nodes": [("experts", 0, 0, None), *recipe["nodes"]], "seats": [everyone] * 4 + recipe["seats"]}
     event(on_ranks(recipe["devices"], on_a_rank, recipe | more)[0])
+
+
+def fused_and_replayed(recipe):
+    with fusing_at_any_cost() as fused, graphs_on_the_cpu(), counting_replays() as replays:
+        on_a_rank(recipe)
+    return len(fused), len(replays)
+
+
+def test_so_do_ranks_that_fuse_and_replay():
+    plain, counts = recipes([2], ["seats", "seats", "data", "model", "pipeline"], SHARDINGS), []
+
+    @examples(150 if LONG else 8)
+    @given(recipe=branched(plain) | replayed(branched(plain) | pipelines(plain)))
+    def each(recipe):
+        counts.extend(on_ranks(recipe["devices"], fused_and_replayed, recipe))
+
+    each()
+    assert all(map(any, zip(*counts, strict=True)))

@@ -137,6 +137,13 @@ def test_a_compiled_backward_gives_the_same_and_a_wrong_option_is_refused():
         gm.parallelize(mlp(), compile="yes")
 
 
+def test_compiled_backward_passes_run_side_by_side(workers):
+    net = nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(128, 128), nn.Tanh())])
+    model, twin = place(workers(2), net, [(0, 1)], compile={"backend": "aot_eager"})
+    for _ in range(20):
+        assert_same_call(model, twin, torch.randn(256, 128))
+
+
 def test_many_stretches_are_all_compiled():
     graphs = []
     options = {"backend": lambda graph, inputs: graphs.append(graph) or graph}

@@ -1,0 +1,1 @@
+"""Running nodes that are alike and independent as one operation."""

@@ -1,0 +1,220 @@
+"""A block's call in generated code: fused where that is right and gains, and otherwise step by step."""
+
+import copy
+import dataclasses
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, fx, nn
+
+from graphmod import internals, observers
+from graphmod.calls.inline import inline
+from graphmod.devices import device_kinds
+from graphmod.fusion import costs, forms
+from graphmod.fusion.backward import FusedBlock
+from graphmod.fusion.batched import Batched
+from graphmod.fusion.blocks import Block
+from graphmod.fusion.switch import is_unfused, is_watched
+from graphmod.ir.codegen import Builder, Code, Swappable, Trail
+from graphmod.ir.labels import Origin
+from graphmod.ir.steps import Step
+from graphmod.ir.structure import Ref
+from graphmod.tables import LITERALS
+
+_FACTS = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_HOOKS = operator.attrgetter(internals.GRADIENT_HOOKS[0])
+_PLAIN = {Tensor, nn.Parameter}
+_MOST_SIGNATURES = 256
+
+
+class Trailed(Protocol):
+    @property
+    def trail(self) -> Trail | None: ...
+
+
+class BlockCall(Swappable):
+    """`plain` runs the steps one by one. It does so too if a fused call fails, so that the error names the node."""
+
+    def __init__(self, block: Block, plain: Code) -> None:
+        self.block, self._plain = block, plain
+        self._step = dataclasses.replace(block.steps[0], origin=Origin(block.name, block.steps[0].origin.site))
+
+    def swapping(self, swap: Callable[[Any], Any]) -> Self:
+        other = copy.copy(self)
+        other._plain = self._plain.swapping(swap)
+        return other
+
+    def __call__(self, context: Trailed, *operands: Any) -> Sequence[Any]:
+        try:
+            results = None if is_unfused() or is_watched() else self._observed(operands)
+        except Exception:
+            results = None
+        if results is None:
+            return self._plain(context, *operands)
+        if context.trail is not None:
+            context.trail.append((self._step, [results[0].grad_fn, results[-1].grad_fn]))
+        return results
+
+    def _observed(self, operands: Sequence[Any]) -> Sequence[Any] | None:
+        if (run := self._prepare(operands)) is None:
+            return None
+        if not observers.active():
+            return run()
+        with observers.Observation(f"fused {self.block.name}", self._step.title, operands):
+            return run()
+
+    def _prepare(self, operands: Sequence[Any]) -> Callable[[], Sequence[Any]] | None:
+        """The fused call, if there is to be one."""
+        raise NotImplementedError
+
+
+class SlicesCall(BlockCall):
+    def _prepare(self, operands: Sequence[Any]) -> Callable[[], Sequence[Any]] | None:
+        whole, count = operands[0], len(self.block.results)
+        if type(whole) not in _PLAIN or whole.layout is not torch.strided or whole.is_nested:
+            return None
+        dim, start = forms.slice_of(self.block.groups[0].steps[0]) or (0, 0)
+        if start == 0 and whole.shape[dim] == count:
+            return lambda: whole.unbind(dim)
+        return lambda: whole.narrow(dim, start, count).unbind(dim)
+
+
+class FusedCall(BlockCall):
+    """It decides once for each signature: all that its operands, weights and settings are, but for their numbers."""
+
+    def __init__(self, block: Block, plain: Code) -> None:
+        super().__init__(block, plain)
+        self._exposed = [block.operands.index(ref) for ref in block.exposed]
+        self._bind({step: step.target for step in block.steps})
+
+    def swapping(self, swap: Callable[[Any], Any]) -> Self:
+        other = super().swapping(swap)
+        other._bind({step: swap(target) for step, target in self._targets.items()})
+        return other
+
+    def _bind(self, targets: dict[Step, Any]) -> None:
+        self._targets = targets
+        self._decisions: dict[Hashable, tuple[Batched, list[int], list[int]] | None] = {}
+        weights: list[tuple[dict[str, Any], str, str]] = []
+        absent: list[tuple[dict[str, Any], str, str]] = []  # Such as a bias, which may yet be given.
+        settings: list[tuple[dict[str, Any], str]] = []
+        places: dict[nn.Module, list[int]] = {}
+        for step, module in targets.items():
+            if isinstance(module, nn.Module) and module not in places:
+                first, own = len(self.block.operands) + len(weights), forms.weight_places(step.target)  # type: ignore[arg-type]
+                places[module] = list(range(first, first + len(own)))
+                weights += [(vars(module), *place) for place in own]
+                settings += [(vars(module), name) for name in forms.setting_names(step.target)]  # type: ignore[arg-type]
+                held = [(table, vars(step.target)[table]) for table in (internals.PARAMETERS, internals.BUFFERS)]
+                absent += [(vars(module), table, name) for table, each in held for name in each if each[name] is None]
+        self._places = {
+            step: places[module] if isinstance(module, nn.Module) else [] for step, module in targets.items()
+        }
+        self._weights, self._absent, self._settings = (
+            list(zip(*each, strict=True)) for each in (weights, absent, settings)
+        )
+
+    def _prepare(self, operands: Sequence[Any]) -> Callable[[], Sequence[Any]] | None:
+        inputs = [*operands, *_read(self._weights)]
+        if (signature := self._signature(operands, inputs)) is None:
+            return None
+        if signature not in self._decisions:
+            if len(self._decisions) == _MOST_SIGNATURES:
+                self._decisions.clear()
+            self._decisions[signature] = self._decide(inputs)
+        if (decision := self._decisions[signature]) is None:
+            return None
+        batched, order, stacked = decision
+        if any(_HOOKS(inputs[place]) for place in stacked):  # The hook of an unused lane would be called with None.
+            return None
+        return lambda: list(map(_run(batched, inputs).__getitem__, order))
+
+    def _signature(self, operands: Sequence[Any], inputs: list[Any]) -> Any:
+        tensors, literals = inputs, []
+        if not set(map(type, inputs)) <= _PLAIN:
+            tensors = [each for each in inputs if type(each) in _PLAIN]
+            literals = [(place, type(each), each) for place, each in enumerate(operands) if isinstance(each, LITERALS)]
+            if len(tensors) + len(literals) < len(inputs):
+                return None
+        if any(each is not None for each in _read(self._absent)):
+            return None
+        if any(getattr(operands[place], "grad_fn", None) for place in self._exposed):
+            return None
+        strides = map(Tensor.stride, tensors[: len(operands) - len(literals)])
+        settings = map(operator.getitem, *self._settings) if self._settings else ()
+        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in device_kinds()]
+        return torch.is_grad_enabled(), *autocast, *literals, *strides, *map(_FACTS, tensors), *settings
+
+    def _decide(self, inputs: list[Any]) -> tuple[Batched, list[int], list[int]] | None:
+        """With the place of each of the block's results among its own, and the inputs that may be left unused."""
+        block, tensors = self.block, [each for each in inputs if isinstance(each, Tensor)]
+        if len({each.device for each in tensors}) != 1 or any(each.numel() == 0 for each in tensors):
+            return None
+        prices = costs.prices_on(tensors[0].device)
+        grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        sizes = {ref: getattr(value, "nbytes", 0) for ref, value in zip(block.operands, inputs, strict=False)}
+        if costs.gain(block, prices, lambda ref: sizes.get(ref, 0), grad=grad) <= 0:
+            return None
+        try:
+            with internals.outside_dispatch_modes(), torch.no_grad():
+                batched = Batched(block, self._targets, self._places, inputs)
+                if costs.gain(block, prices, batched.sizes.__getitem__, grad=grad) <= 0:
+                    return None
+                batched.confirm()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # If the steps themselves cannot take these values, they will say so.
+            return None
+        places = {ref: place for place, ref in enumerate(batched.results)}
+        stacked = [at for pack in batched.packs if len(pack.places) > 1 for at in pack.places if at < len(inputs)]
+        return batched, [places[ref] for ref in block.results], stacked if grad and not block.is_joined else []
+
+
+def _read(columns: Sequence[Sequence[Any]]) -> Any:
+    """The tensors at some places, which are given as a column each of modules' states, tables and names."""
+    return map(operator.getitem, map(operator.getitem, *columns[:2]), columns[2]) if columns else ()
+
+
+def _run(batched: Batched, inputs: list[Any]) -> Sequence[Tensor]:
+    inputs = batched.with_masks(inputs)
+    if not batched.block.is_joined and torch.is_grad_enabled() and any(batched.differentiable):
+        return FusedBlock.apply(batched, *inputs)
+    packed = batched.pack(inputs)
+    results = batched.unpack(batched.compute(packed))
+    batched.commit(inputs, packed)
+    return results
+
+
+def _call_of(block: Block, names: dict[Ref, str]) -> BlockCall:
+    builder = Builder(names)
+    builder.placeholder("context")
+    for ref in block.operands:
+        builder.input(ref)
+    for step in block.steps:
+        builder.values[step.ref] = builder.attribute_to(step, inline(builder, step))
+    return (SlicesCall if block.slices else FusedCall)(block, builder.finish(block.results))
+
+
+def write_block(
+    builder: Builder,
+    block: Block,
+    context: fx.Node,
+    operands: Sequence[fx.Node],
+    within: Callable[..., Any] | None = None,
+) -> None:
+    """The `context` has a `trail`. `within`, if given, is to make the call, and gets it as its first argument."""
+    call, name = _call_of(block, builder.names), f"fused {block.name}"
+    if within:
+        node = builder.function(within, builder.attribute(call, name), context, *operands, name=name)
+    else:
+        node = builder.call(call, name, context, *operands)
+    builder.unpack(node, block.results)
+    for group in block.groups:
+        builder.remark(f"{node.name}: {block.kind(group).value}, where that gains: {_listed(group.steps)}")
+
+
+def _listed(steps: Sequence[Step]) -> str:
+    names = [repr(step.origin.name) for step in steps]
+    return ", ".join(names if len(names) < 5 else [*names[:2], f"{len(names) - 3} more", names[-1]])

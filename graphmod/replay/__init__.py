@@ -1,0 +1,1 @@
+"""Capturing the parts of a stage as CUDA graphs, and replaying them."""

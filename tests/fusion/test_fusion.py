@@ -1,0 +1,474 @@
+"""Fused graphs give what plain PyTorch gives, in fewer operations, and still behave as the user's own nodes."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import graphmod as gm
+from benchmarks import workloads
+from graphmod.fusion import forms
+from tests.fusion.support import (
+    LANES,
+    Branches,
+    char_rnn_graph,
+    declared,
+    fusing_at_any_cost,
+    mlp,
+    operators,
+    products,
+    state,
+)
+from tests.support import Function, assert_close, forward_backward, seated
+from tests.sweeps import pairs
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def assert_same(model, twin, *inputs, tolerance=1e-9):
+    results = []
+    for each in (model, twin):
+        torch.manual_seed(1)
+        results.append(forward_backward(each, inputs, {}))
+    assert_close(*results, tolerance)
+    assert_close(state(model), state(twin), tolerance)
+
+
+def between(*layers):
+    return lambda: nn.Sequential(nn.Linear(6, 6), *copy.deepcopy(layers), nn.Linear(6, 3)).double()
+
+
+def randomised(layer):
+    for weight in layer.parameters():
+        nn.init.uniform_(weight, 0.5, 1.5)
+    return layer
+
+
+def conv(*layers, **options):
+    return lambda: nn.Sequential(
+        nn.Conv2d(4, 4, 3, **options), *copy.deepcopy(layers), nn.Conv2d(4, 2, 1, bias=False)
+    ).double()
+
+
+IMAGES = (2, 4, 6, 6)
+BRANCHES = {
+    "mlp": (mlp, (4, 6)),
+    "sequences": (mlp, (2, 3, 6)),
+    "one vector": (mlp, (6,)),
+    "no bias": (lambda: nn.Sequential(nn.Linear(6, 6, False), nn.ReLU(inplace=True), nn.Linear(6, 2, False)), (4, 6)),
+    "layer norm": (between(nn.LayerNorm(6), nn.GELU()), (2, 3, 6)),
+    "rms norm": (between(nn.RMSNorm(6), nn.PReLU(6)), (4, 6)),
+    "softmax over rows": (between(nn.Softmax(0)), (4, 6)),
+    "dropout": (between(nn.Dropout(0.3), nn.Tanh(), nn.Dropout(0.5, inplace=False)), (4, 6)),
+    "batch norm": (between(nn.BatchNorm1d(6), nn.SiLU()), (5, 6)),
+    "batch norm with no statistics": (between(nn.BatchNorm1d(6, affine=False, track_running_stats=False)), (5, 6)),
+    "convolution": (conv(nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2), padding=1), IMAGES),
+    "grouped": (conv(nn.GroupNorm(2, 4), nn.AvgPool2d(2), groups=2, dilation=2, padding="same"), IMAGES),
+    "reflected": (conv(nn.ELU(), padding=1, padding_mode="reflect", stride=2), IMAGES),
+    "one image": (conv(nn.Sigmoid()), IMAGES[1:]),
+    "flattened": (lambda: nn.Sequential(nn.Conv1d(4, 2, 2), nn.Flatten(), nn.Linear(10, 3)), (3, 4, 6)),
+}
+JOINS = {
+    "list": (None, False),
+    "cat": (gm.JoinTable(-1), False),
+    "sum of inputs apart": (gm.CAddTable(), True),
+    "list of inputs apart": (None, True),
+    "cat of rows": (gm.JoinTable(0), True),
+}
+
+
+@pytest.mark.parametrize(("branch", "join"), pairs(BRANCHES, JOINS))
+@fusing_at_any_cost()
+def test_alike_branches_run_as_one(branch, join):
+    (make, shape), (join, apart) = BRANCHES[branch], JOINS[join]
+    branches = [make() for _ in range(LANES)]
+    for layer in [layer for each in branches for layer in each if "Norm" in type(layer).__name__]:
+        randomised(layer)
+    graph, twin = declared(branches, join, apart)
+    inputs = [torch.randn(shape) for _ in range(LANES if apart else 1)]
+    with warnings.catch_warnings(action="error"):
+        assert products(graph, *inputs) == 2
+    for training in (True, True, False):
+        assert_same(graph.train(training), twin.train(training), *inputs)
+    with torch.inference_mode():
+        assert_close(graph(*inputs), twin(*inputs))
+
+
+@pytest.mark.parametrize("name", sorted(forms._ACTIVATIONS))
+def test_every_activation(name):
+    layer = nn.Threshold(0.1, 2.0) if name == "Threshold" else getattr(nn, name)()
+    graph, twin = declared([between(layer)() for _ in range(LANES)], gm.JoinTable(1))
+    x = torch.randn(4, 6)
+    assert products(graph, x) == 2
+    assert_same(graph, twin, x)
+
+
+def busy(self, x):
+    a, b = self.first(x).chunk(2, 1)
+    h = F.gelu(a) * b.sigmoid() + F.silu(b).clamp(max=0.5).exp() - torch.maximum(a, b).abs().sqrt() / 3
+    h = F.normalize(torch.cat([h, h.softmax(1)], 1) + x, dim=1)
+    scores = h.view(h.size(0), 2, 3).transpose(1, 2).matmul(h.reshape(-1, 2, 3)).flatten(1)[:, :6]
+    return self.second(F.layer_norm(scores - scores.mean(0), (6,)) + scores.var(1).unsqueeze(1) * self.scale)
+
+
+def busy_branch():
+    branch = Function(busy, first=nn.Linear(6, 6), second=nn.Linear(6, 2))
+    branch.scale = nn.Parameter(torch.randn(6))
+    return branch
+
+
+def test_imported_branches_with_code_between_their_layers():
+    net = Branches([busy_branch() for _ in range(6)], lambda results: torch.stack(results, 1))
+    twin, graph = copy.deepcopy(net), gm.from_module(net, (torch.randn(4, 6),))
+    for rows in (4, 1, 7):
+        with warnings.catch_warnings(action="error"):
+            x = torch.randn(rows, 6)
+            assert products(graph, x) == 3
+        assert_same(graph, twin, x)
+
+
+@pytest.mark.parametrize("convolutions", [False, True])
+def test_layers_that_read_one_value_run_as_one_wider_layer(convolutions):
+    layers = [nn.Conv2d(4, width, 3) if convolutions else nn.Linear(6, width) for width in range(1, 2 * LANES)]
+    graph, twin = declared(layers)
+    x = torch.randn(IMAGES)
+    assert products(graph, x) == 1
+    assert_same(graph, twin, x)
+    assert all(each.is_contiguous() for each in graph(x))
+
+
+@pytest.mark.parametrize("layer", [mlp(), nn.Embedding(5, 3, padding_idx=0), conv(nn.Tanh())()])
+def test_a_layer_on_many_values_runs_once(layer):
+    inputs = [gm.Input() for _ in range(2 * LANES)]
+    graph = gm.Graph(inputs, inputs >> gm.MapTable(layer.double()))
+    twin = Branches([copy.deepcopy(layer)] * len(inputs), apart=True)
+    given = [torch.randint(5, (3,)) if isinstance(layer, nn.Embedding) else torch.randn(IMAGES) for _ in inputs]
+    calls = operators(graph, *given)
+    assert 0 < calls["addmm"] + calls["convolution"] + calls["embedding"] <= 2
+    assert_same(graph, twin, *given)
+
+
+def test_an_unrolled_cell_takes_all_its_inputs_at_once():
+    net, ids = workloads.CharRNN(4, 20), torch.randint(64, (3, 20))
+    twin, graph = copy.deepcopy(net), gm.from_module(net, (ids,))
+    calls = operators(graph, ids)
+    assert (calls["addmm"], calls["select"]) == (2 * 20 + 3, 0)
+    assert_same(graph, twin, ids)
+
+
+def test_a_declared_unrolled_cell_with_an_output_for_each_step():
+    net, ids = workloads.CharRNN(4, 2 * LANES), torch.randint(64, (3, 2 * LANES))
+    twin, graph = copy.deepcopy(net), char_rnn_graph(net)
+    start = torch.zeros(3, 4)
+    assert products(graph, ids, start) == 4 * LANES + 3
+    for steps in (slice(None), slice(2, 5)):
+        outputs, expected = graph(ids, start)[steps], twin(ids)[:, steps]
+        assert_close(torch.stack(outputs, 1), expected)
+        sum(each.square().sum() for each in outputs).backward()
+        expected.square().sum().backward()
+        assert_close(state(net), state(twin))
+
+
+@pytest.mark.parametrize("dtype", [torch.complex128, torch.float32])
+def test_other_dtypes(dtype):
+    with warnings.catch_warnings(action="ignore"):
+        graph, twin = declared([mlp().to(dtype) for _ in range(LANES)])
+    x = torch.randn(4, 6, dtype=dtype).conj()
+    assert products(graph, x) == 2
+    assert_same(graph, twin, x, tolerance=1e-9 if dtype.is_complex else 1e-4)
+
+
+@pytest.mark.parametrize("used", [LANES, 2])
+def test_autocast(used):
+    graph, twin = declared([mlp().float() for _ in range(LANES)])
+    x, outputs = torch.randn(4, 6).float(), []
+    for model in (graph, twin):
+        with torch.autocast("cpu", torch.bfloat16):
+            assert products(model, x) == (2 if model is graph else 2 * LANES)
+            outputs.append(model(x))
+        torch.stack(outputs[-1][:used]).mean().backward()
+    assert_close([outputs[0], state(graph)], [outputs[1], state(twin)], 2e-2)
+
+
+def test_what_would_not_gain_is_left_alone():
+    few, _ = declared([mlp(), mlp()])
+    large, _ = declared([nn.Linear(256, 256) for _ in range(LANES)])
+    small, _ = declared([mlp() for _ in range(LANES)], apart=True)
+    assert products(few, torch.randn(4, 6)) == 4
+    assert products(large, torch.randn(4, 256)) == LANES
+    assert products(small, *[torch.randn(20_000, 6)] * LANES) == 2 * LANES
+    assert products(small, *[torch.randn(2, 6)] * LANES) == 2
+
+
+def test_unfused_rounds_as_the_hand_written_model():
+    graph, twin = declared([mlp().float() for _ in range(LANES)], gm.JoinTable(1))
+    with gm.unfused():
+        x = torch.randn(4, 6).float()
+        assert products(graph, x) == 2 * LANES
+        assert_same(graph, twin, x, tolerance=0)
+
+
+def test_every_call_rounds_alike():
+    graph, _ = declared([mlp().float() for _ in range(LANES)], gm.JoinTable(1))
+    x = torch.randn(4, 6).float()
+    assert torch.equal(graph(x), graph(x))
+
+
+@pytest.mark.parametrize("join", [None, gm.JoinTable(1)])
+def test_frozen_branches_get_no_gradient(join):
+    branches = [mlp() for _ in range(LANES)]
+    branches[3].requires_grad_(False)
+    branches[5][2].bias.requires_grad_(False)
+    graph, twin = declared(branches, join)
+    x = torch.randn(4, 6)
+    assert products(graph, x) == 2
+    for model in (graph, twin):
+        outputs = model(x) if join is None else [model(x)]
+        assert join or [each.requires_grad for each in outputs] == [lane != 3 for lane in range(LANES)]
+        torch.cat(outputs).square().sum().backward()
+    assert_close(state(graph), state(twin))
+
+
+def test_unused_branches_get_no_gradient_and_keep_their_nans():
+    branches = [between(nn.BatchNorm1d(6), nn.Dropout(0.2))() for _ in range(LANES)]
+    branches[1][0].weight.data.fill_(float("nan"))
+    graph, twin = declared(branches)
+    x = torch.randn(4, 6, requires_grad=True)
+    assert products(graph, x) == 2
+    grads = []
+    for model in (graph, twin):
+        torch.manual_seed(1)
+        outputs, x.grad = model(x), None
+        model.eval()
+        outputs[0].square().sum().backward()
+        outputs[2].sum().backward()
+        grads.append([x.grad, outputs])
+    assert_close(*grads)
+    assert_close(state(graph), state(twin))
+    assert x.grad.isfinite().all() and branches[1][0].weight.grad is None
+
+
+@pytest.mark.parametrize("join", [None, gm.JoinTable(1)])
+def test_a_nan_stays_in_its_branch(join):
+    branches = [mlp() for _ in range(LANES)]
+    branches[1][0].weight.data[0, 0] = float("nan")
+    graph, twin = declared(branches, join)
+    x = torch.randn(4, 6)
+    assert products(graph, x) == 2
+    assert_same(graph, twin, x)
+    assert branches[0][0].weight.grad.isfinite().all()
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, grad: 2 * grad)
+
+
+def test_backward_from_one_branch_leaves_what_made_the_others_inputs_alone():
+    graph, twin = declared([mlp() for _ in range(LANES)], apart=True)
+    sources, grads = [torch.randn(4, 6, requires_grad=True) for _ in range(LANES)], []
+    for model in (graph, twin):
+        outputs = model(*[Doubled.apply(each.exp()) for each in sources])
+        for output in outputs[:2]:
+            output.sum().backward()
+        grads.append([each.grad for each in sources])
+        for each in sources:
+            each.grad = None
+    assert_close(*grads)
+
+
+def test_a_weight_of_an_unused_branch_may_change_between_backward_passes():
+    branches = [mlp() for _ in range(LANES)]
+    outputs = declared(branches)[0](torch.randn(4, 6))
+    outputs[0].sum().backward()
+    torch.optim.SGD(branches[0].parameters(), 0.1).step()
+    outputs[1].sum().backward(retain_graph=True)
+    torch.optim.SGD(branches[1].parameters(), 0.1).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        outputs[1].sum().backward()
+
+
+def test_a_second_backward_needs_the_graph_retained():
+    graph, twin = declared([mlp() for _ in range(LANES)])
+    x = torch.randn(4, 6)
+    for model in (graph, twin):
+        loss = torch.cat(model(x)).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        with pytest.raises(RuntimeError, match="a second time"):
+            loss.backward()
+    assert_close(state(graph)[0][0], state(twin)[0][0])
+
+
+@pytest.mark.parametrize("join", [None, gm.JoinTable(1)])
+def test_gradients_of_gradients_and_transforms(join):
+    graph, twin = declared([mlp(2) for _ in range(LANES)], join)
+    x, found = torch.randn(3, 6, requires_grad=True), []
+    for model in (graph, twin):
+
+        def total(x, model=model):
+            return torch.cat(model(x) if join is None else [model(x)]).square().sum(1)
+
+        torch.autograd.grad(total(x).sum(), x, create_graph=True)[0].norm().backward()
+        checkpoint(total, x, use_reentrant=False).sum().backward()
+        jacobian = torch.autograd.functional.jacobian(total, x, vectorize=True)
+        found.append([jacobian, torch.func.jacfwd(total)(x), state(model)])
+    assert_close(*found)
+
+
+def test_results_may_be_changed_in_place():
+    graph, twin = declared([nn.Sequential(*mlp(), nn.Linear(6, 6)) for _ in range(LANES)])
+    x = torch.randn(4, 6)
+    for model in (graph, twin):
+        sum(each.relu_().view(-1).square().sum() for each in model(x)).backward()
+    assert_close(state(graph), state(twin))
+
+
+def test_a_result_that_later_layers_read_has_its_whole_gradient():
+    x = gm.Input()
+    hidden = [x >> mlp() for _ in range(LANES)]
+    heads = [nn.Linear(6, 2) for _ in hidden]
+    graph = gm.Graph(x, [hidden, [each >> head for each, head in zip(hidden, heads, strict=True)]])
+    features, outputs = graph(torch.randn(4, 6))
+    grad = torch.autograd.grad(torch.cat(outputs).sum(), features[3])[0]
+    assert_close(grad, heads[3].weight.sum(0).expand(4, 6))
+
+
+def test_hooks_fire_and_the_rest_stays_fused():
+    branches, seen = [mlp() for _ in range(3 * LANES)], []
+    graph, twin = declared(branches)
+    x = torch.randn(4, 6)
+    assert products(graph, x) == 2
+    for each in (branches, twin.branches):
+        each[LANES][0].register_forward_hook(lambda module, args, output: seen.append("forward") or output + 1)
+    assert products(graph, x) == 6 and seen == ["forward"]
+    for each in (branches, twin.branches):
+        each[0][0].weight.register_hook(lambda grad: seen.append("weight") or 2 * grad)
+    assert_same(graph, twin, x)
+    assert seen[1:] == ["forward", "weight"] * 2
+    graph(x)[1].sum().backward()
+    assert seen[5:] == ["forward"]
+
+
+CHANGES = {
+    "one lane in eval": lambda branch: branch.eval(),
+    "another chance": lambda branch: setattr(branch[2], "p", 0.9),
+    "another slope": lambda branch: setattr(branch[3], "negative_slope", 0.5),
+    "a cumulative average": lambda branch: setattr(branch[1], "momentum", None),
+    "a bias": lambda branch: setattr(branch[0], "bias", nn.Parameter(torch.ones(6))),
+    "no bias": lambda branch: setattr(branch[4], "bias", None),
+    "a new weight": lambda branch: setattr(branch[4], "weight", nn.Parameter(torch.ones(3, 6))),
+    "an edit through data": lambda branch: branch[4].weight.data.mul_(2),
+    "a parametrization": lambda branch: nn.utils.parametrizations.weight_norm(branch[4]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_changes_to_the_modules_are_followed(change):
+    layers = [nn.BatchNorm1d(6), nn.Dropout(0.2), nn.LeakyReLU()]
+    branches = [nn.Sequential(nn.Linear(6, 6, False), *between(*layers)()[1:]) for _ in range(LANES)]
+    graph, twin = declared(branches, gm.JoinTable(1))
+    x = torch.randn(4, 6)
+    assert products(graph, x) == 2
+    for lanes in ([4], [*range(4), *range(5, LANES)]):
+        for lane in lanes:
+            for each in (branches, twin.branches):
+                CHANGES[change](each[lane])
+        assert_same(graph, twin, x)
+
+
+@pytest.mark.parametrize("join", [None, gm.CAddTable()])
+def test_no_two_gradients_share_memory(join):
+    """Each of these gets its result's gradient as it is, and with one row so does a bias."""
+    xs, ys = [[gm.Input() for _ in range(2 * LANES)] for _ in range(2)]
+    layers = [(nn.Linear(6, 1), nn.Linear(1, 1)) for _ in xs]
+    results = [
+        (hidden := x >> first) + (hidden >> second) + y for x, y, (first, second) in zip(xs, ys, layers, strict=True)
+    ]
+    graph = gm.Graph([*xs, *ys], results >> join if join else results)
+    inputs = [torch.randn(1, width, requires_grad=True) for width in (6, 1) for _ in xs]
+    assert products(graph, *inputs) == 2
+    sum(graph(*inputs)).sum().backward()
+    addresses = [each.grad.data_ptr() for each in (*inputs, *graph.parameters())]
+    assert len(set(addresses)) == len(addresses)
+
+
+def test_inputs_of_different_shapes():
+    graph, twin = declared([mlp() for _ in range(LANES)], apart=True)
+    assert_same(graph, twin, *[torch.randn(lane, 6) for lane in range(LANES)])
+
+
+def test_an_index_past_one_table_does_not_find_the_next():
+    graph, _ = declared([nn.Sequential(nn.Embedding(4, 6), mlp()) for _ in range(LANES)], apart=True)
+    with pytest.raises(IndexError) as caught:
+        graph(torch.tensor([4]), *[torch.tensor([0])] * (LANES - 1))
+    assert "'parallel_table.0.0'" in caught.value.__notes__[0]
+
+
+def test_errors_runs_and_the_debugger_speak_of_the_users_nodes(tmp_path):
+    branches = [mlp() for _ in range(LANES)]
+    graph, twin = declared(branches, gm.JoinTable(1), apart=True)
+    inputs = [torch.randn(4, 6) for _ in branches]
+    assert products(graph, *inputs) == 2
+    assert_close(graph.run(*inputs).value("parallel_table.7.1"), twin.branches[7][:2](inputs[7]))
+    with pytest.raises(RuntimeError) as caught:
+        graph(*inputs[:7], torch.randn(4, 9), *inputs[8:])
+    notes = caught.value.__notes__
+    assert len(notes) == 1 and "node 'parallel_table.7.0' (Linear 6 -> 5" in notes[0]
+    branches[7][2].bias.data[0] = float("nan")
+    with pytest.raises(FloatingPointError) as caught, gm.debug(graph, tmp_path / "fault.dot", check_finite=True):
+        graph(*inputs)
+    assert "node 'parallel_table.7.2'" in caught.value.__notes__[0]
+
+
+@fusing_at_any_cost()
+def test_channels_last_is_kept():
+    graph, twin = declared([conv(nn.ReLU())() for _ in range(LANES)])
+    x = torch.randn(IMAGES).to(memory_format=torch.channels_last)
+    assert products(graph, x) == 2
+    assert [each.stride() for each in graph(x)] == [each.stride() for each in twin(x)]
+    assert_same(graph, twin, x)
+
+
+def test_slices_with_gaps_and_past_the_end():
+    x = gm.Input()
+    graph = gm.Graph(x, [x[..., at].exp() for at in (3, 2, 4, 5, 2)] + [x[at].exp() for at in (0, 2, 4, 6)])
+    given = torch.randn(7, 8)
+    assert operators(graph, given)["unbind"] == 1
+    twin = Function(lambda x: [x[..., at].exp() for at in (3, 2, 4, 5, 2)] + [x[at].exp() for at in (0, 2, 4, 6)])
+    assert_same(graph, twin, given)
+    with pytest.raises(IndexError, match="index 5 is out of bounds"):
+        graph(given[:, :5])
+
+
+@pytest.mark.parametrize("strategy", ["single", "data", "model", "pipeline"])
+def test_under_every_strategy(strategy, workers):
+    towers = [gm.ConcatTable(*[mlp(1) for _ in range(LANES)]), gm.JoinTable(1), nn.Linear(LANES, 6)]
+    net = nn.Sequential(*towers, *copy.deepcopy(towers))
+    twin, x, y = copy.deepcopy(net), torch.randn(8, 6), torch.randn(8, 6)
+    seats = [(0,)] * (3 * LANES + 2) + [(1,)] * (3 * LANES + 2) + [(1,)]
+    if strategy in ("single", "data"):
+        model = gm.parallelize(net, (x,), devices=workers(2), strategy=strategy, loss=nn.MSELoss(), costs="estimate")
+    else:
+        model = seated(net, workers(2), seats, 2 if strategy == "pipeline" else 1, (x,), loss=nn.MSELoss())
+    for _ in range(2):
+        (expected := F.mse_loss(twin(x), y)).backward()
+        assert_close([model.step(x, target=y), state(model)], [expected, state(twin)])
+    assert products(model, x) == 6 * (2 if strategy in ("data", "pipeline") else 1)
+    assert "one wider layer" in model.code and "one batched operation" in model.code
+
+
+def test_fused_dropout_on_shards_draws_what_it_would_have(workers):
+    graph, _ = declared([between(nn.Dropout(0.5))() for _ in range(LANES)], gm.JoinTable(1))
+    model = gm.parallelize(graph, (x := torch.ones(8, 6),), devices=workers(2), strategy="data", costs="estimate")
+    assert products(model, x) == 4
+    torch.manual_seed(1)
+    fused = model(x)
+    torch.manual_seed(1)
+    with gm.unfused():
+        assert_close(fused, model(x))
+    assert not torch.equal(fused[:4], fused[4:])
