@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests import simdev
+from tests.sweeps import LONG
 
 GPUS = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
 WHY_NO_SIM = pytest.StashKey[str]()
@@ -30,9 +31,10 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     # Deselected rather than skipped, so that a skip always means something is missing.
-    if not GPUS:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cuda")])
-        items[:] = [item for item in items if not item.get_closest_marker("cuda")]
+    absent = {marker for marker, runs in (("cuda", GPUS), ("long", LONG)) if not runs}
+    left_out = {item: None for item in items if any(each.name in absent for each in item.iter_markers())}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

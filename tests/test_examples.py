@@ -65,6 +65,7 @@ def test_two_towers(run):
     assert "match one device" in printed
 
 
+@pytest.mark.long
 def test_finetuning_a_small_random_gpt2_follows_one_device_across_a_restart(run, tmp_path):
     import transformers as hf
     from tokenizers import pre_tokenizers
@@ -83,6 +84,7 @@ def test_finetuning_a_small_random_gpt2_follows_one_device_across_a_restart(run,
     assert "polyline" in (tmp_path / "demo-output" / "losses.svg").read_text()
 
 
+@pytest.mark.long
 def test_finetuning_a_small_random_llama_with_lora_follows_one_device(run, tmp_path):
     import transformers as hf
     from tokenizers import pre_tokenizers
@@ -99,6 +101,7 @@ def test_finetuning_a_small_random_llama_with_lora_follows_one_device(run, tmp_p
     assert (tmp_path / "demo-output" / "adapter" / "adapter_model.safetensors").exists()
 
 
+@pytest.mark.long
 def test_the_notebook(tmp_path):
     """Its cells run as in a notebook: in a `__main__` that has no file for the ranks to import."""
     cells = json.loads((EXAMPLES / "notebook.ipynb").read_text())["cells"]

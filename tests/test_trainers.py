@@ -203,6 +203,7 @@ def history(trainer):
 
 
 @pytest.mark.parametrize("plan", some(reversed(PLANS)))  # The next test has a pipeline.
+@pytest.mark.long
 def test_hugging_faces_trainer_trains_evaluates_and_resumes_as_on_one_device(plan, tmp_path):
     def run(folder, options):
         seed()

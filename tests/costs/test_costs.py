@@ -124,6 +124,7 @@ def test_measurements_show_their_progress_and_are_made_once(cache, capsys, monke
         )
 
 
+@pytest.mark.long
 def test_workers_whose_speed_drifts_wait_for_the_slowest(cache, sim):
     def step_time(strategy, spread):
         def plan():

@@ -155,6 +155,7 @@ MESHES = [
 
 
 @pytest.mark.parametrize(("mesh", "options", "recompute"), MESHES if LONG else MESHES[:1])
+@pytest.mark.long
 def test_groups_combine_with_the_other_axes(mesh, options, recompute):
     shares = on_ranks(4, on_a_mesh, mesh, options, recompute, timeout=180)
     assert min(shares) > 0.1 and max(shares) < 0.5
@@ -269,6 +270,7 @@ def resumed(folder):
     assert everyones(logs) == logs * 2
 
 
+@pytest.mark.long
 def test_a_checkpoint_resumes_under_another_parallelism(tmp_path):
     on_ranks(2, resumed, tmp_path, timeout=180)
 

@@ -170,6 +170,7 @@ def test_it_trains_across_ranks(name, strategy):
     assert_close((loss, dict(state)), (expected.detach(), dict(reference.state_dict())))
 
 
+@pytest.mark.long
 def test_it_is_compiled_and_exported_like_its_model():
     graph, reference, keywords = prepared("gpt2")
     words = keywords(3, 5)["input_ids"]

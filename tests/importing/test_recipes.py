@@ -135,6 +135,7 @@ def test_what_is_collected_from_inside_a_closed_module_keeps_the_collector_close
     assert_close(*[forward_backward(each, (), given) for each in (graph, model)])
 
 
+@pytest.mark.long
 def test_llava_has_its_towers_split(workers):
     vision = hf.CLIPVisionConfig(image_size=8, patch_size=4, **TEXT)
     language = hf.LlamaConfig(vocab_size=VOCABULARY, **TEXT)

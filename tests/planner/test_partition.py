@@ -155,6 +155,7 @@ result = repr([partition(graph, 5, memory=70, contiguous=contiguous) for contigu
 """
 
 
+@pytest.mark.long
 def test_results_repeat_under_another_hash_seed():
     here = {}
     exec(SCRIPT, here)

@@ -297,6 +297,7 @@ def test_stacked_experts_are_steady_whichever_ranks_get_tokens(ranks, shards, nu
     assert shares == {2: (0.5, 0.5), 3: (0, 1, 0), 4: (0.25,) * 4}[ranks]
 
 
+@pytest.mark.long
 def test_a_mixture_generates_and_is_saved(tmp_path):
     def check():
         net, batch = pretrained("Mixtral", output_router_logits=False).eval(), padded()

@@ -42,6 +42,7 @@ result = gm.launch(train, torch.ones(2), devices=["cpu", "cpu"])
 """
 
 
+@pytest.mark.long
 def test_a_notebook_cell_runs_twice(float64, monkeypatch):
     scope = {"__name__": "__main__"}
     exec("import torch, traceback, graphmod as gm", scope)
@@ -67,6 +68,7 @@ def listening_addresses():
     return [row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
 
 
+@pytest.mark.long
 def test_two_jobs_run_at_once_and_listen_on_loopback_only(tmp_path, monkeypatch):
     def meet(job):
         (tmp_path / f"job-{job}").touch()
@@ -140,6 +142,7 @@ def test_a_rank_that_returns_early_is_named():
         gm.launch(lambda: dist.get_rank() or dist.all_reduce(torch.ones(1)), devices=TWO)
 
 
+@pytest.mark.long
 def test_the_rank_that_stalls_is_named_and_not_one_that_waits_for_it(tmp_path):
     def stall():
         all_started(tmp_path)
@@ -159,6 +162,7 @@ def test_the_rank_that_stalls_is_named_and_not_one_that_waits_for_it(tmp_path):
     assert_job_gone(tmp_path)
 
 
+@pytest.mark.long
 def test_a_stopped_rank_is_named_though_nobody_times_out(tmp_path):
     def stop():
         all_started(tmp_path)
@@ -210,6 +214,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.long
 def test_interrupting_or_killing_a_script_leaves_nothing(number, tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     (temporary := tmp_path / "temporary").mkdir()

@@ -354,6 +354,7 @@ def test_a_checkpoint_keeps_the_weights_of_the_loss(held, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.long
 def test_quantization_aware_training(tmp_path):
     def check():
         torch.set_default_dtype(torch.float32)

@@ -62,6 +62,7 @@ def arithmetic(call):
 
 
 @pytest.mark.parametrize("make", some([bloom, mixtral]))
+@pytest.mark.long
 def test_each_rank_does_half_of_the_arithmetic(make):
     def check():
         net, batch = make(), padded()
@@ -124,6 +125,7 @@ def test_a_cache_that_is_passed_by_hand_and_hooks_inside_layers():
     on_ranks(2, decodes_by_hand, "model", timeout=240)
 
 
+@pytest.mark.long
 def test_an_encoder_decoder_generates_in_stages():
     def check():
         net, batch = t5().eval(), padded()

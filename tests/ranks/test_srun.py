@@ -87,6 +87,7 @@ def test_tasks_join_one_job_as_often_as_they_launch(tmp_path):
 
 
 @pytest.mark.parametrize(("how", "stalled"), [("stop", 0), ("sleep", 2)])
+@pytest.mark.long
 def test_every_task_names_the_one_that_stalls_and_ends(how, stalled, tmp_path):
     def train():
         children = [path.read_text() for path in Path("/proc/self/task").glob("*/children")]

@@ -63,6 +63,7 @@ def calls_of_a_step(step):
 
 
 @pytest.mark.parametrize("size", some([4, 2]))
+@pytest.mark.long
 def test_the_calls_of_a_data_parallel_step_do_not_grow_with_the_ranks(size):
     def count():
         return {name: calls_of_a_step(steady(JOBS[name]())) for name in ("gpt", "per shard", "exact")}

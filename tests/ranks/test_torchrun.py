@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.ranks.support import assert_gone, free_port
@@ -91,6 +92,7 @@ def run_here(folder, fault, monkeypatch):
     return torch.load(folder / "result-None")
 
 
+@pytest.mark.long
 def test_two_machines_restart_from_a_checkpoint_after_a_rank_is_killed(tmp_path, monkeypatch):
     results = run_all(folder := tmp_path / "agents", "kill", *two_agents(restarts=2))
     for code, printed in results:

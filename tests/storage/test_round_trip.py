@@ -352,6 +352,7 @@ def test_safetensors_reads_the_weights_under_their_state_dict_keys(path):
     graph.load_state_dict(safetensors.torch.load_file(path))
 
 
+@pytest.mark.long
 def test_ten_thousand_nodes(path):
     y = x = gm.Input()
     for _ in range(5000):
