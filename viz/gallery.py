@@ -110,6 +110,20 @@ def encoder_decoder(layers: int = 6, width: int = 512) -> gm.Graph:
     return gm.Graph([source, target], {"probabilities": probabilities}, name="Transformer")
 
 
+def gated_mlp(layers: int = 8, width: int = 1024) -> gm.Graph:
+    """The feed-forward halves of Llama's blocks."""
+    x = hidden = gm.Input((256, width), name="x")
+    for layer in range(layers):
+        norm = (hidden >> nn.RMSNorm(width)).annotate(f"{layer}.norm")
+        gate, up = (
+            (norm >> nn.Linear(width, 4 * width, bias=False)).annotate(f"{layer}.{name}") for name in ("gate", "up")
+        )
+        product = ((gate >> nn.SiLU()).annotate(f"{layer}.silu") * up).annotate(f"{layer}.mul")
+        down = (product >> nn.Linear(4 * width, width, bias=False)).annotate(f"{layer}.down")
+        hidden = (hidden + down).annotate(f"{layer}.add")
+    return gm.Graph(x, hidden, name="Gated MLP")
+
+
 def nan_hunt() -> gm.Run:
     """The loss is finite, but two equal inputs have a distance of zero, where a square root has no slope."""
     anchor, other, encode = gm.Input(16), gm.Input(16), nn.Linear(16, 8)
@@ -141,7 +155,8 @@ def render(folder: Path, suffix: str = "svg") -> None:
     with torch.device("meta"):  # Planning needs neither weights nor the devices.
         segmenter, images = u_net(), torch.empty(32, 3, 256, 256)
         language, tokens = transformer(), torch.empty(64, 256, dtype=torch.int64)
-        translator = encoder_decoder()
+        translator, deeper = encoder_decoder(), transformer(16)
+        blocks, rows = gated_mlp(), torch.empty(16, 256, 1024)
     draw(language, "transformer")
     draw(translator, "transformer_figure", style="compact", direction="up")
     plan = gm.plan(
@@ -152,6 +167,13 @@ def render(folder: Path, suffix: str = "svg") -> None:
         language, (tokens,), loss=nn.MSELoss(), hardware=gm.Hardware(devices=4), strategy="pipeline", microbatches=8
     )
     draw(plan, "pipeline_timeline", view="timeline")
+    options = {"loss": nn.MSELoss(), "strategy": "pipeline", "microbatches": 8, "schedule": "zero-bubble"}
+    draw(
+        gm.plan(deeper, (tokens,), hardware=gm.Hardware(devices=4), **options), "zero_bubble_timeline", view="timeline"
+    )
+    ranks = gm.Hardware(devices=4, ranks=True)
+    plan = gm.plan(blocks, (rows,), loss=nn.MSELoss(), hardware=ranks, mesh={"shard": 2, "tensor+sequence": 2})
+    draw(blocks, "mesh_plan", plan=plan, view="both")
 
 
 if __name__ == "__main__":

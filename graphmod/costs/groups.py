@@ -33,6 +33,16 @@ def _volume(collective: GroupCollective, degree: int) -> float:
     return collective.bytes * {"all_reduce": 2, "all_to_all": 1 / degree}.get(collective.kind, 1)
 
 
+def bytes_sent(local: LocalStep, degree: int, times: float = 1) -> tuple[Counter[str], Counter[str]]:
+    """By all workers of a group in forward and in backward, for each kind of collective."""
+    forward, backward = Counter[str](), Counter[str]()
+    for each in local.collectives():
+        forward[each.kind.replace("_", "-")] += (size := round(_volume(each, degree) * (degree - 1) * times))
+        if each.differentiable:
+            backward[_DUALS.get(each.kind, each.kind).replace("_", "-")] += size
+    return forward, backward
+
+
 def _for_all_lanes(curve: Curve, task: Task, degree: int) -> Curve:
     """It goes on to the task's rows times `degree`, where it has the sum over the lanes."""
     if task.copied:
@@ -117,17 +127,14 @@ class Divider:
         if (key := (task.curve, local)) not in curves:
             lane = self._lane_curve(task, step, trace, rows) if trace else task.curve
             curves[key] = _for_all_lanes(self._with_collectives(lane, local, rows, degree), task, degree)
-        sent = Counter[str]()
-        for each in local.collectives():
-            kinds = [each.kind, *[_DUALS.get(each.kind, each.kind)] * (each.differentiable and self._job.training)]
-            for kind in kinds:
-                sent[kind.replace("_", "-")] += round(_volume(each, degree) * (degree - 1) * task.rows / rows)
+        forward, backward = bytes_sent(local, degree, task.rows / rows)
+        backward = backward if self._job.training else Counter()
         task = dataclasses.replace(
             task,
             curve=curves[key],
             rows=task.rows * degree,
             layout=local.layout or None,
-            collectives=tuple(sent.items()),
+            collectives=tuple((kind, forward[kind], backward[kind]) for kind in forward | backward),
         )
         if trace is None:
             return task

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from graphmod.diagrams import wording
-from graphmod.diagrams.model import Block, Diagram, Placement, Port, Reading, blocks_in
+from graphmod.diagrams.model import Block, Diagram, Move, Placement, Port, Reading, blocks_in
 from graphmod.diagrams.picture import Card, Chip, Line, Tone
 from graphmod.diagrams.views import View
 
@@ -102,11 +102,13 @@ class Backward(View):
         if not card.idle:
             if (shared := self._sharing(block)) and not all(weight.frozen for weight in block.weights):
                 card.lines.append(Line(f"{shared}:\ngradients add up", Tone.MARK))
-            moves = wording.returned(move for move in block.moves if move.kind != "broadcast")
-            card.lines += [wording.move_line(move, Tone.MARK) for move in moves]
+            card.lines += [wording.move_line(move, Tone.MARK) for move in self.moves(block)]
         routes = block.role == "call" and not block.placements  # Its pieces are shown further on.
         if not routes and not block.copies and (pieces := list(filter(None, map(self._pieces, block.results)))):
             card.chips, card.workers = pieces[:_MOST_ROWS], ()
+
+    def moves(self, block: Block) -> tuple[Move, ...]:
+        return wording.returned(block.moves)
 
     def _pieces(self, port: Port) -> list[Chip]:
         """Each worker's part of the gradient at one of a block's results."""

@@ -76,6 +76,7 @@ def as_block(box: Box) -> Block:
     fields = {each.name: getattr(box, each.name) for each in dataclasses.fields(Part)}
     moves = [move for each in blocks for port in each.operands if port.value in inside for move in port.moves]
     block = Block(**fields, made=made, moves=summed([*moves, *[move for each in blocks for move in each.moves]]))
+    block.imported = all(each.imported for each in blocks)
     block.hidden = tuple(node for each in blocks for node in each.nodes)
     copies = [Block(each.path, each.name, weights=each.weights) for each in _copies(box)]
     block.weights, block.copies = copies[0].weights, tuple(copies) if len(copies) > 1 else ()

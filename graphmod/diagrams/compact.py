@@ -2,13 +2,45 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 
-from graphmod.diagrams.model import Block, Part
+from graphmod.diagrams.model import Block, Box, Part, blocks_in
+from graphmod.diagrams.palette import WORKERS
 from graphmod.diagrams.picture import Arrow, Card, Line, Picture, Tone
-from graphmod.diagrams.shorthand import MINUS, TIMES, shorthand
+from graphmod.diagrams.shorthand import MINUS, TIMES, is_unit, shorthand
 from graphmod.diagrams.views import View
+from graphmod.diagrams.wording import move_line, worker_names
 
 _KEPT = (Tone.MOVE, Tone.FLAW, Tone.ALARM)
+_MOST_OF = 0.7
+
+
+def with_units_closed(parts: list[Part]) -> list[Part]:
+    """An imported convolution with its norm and activation is one node, as in any figure of a ResNet."""
+    return [
+        dataclasses.replace(part, parts=with_units_closed(part.parts), closed=part.closed or is_unit(part.parts))
+        if isinstance(part, Box)
+        else part
+        for part in parts
+    ]
+
+
+def without_wrappers(parts: list[Part]) -> list[Part]:
+    """A box around most of an imported model says nothing. It lends its name to the boxes in it that have a number."""
+    most = _MOST_OF * sum(block.role == "call" for block in blocks_in(parts))
+
+    def opened(parts: list[Part], name: str) -> Iterator[Part]:
+        for part in parts:
+            if isinstance(part, Box) and name and part.name[:1].isdigit() and not part.repeat:
+                part = dataclasses.replace(part, name=f"{name}.{part.name}")
+            blocks = blocks_in(part.parts) if isinstance(part, Box) else []
+            plain = not (part.repeat or part.alarms or part.description or part.attributes or part.layer)
+            if isinstance(part, Box) and plain and len(blocks) >= most and all(each.imported for each in blocks):
+                yield from opened(part.parts, part.name.rpartition(".")[2])
+            else:
+                yield part
+
+    return list(opened(parts, ""))
 
 
 def condensed(view: View) -> Picture:
@@ -18,6 +50,11 @@ def condensed(view: View) -> Picture:
         picture.boxes[index] = _card(old.boxes[index], box)
     for block, index in view.blocks.items():
         picture.cards[index] = _card(old.cards[index], block)
+        if len(view.diagram.devices) > len(WORKERS) and block.weights and picture.cards[index].workers:
+            teams = sorted(picture.cards[index].workers)  # Their colours would not tell.
+            picture.cards[index].lines.append(Line(worker_names(view.diagram, teams), Tone.DETAIL))
+        if not old.cards[index].idle:
+            picture.cards[index].lines += [move_line(move, Tone.MARK) for move in view.moves(block)]
         if block.role != "call":
             picture.cards[index].title = _terminal(block, old.view)
     picture.arrows = [dataclasses.replace(each, lines=_kept(each.lines)) for each in old.arrows]
@@ -29,7 +66,8 @@ def condensed(view: View) -> Picture:
 
 
 def _kept(lines: list[Line]) -> list[Line]:
-    return [line for line in lines if line.tone in _KEPT and not line.text.startswith("∂")]
+    sharded = [line for line in lines if line.tone is Tone.MARK and line.text.startswith("Shard(")]
+    return [*dict.fromkeys(sharded), *[line for line in lines if line.tone in _KEPT and not line.text.startswith("∂")]]
 
 
 def _card(card: Card, part: Part) -> Card:

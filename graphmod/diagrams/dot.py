@@ -1,6 +1,7 @@
 """How pictures look: from `Picture`s to a `Sheet`."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -15,6 +16,7 @@ _WIDEST_LINE = 50
 _SHORT_HEADING = 20  # Letters of a name and layer that share a line.
 _MOST_ALIGNED = 8  # Inputs, or outputs. With more, as in an unrolled cell, each is better off beside its node.
 _LARGE, _HUGE = 300, 800  # Edges. Beyond these, a quick layout matters more than the best one.
+_FEW_EDGES, _MOST_APART = 7, 60  # On one side of a node.
 _RANKDIRS = {"down": "TB", "right": "LR", "up": "BT"}
 # A graph may come from someone else's file, which must not be able to copy the reader's files into a picture.
 _READ_FILES = ("image", "shapefile")
@@ -46,7 +48,20 @@ def to_sheet(
             look = {"label": f"<{heading}>", "labeljust": "c", "peripheries": "0", "fontname": writer.font}
             sheet.root.items.append(side := Cluster(f"cluster_{picture.view}", look | {"tooltip": " "}, is_view=True))
         writer(picture).write(sheet, side)
+    _widen_hubs(sheet)
     return sheet
+
+
+def _widen_hubs(sheet: Sheet) -> None:
+    """A node with many edges is wide enough for them to stay apart."""
+    side = "height" if sheet.direction == "right" else "width"
+    fans = Counter(edge.upper for edge in sheet.edges) | Counter(edge.lower for edge in sheet.edges)
+    for name, edges in fans.items():
+        own, is_block = sheet.nodes[name], sheet.turns[name] % 1 == 0
+        if edges > _FEW_EDGES and not {"shape", side} & own.keys():
+            own[side] = f"{(18 + 5 * min(edges, _MOST_APART)) / 72:.2f}"
+        elif 3 < edges <= _FEW_EDGES and is_block and own.get("fixedsize") == "true":  # A sign.
+            own["width"] = own["height"] = f"{9 * (edges - 1) / 72:.2f}"
 
 
 def _effort(edges: int) -> dict[str, str]:
@@ -108,7 +123,7 @@ class _Writer:
                     heading = picture.boxes[box]
                     clusters[box] = cluster = Cluster(f"cluster_{self._prefix}{box}", self._cluster(heading, depth))
                     cluster.sequel = f"<{text(f'{heading.label} continued'.strip(), 10, GREY, 'i')}>"
-                    cluster.whole = heading.stacked
+                    cluster.number, cluster.whole = box, heading.stacked
                     clusters[heading.box].items.append(cluster)
             name = sheet.add(f"{self._prefix}{index}", self._node(card), clusters[card.box])
             sheet.turns[name] = card.turn

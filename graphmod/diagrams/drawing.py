@@ -10,13 +10,13 @@ from typing import Any
 from graphmod.diagrams import dot, rendering, subjects, timeline, wording
 from graphmod.diagrams.backward import Backward
 from graphmod.diagrams.closing import collapse, fit, merge_lone_boxes
-from graphmod.diagrams.compact import condensed
+from graphmod.diagrams.compact import condensed, with_units_closed, without_wrappers
 from graphmod.diagrams.fitting import PAGE, fit_most, fit_whole
 from graphmod.diagrams.forward import Forward
 from graphmod.diagrams.layout import Layout, Ruler
 from graphmod.diagrams.model import Diagram, Part
 from graphmod.diagrams.page import to_html
-from graphmod.diagrams.plumbing import without_plumbing
+from graphmod.diagrams.plumbing import without_plumbing, without_repeated_forms
 from graphmod.diagrams.regions import with_regions
 from graphmod.diagrams.repeats import fold_repeats
 from graphmod.diagrams.sheet import Sheet
@@ -26,6 +26,7 @@ from graphmod.planner.plan import Plan
 _VIEWS = {"forward": (Forward,), "backward": (Backward,), "both": (Forward, Backward), "timeline": ()}
 _STYLES, _DIRECTIONS = ("detailed", "compact"), ("down", "right", "up")
 _LEAN = "Nodes that only reshape, unpack or make masks are left out."
+_TERSE = "A shape is given only where it changes."
 
 
 class Drawing:
@@ -71,28 +72,38 @@ class Drawing:
 
     @functools.cached_property
     def _layout(self) -> Layout:
-        diagram = _collapsed(without_plumbing(self._diagram, declared=True) if self._compact else self._diagram)
+        diagram = without_plumbing(self._diagram, declared=True) if self._compact else self._diagram
+        if self._compact and diagram.depth is None:
+            diagram = dataclasses.replace(diagram, parts=with_units_closed(diagram.parts))
+        diagram = dataclasses.replace(diagram, parts=collapse(diagram.parts))
         if not self._fold:
             return self._lay_out(diagram.parts)
         parts = (folded := fold_repeats(diagram, eager=self._compact)).parts
         if diagram.depth is not None:
             return self._lay_out(collapse(fit(folded).parts))
         on_page = functools.partial(self._lay_out, page=PAGE)
-        if whole := fit_whole(parts, on_page):
+        if (whole := fit_whole(parts, on_page)) and whole.columns == 1:
             return whole
-        # An imported model's layers say more than its bookkeeping, so that goes before any box closes.
+        # An imported model's layers say more than its bookkeeping, so that goes before a box is cut or closed.
         if not self._compact and (lean := without_plumbing(diagram, declared=False)) is not diagram:
-            parts, on_page = fold_repeats(lean).parts, functools.partial(on_page, note=_LEAN)
+            parts, on_page = fold_repeats(lean).parts, functools.partial(on_page, lean=True)
+            whole = fit_whole(parts, on_page) or whole
+        if not whole and not self._compact:
+            on_page = functools.partial(on_page, terse=True)
             whole = fit_whole(parts, on_page)
         return whole or fit_most(parts, on_page)
 
-    def _lay_out(self, parts: list[Part], page: float = math.inf, note: str | None = None) -> Layout:
-        diagram = dataclasses.replace(
-            self._diagram, parts=merge_lone_boxes(parts) if self._compact else with_regions(parts)
-        )
+    def _lay_out(self, parts: list[Part], page: float = math.inf, *, lean: bool = False, terse: bool = False) -> Layout:
+        if self._compact:
+            parts = merge_lone_boxes(parts)
+            parts = without_wrappers(parts) if self._diagram.depth is None else parts
+        diagram = dataclasses.replace(self._diagram, parts=parts if self._compact else with_regions(parts))
+        notes = [wording.footnote(diagram), _LEAN if lean else None]
+        if terse and (shorter := without_repeated_forms(diagram)).values != diagram.values:
+            diagram, notes = shorter, [*notes, _TERSE]
         views = [view(diagram) for view in _VIEWS[self._view]]
         pictures = [condensed(view) if self._compact else view.picture for view in views]
-        footer = diagram.title, wording.legend(diagram), "\n".join(filter(None, [wording.footnote(diagram), note]))
+        footer = diagram.title, wording.legend(diagram), "\n".join(filter(None, notes))
         sheet = dot.to_sheet(pictures, *footer, compact=self._compact, direction=self._direction)
         return Layout(sheet, self._ruler, page)
 
@@ -105,10 +116,6 @@ class Drawing:
 
     def __repr__(self) -> str:
         return "<Drawing: use .save(path) for a file, or .source for the DOT>"
-
-
-def _collapsed(diagram: Diagram) -> Diagram:
-    return dataclasses.replace(diagram, parts=collapse(diagram.parts))
 
 
 def _check_timeline(subject: Any, plan: Plan | None) -> None:

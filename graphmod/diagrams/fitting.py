@@ -10,6 +10,7 @@ from graphmod.diagrams.model import Box, Part, blocks_in, walk
 from graphmod.diagrams.wording import NUMBER
 
 PAGE = 1600  # Points, each way.
+_STRETCH = 1.1  # It may be so much larger, if only that shows the inside of a repeated block.
 _MOST_BLOCKS, _MOST_LENGTH = 160, 800  # More would not fit, and is not worth laying out.
 _GROUPS = (12, 6, 3)  # To cut a long list into: fewer where the groups lie side by side.
 _TRIALS = 30
@@ -22,11 +23,15 @@ def fit_whole(parts: list[Part], lay_out: LayOut) -> Layout | None:
     return _fitting(parts, set(_openable(parts)), lay_out)
 
 
-def _fitting(parts: list[Part], opened: set[Box], lay_out: LayOut) -> Layout | None:
+def _fitting(parts: list[Part], opened: set[Box], lay_out: LayOut, most: float = PAGE) -> Layout | None:
     if not is_small(shown := _shown(parts, opened), _MOST_BLOCKS, _MOST_LENGTH):
         return None
     layout = lay_out(shown)
-    return layout if max(layout.size.real, layout.size.imag) <= PAGE else None
+    return layout if _side(layout) <= most else None
+
+
+def _side(layout: Layout) -> float:
+    return max(layout.size.real, layout.size.imag)
 
 
 def fit_most(parts: list[Part], lay_out: LayOut) -> Layout:
@@ -43,7 +48,10 @@ def fit_most(parts: list[Part], lay_out: LayOut) -> Layout:
         boxes = {box for box in step if box not in opened and (box not in around or around[box] in opened)}
         if not boxes or boxes in refused:
             continue
-        if layout := _fitting(tree, opened | boxes, lay_out):
+        first_repeat = any(box.repeat for box in boxes) and not any(box.repeat for box in opened)
+        if layout := _fitting(
+            tree, opened | boxes, lay_out, _STRETCH * PAGE if first_repeat else max(PAGE, _side(best))
+        ):
             best, opened = layout, opened | boxes
         else:
             refused.append(boxes)
@@ -88,9 +96,10 @@ def _steps(parts: list[Part]) -> Iterator[list[Box]]:
     for box in _openable(parts):
         paths |= {inner: [*paths[box], inner] for inner in box.parts if isinstance(inner, Box)}
     boxes = sorted(_openable(parts), key=lambda box: len(paths[box]))
+    stages = [box for box in boxes if box.loose and all(isinstance(each, Box) and each.closed for each in box.parts)]
 
     def groups_in(parts: list[Part]) -> list[Box]:
-        return [part for part in parts if isinstance(part, Box) and part.loose]
+        return [part for part in parts if isinstance(part, Box) and part.loose and part not in stages]
 
     def way_to(box: Box) -> Iterator[list[Box]]:
         for each in paths[box]:
@@ -106,13 +115,17 @@ def _steps(parts: list[Part]) -> Iterator[list[Box]]:
     within = [box for box in firsts if any(each in repeats for each in paths[box])]
     samples = [alike[0] for alike in by_depth if len(alike) > 1]
     yield groups_in(parts)
-    for box in (*faulty, *sorted(repeats, key=lambda box: -repeats[box]), *within, *samples):
+    for box in (*faulty, *sorted(repeats, key=lambda box: -repeats[box]), *within):
+        yield from way_to(box)
+    yield stages
+    for box in samples:
         yield from way_to(box)
     peers: dict[Hashable, list[Box]] = {}
     for box in (box for box in boxes if not box.loose):
         peers.setdefault((len(paths[box]), NUMBER.sub("", box.name).strip("…_"), box.module), []).append(box)
     for alike in peers.values():
-        yield from (alike, [each for box in alike for each in groups_in(box.parts)])
+        yield from (alike, [each for box in alike for each in groups_in(box.parts)], stages)
+    yield from ([box] for box in boxes if box.loose)
 
 
 def _build(box: Box) -> Hashable:

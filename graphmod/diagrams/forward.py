@@ -1,7 +1,7 @@
 """The forward view."""
 
 from graphmod.diagrams import wording
-from graphmod.diagrams.model import Block, Port
+from graphmod.diagrams.model import Block, Move, Port
 from graphmod.diagrams.picture import Card, Line, Tone
 from graphmod.diagrams.views import View
 
@@ -19,7 +19,10 @@ class Forward(View):
             card.lines.append(Line(shared, Tone.MARK))
         reasons = [each for each in block.placements if each.reason and not (each.reason == "is pinned" and block.pin)]
         card.lines += [Line(f"{each.kind}, as it {each.reason}", Tone.REMARK) for each in reasons[:_MOST_REASONS]]
-        card.lines += [wording.move_line(move, Tone.MARK) for move in block.moves if move.kind != "reduce"]
+        card.lines += [wording.move_line(move, Tone.MARK) for move in self.moves(block)]
+
+    def moves(self, block: Block) -> list[Move]:
+        return [move for move in block.moves if not move.backward]
 
     def _add_arrows(self) -> None:
         for block, index in self.blocks.items():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from graphmod.costs.groups import bytes_sent
 from graphmod.diagrams.model import Measurement, Piece, Placement, Reading, workers_on
 from graphmod.distributed.run import RankRun
 from graphmod.graph.checks import UNKNOWN
@@ -14,6 +15,7 @@ from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
 from graphmod.observers import flaw_of, stored_values
 from graphmod.passes.scheduled import PlanPlacer
+from graphmod.planner.plan import Transfer
 from graphmod.runtime.run import Run
 from graphmod.sharding.shards import Shards
 from graphmod.tables import LITERALS, leaves, map_leaves, map_type
@@ -77,6 +79,12 @@ class RunReader:
         self.ranks = isinstance(run, RankRun)
         self.devices = list(map(str, program.placer.devices))
         self._layouts = [region.layout for region in self._execution.course.regions]
+        self._divided = {  # For each step that groups divide, what each does in each micro-batch.
+            step: [region.groups.steps[step.ref][rows] for rows in partition.sizes[:: partition.degree]]
+            for region in self._execution.course.regions
+            for step, _ in region.layout.split
+            if region.groups and (partition := region.layout.partitions[step.ref]).degree > 1
+        }
         self._placements = [each for layout in self._layouts for _, each in layout.split if each]
         self.microbatches = max((each.partition.microbatches for each in self._placements), default=1)
 
@@ -145,8 +153,18 @@ class RunReader:
         self, step: Step, kind: str, workers: tuple[int, ...], rows: tuple[int, ...], reason: str | None = None
     ) -> tuple[str, Placement]:
         meshes = self._program.placer.meshes if self._scheduled else None
-        how = (meshes.shardings.get(step.ref), meshes.of[step.ref].span is not None) if meshes else (None, False)
-        return step.origin.name, Placement(kind, workers, rows, reason, *how)
+        sharding = meshes.shardings.get(step.ref) if meshes else None
+        recomputed = meshes is not None and meshes.of[step.ref].span is not None
+        layout = self._divided[step][0].layout if step in self._divided else None
+        return step.origin.name, Placement(kind, workers, rows, reason, sharding, recomputed, layout or None)
+
+    def collectives(self) -> Iterator[Transfer]:
+        """Those within groups."""
+        for step, shares in self._divided.items():
+            for forward, backward in (bytes_sent(local, self.plan.degree) for local in shares if self.plan):
+                for kind in forward | backward:
+                    name = step.origin.name
+                    yield Transfer(kind, name, name, (), (), forward[kind] + backward[kind], backward[kind])
 
     def _rows(self, partition: Partition) -> dict[int, int]:
         """Each worker's, in all micro-batches together."""

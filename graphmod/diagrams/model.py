@@ -19,15 +19,17 @@ class Placement:
     sharding: str | None = None
     recomputed: bool = False
     layout: str | None = None
+    slices: tuple[tuple[str, int], ...] = ()  # The weights that a group divides, each with that dimension.
 
 
 @dataclass(frozen=True)
 class Move:
-    """Bytes that change workers, in the words of `Transfer`."""
+    """Bytes that change workers. The gradients of those of the forward pass go back the same way."""
 
     kind: str
     nbytes: int
     one_way: int = 0  # Those of the bytes for which no gradient comes back.
+    backward: bool = False  # It belongs to the backward pass alone.
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Value:
     nbytes: int = 0  # If every size is known.
     passed: int | None = None  # The value that it is, if its node only handed that on.
     reached: bool = False  # By a gradient.
+    layout: str | None = None  # Its placement within a group, such as `Shard(2)`.
 
 
 @dataclass(frozen=True)
@@ -224,11 +227,11 @@ def workers_on(roster: list[str], devices: Iterable[str]) -> tuple[int, ...]:
 
 
 def summed(moves: Iterable[Move]) -> tuple[Move, ...]:
-    """One move of each kind."""
-    totals: dict[str, Move] = {}
+    """One move of each kind and pass."""
+    totals: dict[tuple[str, bool], Move] = {}
     for move in moves:
-        before = totals.get(move.kind, Move(move.kind, 0))
-        totals[move.kind] = replace(move, nbytes=before.nbytes + move.nbytes, one_way=before.one_way + move.one_way)
+        before = totals.get(key := (move.kind, move.backward), Move(move.kind, 0))
+        totals[key] = replace(move, nbytes=before.nbytes + move.nbytes, one_way=before.one_way + move.one_way)
     return tuple(totals.values())
 
 
@@ -243,10 +246,19 @@ class Diagram:
     devices: list[str] = field(default_factory=list)  # Of each worker.
     ranks: bool = False  # Each worker is a process.
     microbatches: int = 1
+    mesh: dict[str, int] = field(default_factory=dict)
+    degree: int = 1  # Workers in a group.
+    parallelism: str | None = None  # How a group divides its work.
     owned_bytes: tuple[tuple[str, int], ...] = ()
     differentiated: bool = False  # It is of a run, after backward.
     modules: dict[str, str] = field(default_factory=dict)  # The classes of an imported model's modules, by path.
     depth: int | None = None  # How many levels of boxes the user wants open.
+
+    def layout(self, value: int) -> str | None:
+        """A node that is no step hands a value on as it is."""
+        while not (own := self.values[value]).layout and own.passed is not None:
+            value = own.passed
+        return own.layout
 
     def origin(self, value: int) -> int:
         """The value as it was computed, before any node handed it on."""

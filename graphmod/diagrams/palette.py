@@ -47,6 +47,10 @@ def lighter(colour: str, share: float = 0.5) -> str:
     return "#" + "".join(f"{round(part + (255 - part) * share):02x}" for part in bytes.fromhex(colour[1:]))
 
 
+def darker(colour: str) -> str:
+    return "#" + "".join(f"{round(0.8 * part):02x}" for part in bytes.fromhex(colour[1:]))
+
+
 def fill_of(card: Card) -> str:
     if len(card.workers) == 1:
         return lighter(worker_colour(card.workers[0]))

@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from graphmod.diagrams.measuring import RunReader
 from graphmod.diagrams.model import (
     Block,
     Box,
@@ -18,15 +20,61 @@ from graphmod.diagrams.model import (
     summed,
     workers_on,
 )  # fmt: skip
+from graphmod.diagrams.plans import example_of
 from graphmod.planner.consistency import WITHIN_GROUPS, WITHIN_NODES
 from graphmod.planner.plan import NodePlan, Plan, Transfer
+
+_COLLECTIVES = {"unshard": "all-gather weights", "reduce-shard": "reduce-scatter grads", "exchange": "all-to-all"}
 
 
 def apply_plan(diagram: Diagram, plan: Plan) -> None:
     diagram.devices, diagram.ranks = list(plan.devices), plan.ranks
     diagram.microbatches, diagram.owned_bytes = plan.microbatches, plan.owned_bytes
     place(diagram, [(node.name, _placement(diagram, node, plan.scheduled)) for node in plan.nodes])
+    _add_groups(diagram, plan)
     _attach(diagram, plan.transfers)
+
+
+def apply_run(diagram: Diagram, run: RunReader) -> None:
+    diagram.devices, diagram.ranks, diagram.microbatches = run.devices, run.ranks, run.microbatches
+    place(diagram, run.placements())
+    _derive_moves(diagram)
+    if run.plan:
+        _add_groups(diagram, run.plan)
+    if run.plan and run.ranks and run.plan.transfers:  # Only the plan says how ranks hold the weights.
+        _attach(diagram, _within_nodes(diagram, run.plan))
+    else:
+        _derive_copies(diagram)
+    _attach(diagram, run.collectives())
+
+
+def _add_groups(diagram: Diagram, plan: Plan) -> None:
+    diagram.mesh, diagram.degree, diagram.parallelism = plan.mesh, plan.degree, plan.parallelism
+    dims = {each.name: each.dim for each in plan.slices}
+    for block in blocks_in(diagram.parts) if dims else ():
+        slices = [(weight.name, dims[path]) for weight in block.weights for path in weight.paths if path in dims]
+        block.placements = tuple(dataclasses.replace(each, slices=tuple(slices)) for each in block.placements)
+
+
+def _within_nodes(diagram: Diagram, plan: Plan) -> Iterator[Transfer]:
+    """For a run. The weights are those of the example, and what a layer exchanges grows with its result."""
+    example = {name: math.prod(spec.shape) * spec.dtype.itemsize for name, spec in example_of(plan).items()}
+    blocks = {block.step: block for block in blocks_in(diagram.parts)}
+    for each in (each for each in plan.transfers if each.kind in WITHIN_NODES):
+        scale = diagram.microbatches / plan.microbatches if each.kind in ("unshard", "reduce-shard") else 1
+        if each.kind == "exchange" and example.get(each.value) and (block := blocks.get(each.value)):
+            scale = sum(diagram.values[port.value].nbytes for port in block.results) / example[each.value]
+        yield dataclasses.replace(each, bytes=round(each.bytes * scale), backward=round(each.backward * scale))
+
+
+def _collectives(transfer: Transfer, ranks: bool) -> list[Move]:
+    """By their usual names, and each pass by itself."""
+    name = "all-reduce grads" if ranks and transfer.kind == "reduce" else _COLLECTIVES.get(transfer.kind, transfer.kind)
+    if transfer.kind == "exchange":
+        return [Move(name, transfer.bytes)]
+    forward = transfer.bytes - transfer.backward
+    moves = Move(name, forward, one_way=forward), Move(name, transfer.backward, backward=True)
+    return [move for move in moves if move.nbytes]
 
 
 def _placement(diagram: Diagram, node: NodePlan, scheduled: bool) -> Placement:
@@ -57,9 +105,15 @@ def place(diagram: Diagram, placements: Iterable[tuple[str, Placement]]) -> None
     for name, placement in placements:
         found.setdefault(name, []).append(placement)
     for block, names in _names(diagram.parts):
-        known = next((found[name] for name in names[: None if block.step else 1] if name in found), None)
-        if known and block.role == "call":
-            block.placements = (known.pop(0) if len(known) > 1 else known[0],)
+        step = next((name for name in names[: None if block.step else 1] if name in found), None)
+        if step is None or block.role != "call":
+            continue
+        placement = found[step].pop(0) if len(found[step]) > 1 else found[step][0]
+        if step != names[0]:  # That is the layout of the box's result.
+            placement = dataclasses.replace(placement, layout=None)
+        block.placements = (placement,)
+        for value in block.made if placement.layout and "," not in placement.layout else ():
+            diagram.values[value].layout = placement.layout
 
 
 def _attach(diagram: Diagram, transfers: Iterable[Transfer]) -> None:
@@ -76,11 +130,10 @@ def _attach(diagram: Diagram, transfers: Iterable[Transfer]) -> None:
         return value is not None
 
     for transfer in transfers:
-        move = Move(transfer.kind, transfer.bytes)
         if transfer.kind in (*WITHIN_NODES, *WITHIN_GROUPS):
             if blocks := named.get(transfer.reader):
                 block = next((each for each in blocks if each.weights), blocks[0])
-                block.moves = summed([*block.moves, move])
+                block.moves = summed([*block.moves, *_collectives(transfer, diagram.ranks)])
             continue
         # A reader that is not drawn is an imported graph's check, which others there stand for, the loss or the caller.
         seated = (
@@ -89,7 +142,7 @@ def _attach(diagram: Diagram, transfers: Iterable[Transfer]) -> None:
         readers = itertools.chain(named.get(transfer.reader, ()), outputs if transfer.sources else (), seated, outputs)
         slots = ((b, s) for b in readers for s, port in enumerate(b.operands) if comes_from(port.value, transfer.value))
         if found := next(slots, None):
-            _add(*found, move)
+            _add(*found, Move(transfer.kind, transfer.bytes))
 
 
 def hoist_gathers(diagram: Diagram) -> None:
@@ -117,9 +170,9 @@ def _add(block: Block, slot: int, move: Move) -> None:
     block.operands = tuple(ports)
 
 
-def derive_moves(diagram: Diagram) -> None:
+def _derive_moves(diagram: Diagram) -> None:
     """What a run moved follows from where its steps ran, and from the sizes that it measured."""
-    makers, sent, copied = makers_in(diagram.parts), set[tuple[int, tuple[int, ...]]](), set[int]()
+    makers, sent = makers_in(diagram.parts), set[tuple[int, tuple[int, ...]]]()
     for block in blocks_in(diagram.parts):
         own = block.placements[0].workers if block.placements else ()
         for slot, port in enumerate(block.operands):
@@ -130,15 +183,22 @@ def derive_moves(diagram: Diagram) -> None:
                 sent.add((origin, targets))
                 if kind := _kind(diagram, value, sources, targets):
                     _add(block, slot, Move(kind, value.nbytes))
+
+
+def _derive_copies(diagram: Diagram) -> None:
+    """What keeps the copies of a split node's weights equal."""
+    copied: set[int] = set()
+    for block in blocks_in(diagram.parts):
         weights = [weight for weight in block.weights if weight.key not in copied]
-        if weights and len(own) > 1 and not block.placements[0].sharding:
+        own = block.placements[0] if block.placements else None
+        if weights and own and len(own.workers) > 1 and not own.sharding and not own.slices:
             copied.update(weight.key for weight in weights)
-            whole, trained = (
-                sum(each.nbytes for each in weights),
-                sum(each.nbytes for each in weights if not each.frozen),
-            )
-            sizes = {"reduce": 2 * trained} if diagram.ranks else {"broadcast": whole, "reduce": trained}
-            block.moves = tuple(Move(kind, size * (len(own) - 1)) for kind, size in sizes.items() if size)
+            whole = sum(each.nbytes for each in weights) * (len(own.workers) - 1)
+            trained = sum(each.nbytes for each in weights if not each.frozen) * (len(own.workers) - 1)
+            moves = [Move("broadcast", whole, one_way=whole), Move("reduce", trained, backward=True)]
+            if diagram.ranks:
+                moves = [Move("all-reduce grads", 2 * trained, backward=True)]
+            block.moves = tuple(move for move in moves if move.nbytes)
 
 
 def _kind(diagram: Diagram, value: Value, sources: tuple[int, ...], targets: tuple[int, ...]) -> str | None:

@@ -55,8 +55,10 @@ class _PlanReader:
                 if name not in made and name not in self._values:
                     self._add(name, Block(name, name, "Input", role="input"))
             made.add(node.name)
+        read = {name for node in plan.nodes for name in node.reads}
         for node in plan.nodes:
-            self._add_step(node)
+            if node.name in read or (node.layer, node.name.rpartition(".")[2]) != ("check", "check"):
+                self._add_step(node)  # An imported graph's checks of its inputs are not drawn.
         outputs = [self._values[name][-1] for name in plan.outputs if name in self._values] or list(self._unread)
         for place, value in enumerate(outputs):
             name = "output" if len(outputs) == 1 else f"output {place}"

@@ -3,7 +3,7 @@
 import dataclasses
 
 from graphmod.diagrams.captions import REARRANGING
-from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, summed
+from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, blocks_in, summed
 from graphmod.diagrams.shorthand import kind_of, operations_of
 
 _TABLES = ("entry", "Input", "Identity", "contiguous", "SelectTable", "NarrowTable", "FlattenTable")
@@ -33,6 +33,8 @@ def without_plumbing(diagram: Diagram, *, declared: bool) -> Diagram:
             elif isinstance(part, Block):
                 own = [(port.value, rewired(port)) for port in part.operands]
                 operands = tuple(each for _, ports in own for each in ports)
+                if diagram.weights is None:  # In a plan a table is one value, however many of its entries are read.
+                    operands = tuple(dict.fromkeys(operands))
                 if not ((declared or part.imported) and _is_plumbing(diagram, part, operands)):
                     found.append(dataclasses.replace(part, operands=operands))
                     continue
@@ -43,6 +45,17 @@ def without_plumbing(diagram: Diagram, *, declared: bool) -> Diagram:
 
     parts = kept(diagram.parts)
     return dataclasses.replace(diagram, parts=parts) if sources else diagram
+
+
+def without_repeated_forms(diagram: Diagram) -> Diagram:
+    """A value has no dtype or shape if they are those of all that its node reads."""
+    values = list(diagram.values)
+    for block in blocks_in(diagram.parts):
+        forms = {diagram.values[port.value].form for port in block.operands}
+        for value in block.made:
+            if forms == {values[value].form}:
+                values[value] = dataclasses.replace(values[value], form=None)
+    return dataclasses.replace(diagram, values=values)
 
 
 def _is_plumbing(diagram: Diagram, block: Block, reads: tuple[Port, ...]) -> bool:

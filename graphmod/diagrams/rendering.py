@@ -15,6 +15,9 @@ FORMATS = ("svg", "png", "pdf", "dot", "html")
 _GRAPHVIZ = threading.Lock()  # It keeps global state.
 _PNG_DPI, _MOST_PIXELS, _LONGEST_SIDE = 144, 100e6, 32_000
 _PADDING = 0.5  # Inches, at most, on both sides together.
+# Graphviz measures type at whole pixels. Viewers do not round, and their words would be off centre or overflow.
+_TYPE = re.compile(rb'(<text [^>]*font-family="DejaVu[^>]*font-size=")(10|11)\.00')
+_AS_MEASURED = {b"10": b"9.60", b"11": b"11.40"}
 _PDF_DATE = re.compile(rb"/CreationDate \([^)]*\)")
 
 
@@ -44,6 +47,8 @@ def render(source: str, format: str) -> bytes:
         if format == "png":
             graph.graph_attr["dpi"] = f"{_dpi(graph.graph_attr['bb']):.2f}"
         data = graph.draw(format=format, prog="nop2")
+    if format == "svg":
+        return _TYPE.sub(lambda found: found[1] + _AS_MEASURED[found[2]], data)
     # Blanks of the same length keep the file's offsets right.
     return _PDF_DATE.sub(lambda date: b" " * len(date[0]), data) if format == "pdf" else data
 

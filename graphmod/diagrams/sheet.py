@@ -18,6 +18,7 @@ class Cluster:
     bottom: list[str] = field(default_factory=list)
     is_view: bool = False  # One of several side by side.
     sequel: str | None = None  # Its label where it goes on in another column.
+    number: int = 0  # The same for a box in every view, and larger for those inside it.
     whole: bool = False  # It is better not cut.
 
     def clusters(self) -> Iterator["Cluster"]:

@@ -1,6 +1,8 @@
 """The one short label that a part has in a compact picture, and the family of layers that it belongs to."""
 
+import itertools
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphmod.diagrams.captions import REARRANGING
@@ -71,8 +73,24 @@ def operations_of(block: Block) -> list[str]:
     return [name.strip("_") for name in block.operations or [kind_of(block)]]
 
 
+def is_unit(parts: Sequence[Part]) -> bool:
+    """Whether they are an imported convolution, and then in a row only a norm or an activation or both."""
+    blocks = [part for part in parts if isinstance(part, Block) and part.imported and not part.alarms]
+    if not 1 < len(blocks) == len(parts) <= 3 or any(each.description or each.attributes for each in blocks):
+        return False
+    chained = all(port.value in one.made for one, other in itertools.pairwise(blocks) for port in other.operands)
+    first, *others = [_family(kind_of(each)) for each in blocks]
+    return chained and first == "convolution" and set(others) <= {"norm", "activation"}
+
+
 def shorthand(part: Part) -> Shorthand:
     name, kind = _own_name(part), kind_of(part)
+    if (
+        isinstance(part, Block)
+        and part.hidden
+        and is_unit(unit := part.hidden[: len(part.hidden) // len(part.originals)])
+    ):
+        return Shorthand(" + ".join(shorthand(each).label for each in unit).replace("BatchNorm", "BN"), "convolution")
     if not isinstance(part, Block) or part.contents:
         label = name or ("" if kind in ("Graph", "Sequential") else kind)
         if isinstance(part, Block):
@@ -131,7 +149,7 @@ def _joined(block: Block) -> Shorthand:
     """Of the operations that an imported node joins, those that compute."""
     names = [name for name in dict.fromkeys(operations_of(block)) if name not in REARRANGING] or [kind_of(block)]
     if attention := next((name for name in names if _family(name) == "attention"), None):
-        return Shorthand(_word(attention), "attention")
+        return Shorthand("RoPE & " * (set(names) > _ROTATION) + _word(attention), "attention")
     if len(names) == 1 and names[0] in _SIGN_OF:
         return Shorthand(_SIGN_OF[names[0]], "sign")
     if set(names) == _ROTATION:

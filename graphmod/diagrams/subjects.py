@@ -52,10 +52,7 @@ def read(subject: Subject, depth: int | None, *, gradients: bool, plan: Plan | N
     """Boxes below `depth` are marked as closed. With `gradients`, also find out where those go."""
     if isinstance(subject, Run):
         run = RunReader(subject)
-        diagram = read_module(run.module, gradients=gradients, run=run)
-        diagram.devices, diagram.ranks, diagram.microbatches = run.devices, run.ranks, run.microbatches
-        placing.place(diagram, run.placements())
-        placing.derive_moves(diagram)
+        placing.apply_run(diagram := read_module(run.module, gradients=gradients, run=run), run)
     elif isinstance(subject, Plan):
         placing.apply_plan(diagram := read_plan(subject), subject)
     elif isinstance(subject, ParallelModel):

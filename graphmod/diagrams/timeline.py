@@ -3,9 +3,10 @@
 It is DOT too, with every position given, so that it comes in the same formats as the other views.
 """
 
+import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from graphmod.diagrams import markup, palette, wording
@@ -13,14 +14,15 @@ from graphmod.diagrams.model import Diagram
 from graphmod.diagrams.palette import FONT, GREY, INK, RULE, lighter, worker_colour
 from graphmod.diagrams.sheet import Cluster, Sheet
 from graphmod.errors import count
+from graphmod.planner.axes import in_words
 from graphmod.planner.plan import Activity, Forecast, Plan
 from graphmod.planner.report import format_seconds
 from graphmod.text import format_bytes
 
 # In points.
-_WIDTHS, _ROW, _BAR, _STRIP, _METER = (560, 1400), 46, 26, 7, 110
+_WIDTHS, _ROW, _BAR, _STRIP, _METER = (560, 1280), 46, 26, 7, 110
 _A_LETTER = 0.64  # Of the type's size.
-_MOST_ROWS = 32
+_FEW, _MOST_ROWS = 8, 30
 _SUBJECT = operator.attrgetter("kind", "microbatch", "chunk")
 _LETTERS = {"forward": "F", "backward": "B", "weights": "W", "recompute": "R", "optimizer": "O"}
 _KEY = {
@@ -48,6 +50,17 @@ def _joined(activities: list[Activity], gap: float) -> list[Activity]:
         else:
             bars.append(each)
     return bars
+
+
+def _teams(plan: Plan, rows: dict[int, list[Activity]], forecasts: dict[int, Forecast]) -> list[list[int]]:
+    """Of many workers, neighbours that do the same share a row."""
+
+    def doing(worker: int) -> Hashable:
+        own = forecasts.get(worker)
+        work = tuple(replace(each, worker=0) for each in rows[worker])
+        return (work, own and (own.busy, own.peak_bytes, own.capacity)) if len(plan.devices) > _FEW else worker
+
+    return [list(team) for _, team in itertools.groupby(sorted(rows), doing)]
 
 
 def _ticks(end: float) -> Iterator[float]:
@@ -91,19 +104,17 @@ class _Chart:
         forecasts = {each.worker: each for each in plan.forecasts}
         self._most = max((each.peak_bytes for each in plan.forecasts), default=0) or 1
 
-        shown: list[int | None] = [*sorted(rows)[:_MOST_ROWS]]
-        missing = len(plan.devices) - len(shown)
-        shown += [None] * bool(missing)
-        bottom = len(shown) * _ROW
+        teams = _teams(plan, rows, forecasts)[:_MOST_ROWS]
+        missing = len(plan.devices) - sum(map(len, teams))
+        bottom = (len(teams) + bool(missing)) * _ROW
         self._heading(plan, title)
         for tick in _ticks(self._end):
             self._box(self._x(tick), -2, 0.01, bottom + 4, "none", "#dddddd")
             self._words(_seconds(tick) if tick else "0", self._x(tick), bottom + 12, colour=GREY)
-        for place, worker in enumerate(shown):
-            if worker is None:
-                self._words(f"… and {count(missing, 'more worker')}", self._width / 2, (place + 0.4) * _ROW)
-            else:
-                self._row(worker, rows[worker], forecasts.get(worker), place * _ROW + 4)
+        for place, team in enumerate(teams):
+            self._row(team, rows[team[0]], forecasts.get(team[0]), place * _ROW + 4)
+        if missing:
+            self._words(f"… and {count(missing, 'more worker')}", self._width / 2, (len(teams) + 0.4) * _ROW)
         self._key(plan, bottom + 32)
 
     def _x(self, seconds: float) -> float:
@@ -113,22 +124,20 @@ class _Chart:
         batches = f", {plan.microbatches} micro-batches" * (plan.microbatches > 1)
         schedule = f" ({plan.schedule})" * (plan.schedule != "1f1b")
         costs = f" from {plan.costs} costs" if plan.costs else ""
-        self._words(
-            f'Strategy "{plan.strategy}"{schedule}{batches}: a step of {_seconds(self._end)}, predicted{costs}',
-            0,
-            -18,
-            11,
-            side=1,
-        )
+        lines = [f'Strategy "{plan.strategy}"{schedule}{batches}: a step of {_seconds(self._end)}, predicted{costs}']
+        if len(mesh := plan.mesh) > 1:
+            lines.append(f"Mesh: {in_words(mesh)}")
+        for place, line in enumerate(reversed(lines)):
+            self._words(line, 0, -18 - 16 * place, 11, side=1)
         if title:
-            self._words(" ".join(title.split())[:80], 0, -38, 13, style="b", side=1)
+            self._words(" ".join(title.split())[:80], 0, -22 - 16 * len(lines), 13, style="b", side=1)
         if plan.forecasts:
             self._words("idle", self._width + 46, -14, colour=GREY, side=-1)
             self._words("peak memory", self._width + 62, -14, colour=GREY, side=1)
 
-    def _row(self, worker: int, activities: list[Activity], forecast: Forecast | None, top: float) -> None:
-        middle, colour = top + _BAR / 2, worker_colour(worker)
-        self._words(wording.worker_name(self._names, worker), -10, middle, 11, style="b", side=-1)
+    def _row(self, team: list[int], activities: list[Activity], forecast: Forecast | None, top: float) -> None:
+        middle, colour = top + _BAR / 2, worker_colour(team[0])
+        self._words(wording.worker_names(self._names, team), -10, middle, 11, style="b", side=-1)
         self._box(0, top, self._width, _BAR, "#00000009", "none", tooltip="idle")
         work = [each for each in activities if each.kind in _LETTERS]
         for lane in (work, [each for each in activities if each.kind not in _LETTERS]):
@@ -154,7 +163,7 @@ class _Chart:
             fill = palette.FLOW["forward"] if kind == "transfer" else "#ffffff"
             self._box(left, top + _BAR + 2, width, _STRIP, fill, palette.FLOW["forward"], tooltip=tooltip)
             return
-        fills = {"forward": lighter(colour, 0.65), "backward": colour, "weights": lighter(colour, 0.35)}
+        fills = {"forward": lighter(colour, 0.65), "backward": colour, "weights": palette.darker(colour)}
         fill = "#ffffff" if kind == "recompute" else fills.get(kind, RULE)
         letters = {each: len(each) + 0.6 * each.startswith(("O", "W")) for each in (label, label[1:])}  # Two are wide.
         fitting = [each for each, number in letters.items() if number * 10 * _A_LETTER + 1 <= width]
@@ -179,7 +188,7 @@ class _Chart:
         if any(each.chunk for each in plan.timeline):
             notes.append("A line marks each later chunk of a worker.")
         if notes:
-            self._words(" ".join(notes), left + 66, top + _BAR / 2, side=1)
+            self._words(" ".join(notes), 0, top + _BAR + 14, colour=GREY, side=1)
 
     def _box(self, left: float, top: float, width: float, height: float, fill: str, line: str, **look: str) -> None:
         look["tooltip"] = markup.attribute("tooltip", look.get("tooltip") or " ")

@@ -70,7 +70,12 @@ class View(abc.ABC):
             card.chips = [[Chip(None, wording.worker_names(self.diagram, sorted(set().union(*teams))))]]
         self._complete(card, block)
         marks = [_SHARDINGS[each.sharding] for each in block.placements if each.sharding]
-        marks += [each.layout for each in block.placements if each.layout]
+        if any(move.kind == "all-gather weights" for move in block.moves):  # That says as much.
+            marks = [mark for mark in marks if mark != _SHARDINGS["gathered"]]
+        for each in () if block.contents else block.placements:
+            marks += wording.slice_lines(each)
+            if each.layout and "," in each.layout:  # Otherwise its edges say so.
+                marks.append(f"gives {each.layout}")
         marks += ["recomputed in backward" for each in block.placements if each.recomputed and not block.recompute]
         card.lines += [Line(mark, Tone.MARK) for mark in dict.fromkeys(marks)]
         card.lines += self._remarks(block)
@@ -79,6 +84,10 @@ class View(abc.ABC):
     @abc.abstractmethod
     def label(self, maker: Block, reader: Block, port: Port) -> list[Line]:
         """The words for one operand, but for its moves. The page also asks for those between closed boxes."""
+
+    @abc.abstractmethod
+    def moves(self, block: Block) -> Iterable[Move]:
+        """What a block's workers send each other in this pass."""
 
     @abc.abstractmethod
     def _complete(self, card: Card, block: Block) -> None:
@@ -107,7 +116,7 @@ class View(abc.ABC):
         card = self._heading(box, "box")
         card.stacked = box.repeat is not None
         if box.region:
-            card.title, card.spread = card.title or "data-parallel", True
+            card.title, card.spread = card.title or wording.region_title(self.diagram, box.region), True
             card.chips = [wording.placement_chips(self.diagram, box.region)]
             card.lines = [line for line in card.lines if not line.text.startswith("split over ")]
         card.lines += self._remarks(box)
@@ -181,7 +190,11 @@ class View(abc.ABC):
 
     def _form(self, place: str, value: int) -> list[Line]:
         text = ": ".join(filter(None, [place, self.diagram.values[value].form]))
-        return [Line(text)] if text else []
+        lines = [Line(text)] if text else []
+        if layout := self.diagram.layout(value):
+            # The gradient of a replicated value is the sum of its copies' gradients.
+            lines.append(Line("Partial" if (self.name, layout) == ("backward", "Replicate") else layout, Tone.MARK))
+        return lines
 
 
 def _repeat_lines(repeat: Repeat) -> list[Line]:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from graphmod.diagrams.model import Diagram, Move, Placement, Reading, Weight
+from graphmod.diagrams.model import Diagram, Move, Placement, Reading, Weight, blocks_in, summed
 from graphmod.diagrams.picture import Chip, Line, Tone
 from graphmod.errors import count
+from graphmod.planner.axes import in_words
 from graphmod.planner.report import format_ranges
 from graphmod.text import format_bytes
 
@@ -71,15 +72,14 @@ def shares(rows: Sequence[int]) -> str:
 
 def placement_chips(diagram: Diagram, placement: Placement) -> list[Chip]:
     workers = placement.workers
-    if len(workers) > MOST_CHIPS:
-        return [
-            Chip(
-                None,
-                f"{worker_names(diagram, workers)}: {shares(placement.rows) if placement.rows else placement.kind}",
-            )
-        ]
     if len(workers) == 1:
         return [Chip(workers[0], worker_name(diagram, workers[0]))]
+    if (degree := diagram.degree) > 1 and placement.rows and len(workers) <= MOST_CHIPS * degree:
+        groups = [(workers[first : first + degree], placement.rows[first]) for first in range(0, len(workers), degree)]
+        return [Chip(None, f"{worker_names(diagram, group)}: {count(rows, 'row')}") for group, rows in groups]
+    if len(workers) > (2 if placement.kind == "copied" else MOST_CHIPS):
+        together = shares(placement.rows) if placement.rows else placement.kind
+        return [Chip(None, f"{worker_names(diagram, workers)}: {together}")]
     how = [count(rows, "row") for rows in placement.rows] or [placement.kind] * len(workers)
     return [Chip(worker, f"{worker_name(diagram, worker)}: {text}") for worker, text in zip(workers, how, strict=False)]
 
@@ -91,7 +91,7 @@ def move_line(move: Move, tone: Tone) -> Line:
 def returned(moves: Iterable[Move]) -> tuple[Move, ...]:
     """A gradient goes back the way that its value came."""
     back = [move for move in moves if move.nbytes > move.one_way]
-    return tuple(Move(_MIRRORED.get(move.kind, move.kind), move.nbytes - move.one_way) for move in back)
+    return summed(Move(_MIRRORED.get(move.kind, move.kind), move.nbytes - move.one_way) for move in back)
 
 
 def abridged(entries: list[list[Line]]) -> list[Line]:
@@ -118,6 +118,27 @@ def legend(diagram: Diagram) -> list[Chip]:
 
 
 def footnote(diagram: Diagram) -> str | None:
-    if diagram.microbatches == 1:
-        return None
-    return f"{diagram.microbatches} micro-batches. Rows and bytes are those of a whole step."
+    notes = []
+    if len(diagram.mesh) > 1:
+        notes.append(f"Mesh: {in_words(diagram.mesh)}.")
+    if diagram.microbatches > 1:
+        notes.append(f"{diagram.microbatches} micro-batches. Rows and bytes are those of a whole step.")
+    if any(block.copies and block.moves for block in blocks_in(diagram.parts)):
+        notes.append("In a repeated block, bytes are totals over its copies.")
+    return "\n".join(notes) or None
+
+
+def region_title(diagram: Diagram, region: Placement) -> str:
+    if diagram.degree == 1:
+        return "data-parallel"
+    return f"{'data- and ' * (len(region.workers) > diagram.degree)}{diagram.parallelism}-parallel"
+
+
+def slice_lines(placement: Placement) -> list[str]:
+    """`weight, bias: Shard(0)`."""
+    names: dict[int, list[str]] = {}
+    for name, dim in placement.slices:
+        names.setdefault(dim, []).append(name)
+    return [
+        f"{', '.join(own) if len(own) <= 2 else count(len(own), 'weight')}: Shard({dim})" for dim, own in names.items()
+    ]

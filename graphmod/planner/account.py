@@ -116,27 +116,27 @@ def transfers(program: SimulatedProgram) -> Iterator[Transfer]:
     yield from _moves(program)
     for index in job.nodes:
         task, mesh = job.tasks[index], program.meshes[index]
-        for kind, size in _within(program, index):
-            yield Transfer(kind, task.name, task.name, mesh, mesh, round(size))
+        for kind, forward, backward in _within(program, index):
+            yield Transfer(kind, task.name, task.name, mesh, mesh, round(forward) + round(backward), round(backward))
         if own := [weight for weight in task.weights if job.users[weight][0] == index]:
             yield from _copies(program, task.name, own)
 
 
-def _within(program: SimulatedProgram, index: int) -> Iterator[tuple[str, float]]:
-    """The collectives that a node's workers make in its passes, with the bytes that they all send."""
+def _within(program: SimulatedProgram, index: int) -> Iterator[tuple[str, float, float]]:
+    """The collectives that a node's workers make, with the bytes that they all send in forward and in backward."""
     job, mesh, stage = program.job, program.meshes[index], program.homes[index]
     if len(mesh) > 1:
         yield from job.tasks[index].collectives
     if (sharding := program.candidate.shardings.get(index)) == "gathered":
         sent = stage.microbatches * len(mesh) * (1 - 1 / len(peers(job, index, mesh, program.candidate.spread)))
-        passes = 1 + (job.training and job.tasks[index].needs_grad)
-        yield "unshard", sent * passes * sum(job.weights[each].size for each in job.tasks[index].weights)
+        size = sent * sum(job.weights[each].size for each in job.tasks[index].weights)
+        yield "unshard", size, size if job.training and job.tasks[index].needs_grad else 0
         if job.gradient_bytes[index]:
-            yield "reduce-shard", sent * job.gradient_bytes[index]
+            yield "reduce-shard", 0, sent * job.gradient_bytes[index]
     elif sharding:
         sizes = exchanged_bytes(job, index, len(mesh), sharding, stage.microbatches)
         copies = len(mesh) // expert_shards(job.tasks[index], len(mesh)) if sharding == "experts" else 1
-        yield "exchange", sum(sizes) * stage.microbatches * (len(mesh) - copies)
+        yield "exchange", sum(sizes) * stage.microbatches * (len(mesh) - copies), 0
 
 
 def _copies(program: SimulatedProgram, name: str, own: list[int]) -> Iterator[Transfer]:
@@ -145,13 +145,13 @@ def _copies(program: SimulatedProgram, name: str, own: list[int]) -> Iterator[Tr
     trained = [each for each in own if weights[each].trained]
     if program.cluster.ranks:
         if size := sum(weights[at].size / program.slices(at) * (len(holders) - program.parts(at)) for at in trained):
-            yield Transfer("reduce", name, name, holders, holders, round(2 * size))
+            yield Transfer("reduce", name, name, holders, holders, round(2 * size), round(2 * size))
         return
     owner = program.owners[weights[own[0]].parcel]
     if others := sum(each != owner for each in holders):
         yield Transfer("broadcast", name, name, (owner,), holders, sum(weights[at].size for at in own) * others)
-        if trained:
-            yield Transfer("reduce", name, name, holders, (owner,), sum(weights[at].size for at in trained) * others)
+        if summed := sum(weights[at].size for at in trained) * others:
+            yield Transfer("reduce", name, name, holders, (owner,), summed, summed)
 
 
 def notes(program: SimulatedProgram) -> Iterator[str]:

@@ -110,6 +110,8 @@ def _account_problems(plan: "Plan") -> Iterator[str]:
         subject = f"the transfer of {transfer.value!r} has"
         yield from _among(f"{subject} the kind", [transfer.kind], TRANSFERS)
         yield from _among(f"{subject} worker", {*transfer.sources, *transfer.targets}.difference(workers), workers)
+        if not 0 <= transfer.backward <= max(transfer.bytes, 0):
+            yield f"{subject} {transfer.backward} of its {transfer.bytes} bytes in backward"
     sizes = [plan.step_time or 0, *[each.bytes for each in plan.transfers], *[size for _, size in plan.owned_bytes]]
     if min([*sizes, *[min(each.busy, each.peak_bytes) for each in plan.forecasts]]) < 0:
         yield "it has a negative time or size"

@@ -100,7 +100,7 @@ class Task:
     routed: tuple[float, float] = (0.0, 0.0)  # The bytes that go to those, and that come back.
     strays: bool = False  # It trains tensors that none of its modules hold.
     layout: str | None = None  # The placement of its value within a group.
-    collectives: tuple[tuple[str, float], ...] = ()  # In its groups: each kind, with the bytes that a step sends.
+    collectives: tuple[tuple[str, float, float], ...] = ()  # In its groups: each kind's bytes in forward and backward.
 
     @property
     def whole(self) -> Cost:

@@ -76,7 +76,8 @@ class Transfer:
     first node that needs it there; any gradient goes back the same way. An input has no `sources`, and an output no
     `reader`. In the other kinds both are one node: the `"broadcast"` of its weights and the `"reduce"` of their
     gradients; the `"unshard"` (all-gather) of sharded weights and the `"reduce-shard"` (reduce-scatter) of their
-    gradients; the `"exchange"` of a layer sharded by rows or columns; and within its groups, in both passes, an
+    gradients; the `"exchange"` (all-to-all) of a layer sharded by rows, columns or experts, which backward mirrors; and
+    within its groups, in both passes, an
     `"all-gather"`, `"reduce-scatter"`, `"all-reduce"` or `"all-to-all"`.
     """
 
@@ -86,6 +87,7 @@ class Transfer:
     sources: tuple[int, ...]
     targets: tuple[int, ...]
     bytes: int
+    backward: int = 0  # Those of the bytes that the backward pass sends.
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,9 @@ def _from_version_1(data: dict[str, Any]) -> dict[str, Any]:
     for name, new in (("nodes", _NEW_IN_NODE), ("timeline", {"chunk": 0})):
         if isinstance(records := data.get(name), list):
             data = data | {name: [new | each if isinstance(each, dict) else each for each in records]}
+    if isinstance(records := data.get("transfers"), list):
+        for each in (each for each in records if isinstance(each, dict)):
+            each.setdefault("backward", each.get("bytes") if each.get("kind") == "reduce" else 0)
     return _NEW_IN_PLAN | data
 
 

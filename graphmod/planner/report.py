@@ -161,6 +161,7 @@ def _transfers(plan: "Plan") -> str:
         first, size = group[0], sum(each.bytes for each in group)
         what = first.value if len(group) == 1 else count(len(group), "node")
         kind, carried = _COLLECTIVES.get(first.kind, (first.kind, "within" * (first.kind == "exchange")))
+        kind = "all-reduce" if kind == "reduce" and plan.ranks else kind
         subject = f"{carried} {what}" if carried else f"{what} to {first.reader or 'the output'}"
         sources, targets = (sorted({w for each in group for w in getattr(each, end)}) for end in ("sources", "targets"))
         rows.append((size, (kind, subject, _place(plan, sources) if sources else "caller", _place(plan, targets))))

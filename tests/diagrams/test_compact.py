@@ -1,4 +1,5 @@
 import re
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -43,10 +44,23 @@ def test_a_transformer_has_its_two_stacks_side_by_side():
 
 def test_an_imported_model_shows_its_layers_and_no_bookkeeping():
     scene = figure(decoder())
-    attend = ["LayerNorm", "q_proj", "k_proj", "v_proj", "Attention", "o_proj", "+"]
+    attend = ["LayerNorm", "q_proj", "k_proj", "v_proj", "RoPE & Attention", "o_proj", "+"]
     block = [*attend, "LayerNorm", "Linear", "GELU", "Linear", "+"]
     assert sorted(scene.titles) == sorted(["ids", "embed", *block, "head", "output"])
     assert [box.text for box in scene.boxes] == [f"layers {TIMES} 6", "Attention", "mlp"]
+
+
+def test_an_imported_convolution_takes_in_its_norm_and_activation_and_wrappers_go():
+    def unit(width, *more):
+        return nn.Sequential(nn.Conv2d(4, width, 3, padding=1), nn.BatchNorm2d(width), *more)
+
+    stages = nn.Sequential(nn.Sequential(unit(4, nn.ReLU()), unit(4, nn.MaxPool2d(2))), unit(8), nn.Tanh())
+    graph = gm.from_module(nn.Sequential(OrderedDict(stages=stages, flatten=nn.Flatten())), (torch.zeros(2, 4, 6, 6),))
+    scene, conv = figure(graph), f"Conv 3{TIMES}3"
+    titles = [f"{conv}, 4 + BN + ReLU", f"{conv}, 4", "BatchNorm", "Max pool", f"{conv}, 8 + BN", "tanh", "Flatten"]
+    assert [node.text for node in sorted(scene.nodes, key=lambda node: node.top)][1:-1] == titles
+    assert [box.text for box in scene.boxes] == ["stages.0", ""]
+    assert figure(graph, depth=9).titles.count("BatchNorm") == 3 and figure(graph, depth=9).boxes[0].text == "stages"
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import graphmod as gm
+from benchmarks.workloads import GPT, token_loss
 from tests.diagrams.models import decoder, residual
 from tests.diagrams.scene import Scene
 from tests.diagrams.test_layout import assert_tidy
@@ -74,7 +75,7 @@ def test_many_stages_are_closed_together():
         staged(gm.Graph(x, hidden), (torch.zeros(2, 4),), [f"block{index}.0" for index in range(1, 64)]), view="both"
     )
     assert max(scene.size) <= 1600 and scene.titles.count("3") == 2
-    assert any(re.fullmatch(r"workers 1-\d+", node.lines[-1]) for node in scene.nodes)
+    assert any(re.fullmatch(r"workers \d+-\d+", node.lines[-1]) for node in scene.nodes)
 
 
 def test_the_boxes_around_a_fault_open_first():
@@ -91,3 +92,28 @@ def test_an_imported_model_loses_its_bookkeeping_before_its_layers():
     everything, scene = Scene(decoder(), depth=9), Scene(decoder(), view="both")
     assert "flatten" in everything.titles and "flatten" not in scene.titles and "o_proj" in scene.titles
     assert "left out" in scene.footer[-1] and max(scene.size) <= 1600
+
+
+def test_shapes_that_repeat_go_before_a_box_closes():
+    net = nn.Sequential(*[layer for linear in widening(27) for layer in (linear, nn.Tanh())])
+    scene = Scene(gm.Graph(x := gm.Input(1), (x >> net).annotate("net")), view="both")
+    assert scene.footer == ["A shape is given only where it changes."] and max(scene.size) <= 1600
+    edges = {edge.tooltip: edge.lines for edge in scene.edges}
+    assert edges["0 → 1"] == edges["1 → 0"] == ["float32[batch, 2]"] and edges["1 → 2"] == []
+
+
+def test_a_picture_that_is_a_little_too_long_is_squeezed_into_one_column():
+    layers = next(count for count in range(15, 30) if Scene(widening(count), depth=1).size[1] > 1600)
+    scene = Scene(widening(layers))
+    assert scene.size[1] <= 1600 and len({round(node.centre[0]) for node in scene.nodes}) == 1
+    assert_tidy(scene)
+
+
+@pytest.mark.parametrize("strategy", some(["pipeline", "data", "tensor"], 2))
+def test_both_passes_of_a_gpts_plan_show_one_block_on_about_a_page(strategy):
+    with torch.device("meta"):
+        net, ids = GPT(), torch.zeros(32, 512, dtype=torch.int64)
+    net = gm.from_module(net, (ids,))
+    plan = gm.plan(net, (ids,), loss=token_loss, hardware=gm.Hardware(devices=4, ranks=True), strategy=strategy)
+    scene = Scene(net, plan=plan, view="both")
+    assert max(scene.size) <= 1760 and scene.titles.count("qkv") == 2

@@ -55,6 +55,14 @@ def test_the_forward_pass_goes_one_way_and_the_two_views_line_up(direction, axis
     assert max(node.centre[1 - axis] for node in forward) < min(node.centre[1 - axis] for node in backward)
 
 
+def test_a_box_spans_the_same_rows_in_both_views():
+    boxes = Scene(decoder(), view="both", depth=9).boxes
+    forward, backward = (
+        [box.bounds[1::2] for box in boxes if box.id.startswith(f"cluster_{v}") and box.outline] for v in "fb"
+    )
+    assert len(forward) > 2 and forward == backward
+
+
 def test_the_main_way_is_straight_and_nothing_crosses_that_need_not():
     scene = Scene(decoder(), style="compact")
     spine = ["ids", "embed", "layers.0.norm1", "layers.0.norm2", "layers.0.mlp.1", "head"]

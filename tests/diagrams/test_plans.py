@@ -141,6 +141,31 @@ def test_the_timeline_has_each_pass_where_the_plan_puts_it(pipeline):
         } <= set(words)
 
 
+@pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble"])
+def test_the_timeline_shows_chunks_and_weight_halves_and_fits_a_page(schedule):
+    with torch.device("meta"):
+        graph, tokens = transformer(16), torch.empty(64, 256, dtype=torch.int64)
+    options = {"strategy": "pipeline", "microbatches": 8, "loss": nn.MSELoss(), "schedule": schedule}
+    scene = Scene(plan := gm.plan(graph, (tokens,), hardware=gm.Hardware(devices=4), **options), view="timeline")
+    bars = [node for node in scene.nodes if "of micro-batch 3" in (node.tooltip or "")]
+    marked = {bar.tooltip for bar in bars if bar.bounds[3] - bar.bounds[1] < 3}
+    assert marked and marked == {b.tooltip for b in bars if "in chunk" in b.tooltip and "transfer" not in b.tooltip}
+    halves = {bar.tooltip for bar in bars if bar.tooltip.startswith("backward for weights")}
+    assert len(halves) == len({(a.worker, a.chunk) for a in plan.timeline if a.kind == "weights"})
+    assert bool(halves) == (schedule == "zero-bubble") and max(scene.size) <= 1600
+    assert any(f"({schedule})" in node.text for node in scene.nodes)
+
+
+def test_many_workers_that_do_the_same_share_a_row_of_the_timeline():
+    with torch.device("meta"):
+        graph, tokens = transformer(4, 64), torch.empty(64, 256, dtype=torch.int64)
+    hardware = gm.Hardware(devices=16, ranks=True)
+    plan = gm.plan(graph, (tokens,), loss=nn.MSELoss(), hardware=hardware, mesh={"pipeline": 2, "replicate": 8})
+    words = [node.text for node in Scene(plan, view="timeline").nodes]
+    assert [each for each in words if each.startswith("rank")] == ["ranks 0-7", "ranks 8-15"]
+    assert "Mesh: pipeline 2 x replicate 8" in words
+
+
 @pytest.mark.parametrize("suffix", ["svg", "png", "pdf", "dot", "html"])
 def test_the_timeline_comes_in_every_format_without_a_warning(pipeline, tmp_path, suffix, capfd):
     gm.draw(pipeline, first := tmp_path / f"a.{suffix}", view="timeline")

@@ -49,7 +49,7 @@ def test_large_experts_are_spread_and_the_plan_shows_it(make):
     (exchange,) = [each for each in plan.transfers if (each.kind, each.value) == ("exchange", "experts")]
     assert exchange.bytes == 2 * 2 * (8 * 64 * 512 * 4) * 3 / 4  # Both ways, for two experts, unless they are local.
     lines = [line for node in Scene(plan).nodes for line in node.lines]
-    assert "experts on different workers" in lines and any("exchange" in line for line in lines)
+    assert "experts on different workers" in lines and "all-to-all 3.0 MiB" in lines
 
 
 def test_more_ranks_than_experts_hold_copies_which_sum_their_gradients():

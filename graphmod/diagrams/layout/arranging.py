@@ -15,6 +15,7 @@ from graphmod.diagrams.layout.spacing import pulls_of, spaced
 from graphmod.diagrams.sheet import Attributes, Cluster, Edge, Sheet
 
 _INSET, _BORDER, _BETWEEN_COLUMNS, _BETWEEN_VIEWS, _BELOW_TITLE = 7, 3, 22, 36, 10
+_LEAST_CLEAR = 6.5
 
 
 def _spelled(*points: complex) -> str:
@@ -51,13 +52,12 @@ class _Panel:
 
 
 class _Column:
-    """The `y` of the rows that some panels share."""
+    """The `y` of the rows that some panels share. `clear` is kept free above and below a node."""
 
-    def __init__(self, sheet: Sheet, layers: Layers, panels: list[_Panel]) -> None:
+    def __init__(self, sheet: Sheet, layers: Layers, panels: list[_Panel], clear: float) -> None:
         rows, between = panels[0].rows, set(layers.between)
         heights = [max(panel.rows[place].height for panel in panels) for place in range(len(rows))]
         rooms = [max(panel.router.rooms[place] for panel in panels) for place in range(len(rows))]
-        clear = 36 * float(sheet.root.attributes["ranksep"])
         pads = [
             min(clear, height) if row.layer in layers.of_nodes else 0 if row.layer in between else _BORDER
             for row, height in zip(rows, heights, strict=True)
@@ -164,8 +164,14 @@ class Layout:
             order(grid)
         self._pulls = [pulls_of(sheet, grid, self._sizes) for grid in self._grids]
         rows = [rows_of(grid, self._layers, self._sizes, labels_left=self._right) for grid in self._grids]
+        self._clear = 36 * float(sheet.root.attributes["ranksep"])
         (column,) = self._arrange(rows, [])
-        length, breadth = (self.size.real, self.size.imag) if self._right else (self.size.imag, self.size.real)
+        breadth, length = (size := self._turned(self.size)).real, size.imag
+        # Rather than a last column that is nearly empty, the rows move closer.
+        if 0 < (squeeze := (length - page) / max(1, 2 * len(self._layers.between))) <= self._clear - _LEAST_CLEAR:
+            self._clear -= squeeze + 0.2
+            (column,) = self._arrange(rows, [])
+            length = self._turned(self.size).imag
         if breadth <= page < length:
             ends = {layer: column.bottoms[layer] for layer in self._layers.between}
             fewest = math.inf
@@ -180,7 +186,8 @@ class Layout:
             [_Panel(sheet, grid, own, pulls, sizes) for own in columns]
             for grid, pulls, columns in zip(self._grids, self._pulls, in_columns(rows, cuts), strict=True)
         ]
-        columns = [_Column(sheet, self._layers, list(panels)) for panels in zip(*views, strict=True)]
+        columns = [_Column(sheet, self._layers, list(panels), self._clear) for panels in zip(*views, strict=True)]
+        self.columns = len(columns)
         self._figures = [
             _Figure(sheet, grid, sizes, list(zip(panels, columns, strict=True)))
             for grid, panels in zip(self._grids, views, strict=True)

@@ -66,15 +66,18 @@ class Link:
 
 
 class Layers:
-    """All views have the same, so that their rows line up."""
+    """All views have the same, so that their rows and boxes line up."""
 
     def __init__(self, sheet: Sheet) -> None:
         self.ranks = ranks_of(sheet)
         self._spans: dict[str, tuple[Slot, Slot]] = {}
-        for cluster in reversed([each for view in sheet.views for each in view.clusters() if each is not view]):
-            spans = [self._span(item) for item in cluster.items]
+        twins: dict[int, list[Cluster]] = {}
+        for cluster in (each for view in sheet.views for each in view.clusters() if each is not view):
+            twins.setdefault(cluster.number, []).append(cluster)
+        for number in sorted(twins, reverse=True):
+            spans = [self._span(item) for cluster in twins[number] for item in cluster.items]
             (first, opening), (last, closing) = min(each[0] for each in spans), max(each[1] for each in spans)
-            self._spans[cluster.name] = (first, opening - 1), (last, closing + 1)
+            self._spans |= {cluster.name: ((first, opening - 1), (last, closing + 1)) for cluster in twins[number]}
         count = len(set(self.ranks.values()))
         slots: set[Slot] = {slot for span in self._spans.values() for slot in span}
         slots |= {(rank, 0) for rank in range(count)} | {(rank, _BETWEEN) for rank in range(count - 1)}
