@@ -255,7 +255,7 @@ class Batched:
 
     def _check_settings(self, group: Group) -> None:
         modules = [self._targets[step] for step in group.steps if isinstance(step.target, nn.Module)]
-        names = forms.setting_names(modules[0]) if modules else []
+        names = forms.setting_names(first) if isinstance(first := group.steps[0].target, nn.Module) else []
         kinds = {
             repr([vars(each)[name] for name in names if not (group.ragged and name in forms.WIDTHS)])
             for each in modules

@@ -88,6 +88,8 @@ class Form:
         self._kind: Any = type(target)
         self._state = dict(vars(target)) if isinstance(target, nn.Module) else {}
         self._places = weight_places(target) if self._state else []
+        for _, name in self._places:
+            self._state.pop(name, None)  # A replica has its weights here too.
         if "inplace" in self._state:
             self._state["inplace"] = False
         names = set(operations_of(target))

@@ -472,3 +472,17 @@ def test_fused_dropout_on_shards_draws_what_it_would_have(workers):
     with gm.unfused():
         assert_close(fused, model(x))
     assert not torch.equal(fused[:4], fused[4:])
+
+
+@pytest.mark.parametrize("branch", ["shared", "layer norm", "rms norm", "reflected", "flattened"])
+@fusing_at_any_cost()
+def test_replicas_use_each_steps_weights(branch, workers):
+    make, shape = BRANCHES.get(branch, BRANCHES["mlp"])
+    graph, twin = declared([make()] * 3 if branch == "shared" else [make() for _ in range(3)], apart=True)
+    inputs = tuple(torch.randn(shape) for _ in range(3))
+    model = gm.parallelize(graph, inputs, devices=workers(2), strategy="data", costs="estimate")
+    for _ in range(3):
+        assert_same(model, twin, *inputs)
+        for each in (model, twin):
+            torch.optim.SGD(each.parameters(), 0.01).step()
+    assert products(model, *inputs) == 4
