@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import graphmod as gm
-from graphmod.layers import JoinTable, NarrowTable, ParallelTable
+from graphmod.layers import ConcatTable, JoinTable, NarrowTable, ParallelTable
 
 
 class FeedForward(nn.Module):
@@ -124,6 +124,14 @@ def gated_mlp(layers: int = 8, width: int = 1024) -> gm.Graph:
     return gm.Graph(x, hidden, name="Gated MLP")
 
 
+def ensemble(members: int = 16) -> gm.Graph:
+    """Small networks side by side, which run as one."""
+    x = gm.Input(32, name="x")
+    towers = [nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)) for _ in range(members)]
+    votes = (x >> ConcatTable(*towers)).annotate("members")
+    return gm.Graph(x, (votes >> JoinTable(1)).annotate("joined"), name="Ensemble")
+
+
 def nan_hunt() -> gm.Run:
     """The loss is finite, but two equal inputs have a distance of zero, where a square root has no slope."""
     anchor, other, encode = gm.Input(16), gm.Input(16), nn.Linear(16, 8)
@@ -151,6 +159,7 @@ def render(folder: Path, suffix: str = "svg") -> None:
     draw(lstm_cell(), "lstm_cell")
     draw(lstm_cell(), "lstm_figure", style="compact", direction="right")
     draw(nan_hunt(), "nan_hunt", view="both")
+    draw(gm.parallelize(ensemble(), (torch.empty(8, 32),), devices=["cpu"]), "fused")
 
     with torch.device("meta"):  # Planning needs neither weights nor the devices.
         segmenter, images = u_net(), torch.empty(32, 3, 256, 256)

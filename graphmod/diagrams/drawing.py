@@ -163,7 +163,8 @@ def draw(
         _check_timeline(subject, planned)
     if path is not None:
         rendering.format_of(Path(path))
-    drawing = Drawing(subjects.read(subject, depth, gradients=True, plan=plan), planned, view, fold, style, direction)
+    diagram = subjects.read(subject, depth, gradients=True, fusion=style == "detailed", plan=plan)
+    drawing = Drawing(diagram, planned, view, fold, style, direction)
     if path is not None:
         drawing.save(path)
     return drawing

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from graphmod.tracing.shapes import Spec
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -30,6 +32,15 @@ class Move:
     nbytes: int
     one_way: int = 0  # Those of the bytes for which no gradient comes back.
     backward: bool = False  # It belongs to the backward pass alone.
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Nodes that run as one operation."""
+
+    kind: str  # Such as "one wider layer".
+    paths: tuple[str, ...]
+    certain: bool  # Otherwise that depends on sizes which are not known.
 
 
 @dataclass(frozen=True)
@@ -85,6 +96,7 @@ class Value:
     sources: tuple[int, ...] = ()  # The earlier values that its gradient goes on to.
     weighted: bool = False  # Its gradient also goes to weights that are not frozen.
     measurement: Measurement | None = None
+    spec: Spec | None = None  # If it is a tensor.
     nbytes: int = 0  # If every size is known.
     passed: int | None = None  # The value that it is, if its node only handed that on.
     reached: bool = False  # By a gradient.
@@ -174,6 +186,7 @@ class Block(Part):
     step: str | None = None  # The name that plans know its work by.
     placements: tuple[Placement, ...] = ()  # Several where the layers in a closed container differ.
     moves: tuple[Move, ...] = ()  # Of its weights and their gradients, or within it.
+    fused: Fused | None = None
     hidden: tuple["Block", ...] = ()  # Those in a closed box and in its copies.
 
     @property

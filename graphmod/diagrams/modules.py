@@ -68,6 +68,7 @@ def _inert(fact: Fact) -> str | None:
 def _describe(value: Value, fact: Fact) -> Value:
     value.form, value.inert, value.measurement = _form(fact.known), _inert(fact), fact.measurement
     if isinstance(fact.known, Spec):
+        value.spec = fact.known
         value.nbytes = math.prod(size or 0 for size in fact.known.shape) * fact.known.dtype.itemsize
     return value
 

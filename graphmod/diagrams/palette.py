@@ -32,6 +32,7 @@ TONES: dict[Tone, tuple[str, str | None]] = {
     Tone.MARK: (BLUE, None),
     Tone.GRADIENT: (FLOW["backward"], None),
     Tone.COUNT: (BLUE, None),
+    Tone.FUSED: ("#00573f", "#d5f0e5"),
     Tone.MOVE: ("#ffffff", "#3d4754"),
     Tone.FLAW: (RED, None),
     Tone.ALARM: ("#ffffff", RED),

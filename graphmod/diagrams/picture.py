@@ -14,6 +14,7 @@ class Tone(enum.StrEnum):
     MARK = enum.auto()
     GRADIENT = enum.auto()
     COUNT = enum.auto()  # Of a repeated block.
+    FUSED = enum.auto()
     MOVE = enum.auto()  # Bytes that change workers.
     FLAW = enum.auto()  # A NaN or infinity.
     ALARM = enum.auto()  # Where things first went wrong.

@@ -7,6 +7,7 @@ from torch import nn
 from graphmod.diagrams import placing
 from graphmod.diagrams.closing import limit_depth
 from graphmod.diagrams.flaws import mark_flaws
+from graphmod.diagrams.fusing import mark_fusion
 from graphmod.diagrams.gradients import trace_gradients
 from graphmod.diagrams.measuring import RunReader
 from graphmod.diagrams.model import Diagram, blocks_in
@@ -48,21 +49,24 @@ def _as_planned(model: ParallelModel) -> nn.Module:
     return model._own_executor().module if is_for_opened(model.plan, model.module) else model.module
 
 
-def read(subject: Subject, depth: int | None, *, gradients: bool, plan: Plan | None = None) -> Diagram:
-    """Boxes below `depth` are marked as closed. With `gradients`, also find out where those go."""
+def read(
+    subject: Subject, depth: int | None, *, gradients: bool, fusion: bool = False, plan: Plan | None = None
+) -> Diagram:
+    """Boxes below `depth` are marked as closed. It can also find where `gradients` go, and what `fusion` would join."""
     if isinstance(subject, Run):
         run = RunReader(subject)
         placing.apply_run(diagram := read_module(run.module, gradients=gradients, run=run), run)
     elif isinstance(subject, Plan):
         placing.apply_plan(diagram := read_plan(subject), subject)
-    elif isinstance(subject, ParallelModel):
-        placing.apply_plan(
-            diagram := read_module(_as_planned(subject), gradients=gradients, plan=subject.plan), subject.plan
-        )
     else:
-        diagram = read_module((plan and plan.opened) or subject, gradients=gradients, plan=plan)
+        module = (plan and plan.opened) or subject
+        if isinstance(subject, ParallelModel):
+            module, plan, fusion = _as_planned(subject), subject.plan, fusion and subject._compile is None
+        diagram = read_module(module, gradients=gradients, plan=plan)
         if plan:
             placing.apply_plan(diagram, plan)
+        if fusion:
+            mark_fusion(diagram, module, plan)
     placing.hoist_gathers(diagram)
     for block in blocks_in(diagram.parts):  # Reading a size is worth an edge only where it moves bytes.
         block.operands = tuple(port for port in block.operands if port.moves or not port.measured)

@@ -78,6 +78,7 @@ class View(abc.ABC):
                 marks.append(f"gives {each.layout}")
         marks += ["recomputed in backward" for each in block.placements if each.recomputed and not block.recompute]
         card.lines += [Line(mark, Tone.MARK) for mark in dict.fromkeys(marks)]
+        card.lines += wording.fusion_lines(block)
         card.lines += self._remarks(block)
         return card
 

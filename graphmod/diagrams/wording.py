@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from graphmod.diagrams.model import Diagram, Move, Placement, Reading, Weight, blocks_in, summed
+from graphmod.diagrams.model import Block, Diagram, Move, Placement, Reading, Weight, blocks_in, summed
 from graphmod.diagrams.picture import Chip, Line, Tone
 from graphmod.errors import count
 from graphmod.planner.axes import in_words
@@ -82,6 +82,23 @@ def placement_chips(diagram: Diagram, placement: Placement) -> list[Chip]:
         return [Chip(None, f"{worker_names(diagram, workers)}: {together}")]
     how = [count(rows, "row") for rows in placement.rows] or [placement.kind] * len(workers)
     return [Chip(worker, f"{worker_name(diagram, worker)}: {text}") for worker, text in zip(workers, how, strict=False)]
+
+
+def fusion_lines(block: Block) -> list[Line]:
+    """`fused with up: one wider layer`. A closed box gives the number of such nodes."""
+    if not (groups := [node.fused for node in block.nodes if node.fused]):
+        return []
+    certain = all(each.certain for each in groups)
+    if block.contents:
+        return [Line(f"{count(len(groups), 'node')} fused{'' if certain else ' if small'}", Tone.FUSED)]
+    first, paths = next(node for node in block.nodes if node.fused), groups[0].paths
+    if len(paths) <= 3:
+        box = first.path.removesuffix(first.name)
+        company = " and ".join(path.removeprefix(box) for path in paths if path != (first.step or first.path))
+    else:
+        company = count(len(paths) - 1, "other")
+    some = f"\nin {len(groups):,} of {len(block.nodes):,} copies" * (len(groups) < len(block.nodes))
+    return [Line(f"fused{'' if certain else ' if small,'} with {company}:\n{groups[0].kind}{some}", Tone.FUSED)]
 
 
 def move_line(move: Move, tone: Tone) -> Line:
