@@ -57,6 +57,13 @@ def fit_most(parts: list[Part], lay_out: LayOut) -> Layout:
             refused.append(boxes)
         if next(trials) == _TRIALS:
             break
+    # Where a list's groups cannot all open, the first few show what it is made of.
+    for box in _openable(tree):
+        in_sight = box not in opened and (box not in around or around[box] in opened)
+        if in_sight and box.loose and not any(isinstance(part, Box) and part.loose for part in box.parts):
+            if not (layout := _fitting(tree, opened | {box}, lay_out, max(PAGE, _side(best)))):
+                break
+            best, opened = layout, opened | {box}
     return best
 
 
@@ -125,7 +132,6 @@ def _steps(parts: list[Part]) -> Iterator[list[Box]]:
         peers.setdefault((len(paths[box]), NUMBER.sub("", box.name).strip("…_"), box.module), []).append(box)
     for alike in peers.values():
         yield from (alike, [each for box in alike for each in groups_in(box.parts)], stages)
-    yield from ([box] for box in boxes if box.loose)
 
 
 def _build(box: Box) -> Hashable:

@@ -63,6 +63,7 @@ class _Foresight:
         self._lowered, self._plan, self._known = lowered, plan, known
         self._protection, self._stored = Protection(lowered), {each.ref: each.read() for each in lowered.stored}
         self._seats = dict(self._planned(plan) if plan else self._unplanned())
+        self._has_stages = plan is not None or lowered.constrained  # Otherwise its code is one function.
         self._has_several_meshes = len({seat.mesh for seat in self._seats.values()}) > 1
         self._trained = {ref for ref, tensor in self._stored.items() if getattr(tensor, "requires_grad", False)}
         for step in lowered.steps:
@@ -127,7 +128,7 @@ class _Foresight:
     def _place(self, step: Step) -> torch.device | None:
         if not step.is_standard() or step.recompute or self._protection.needs_copy(step):
             return None
-        if self._plan or self._lowered.constrained:
+        if self._has_stages:
             own_stream = type(step.target) is nn.Dropout and self._has_several_meshes
             if not stays_with_operands(step) or (_needs_all_rows(step) if self._is_split(step) else own_stream):
                 return None
