@@ -108,7 +108,8 @@ def _copies(part: Part) -> tuple[Part, ...]:
 def _span(parts: list[Part]) -> str:
     blocks = blocks_in(parts)
     first, last = parts[0] if parts[0].path else blocks[0], parts[-1] if parts[-1].path else blocks[-1].originals[-1]
-    return f"{first.name} … {last.name}"
+    start = first.originals[0].name if first.repeat else first.name
+    return f"{start} … {last.originals[-1].name if last.repeat else last.name}"
 
 
 def _contents(box: Box, copies: int) -> str:

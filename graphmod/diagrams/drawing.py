@@ -103,6 +103,8 @@ class Drawing:
             diagram, notes = shorter, [*notes, _TERSE]
         views = [view(diagram) for view in _VIEWS[self._view]]
         pictures = [condensed(view) if self._compact else view.picture for view in views]
+        for picture in pictures if _TERSE in notes else ():
+            picture.drop_repeated_labels()
         footer = diagram.title, wording.legend(diagram), "\n".join(filter(None, notes))
         sheet = dot.to_sheet(pictures, *footer, compact=self._compact, direction=self._direction)
         return Layout(sheet, self._ruler, page)

@@ -18,6 +18,8 @@ class Forward(View):
         if shared := self._sharing(block):
             card.lines.append(Line(shared, Tone.MARK))
         reasons = [each for each in block.placements if each.reason and not (each.reason == "is pinned" and block.pin)]
+        if block.contents and len(reasons) < len(block.placements):  # It does not hold for all that is in the box.
+            reasons = []
         card.lines += [Line(f"{each.kind}, as it {each.reason}", Tone.REMARK) for each in reasons[:_MOST_REASONS]]
         card.lines += [wording.move_line(move, Tone.MARK) for move in self.moves(block)]
 

@@ -85,6 +85,15 @@ class Picture:
     boxes: list[Card] = field(default_factory=list)
     arrows: list[Arrow] = field(default_factory=list)
 
+    def drop_repeated_labels(self) -> None:
+        """Of the arrows from one card that have the same shapes, only the first keeps them."""
+        seen = set()
+        for arrow in self.arrows:
+            key = arrow.maker, tuple(line for line in arrow.lines if line.tone is Tone.PLAIN)
+            if key in seen:
+                arrow.lines = [line for line in arrow.lines if line.tone is not Tone.PLAIN]
+            seen.add(key)
+
     def boxes_around(self, card: Card) -> list[int]:
         """From the outermost inwards."""
         around = []

@@ -19,7 +19,7 @@ from graphmod.diagrams.model import (
 )
 from graphmod.diagrams.picture import Arrow, Card, Chip, Line, Picture, Tone
 
-_SYMMETRIC = ("add", "mul", "maximum", "minimum")  # The order of their operands says nothing.
+_SYMMETRIC = ("add", "add_", "mul", "mul_", "maximum", "minimum")  # The order of their operands says nothing.
 _SHARDINGS = {
     "columns": "weights sharded by columns",
     "rows": "weights sharded by rows",
