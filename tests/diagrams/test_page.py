@@ -23,6 +23,7 @@ from graphmod.diagrams.model import Box
 from graphmod.diagrams.page import _Outline
 from graphmod.diagrams.repeats import fold_repeats
 from graphmod.text import format_bytes
+from tests.diagrams import models
 from tests.diagrams.models import residual, tangle, unrolled
 from tests.diagrams.scene import Scene
 from tests.diagrams.test_drawing import AWKWARD, annotated
@@ -330,6 +331,21 @@ def test_a_gpt_has_its_own_numbers_neighbours_and_names_when_folded(show, gpt):
     assert page.paste("CUDA:1") == next(node.name for node in plan.nodes if node.workers == (1,))
     send = next(each for each in plan.transfers if each.kind == "send" and each.sources == (0,))
     assert page.paste(f"send {format_bytes(send.bytes)}") == send.reader and page.each(".sought")
+
+
+@pytest.mark.parametrize("seed", range(12 if LONG else 2))
+def test_a_node_is_at_the_same_height_in_both_views(show, seed):
+    page = show(models.nested(seed), view="both")
+    forward, backward = (
+        [(top + bottom) / 2 for _, top, _, bottom in page.areas(f".{view} .card:not(.sum)")]
+        for view in ("forward", "backward")
+    )
+    assert page.each(".sum") and forward == pytest.approx(backward, abs=1)
+
+
+def test_a_sum_comes_after_the_box_that_holds_its_maker(show):
+    page = show(gallery.three_inputs(), view="backward")
+    assert page.areas(".sum")[0][1] > max(bottom for *_, bottom in page.areas(".box"))
 
 
 def test_both_views_have_their_own_details_and_are_searched(show):

@@ -4,55 +4,70 @@ const GAP = 22;
 const ROW_GAP = 16;
 const SWEEPS = 8;
 
-// Nodes have a width and a height, come after all that lead to them, and may have a `gate` of "top" or "bottom".
-// Links have an upper and a lower node, may have a `label` with a size, and may fix `upperAt` or `lowerAt`, a
-// distance from that node's left. Sets each node's and label's x and y and each link's `points`, and returns the size.
-function layOut(nodes, links) {
-  const rows = fillRows(nodes, links);
-  orderRows(rows);
-  placeAcross(rows);
-  let width = 0;
+// Each graph has `nodes` and `links`. Nodes have a width and a height, come after all that lead to them, and may have a
+// `gate` of "top" or "bottom". Links have an upper and a lower node, may have a `label` with a size, and may fix
+// `upperAt` or `lowerAt`, a distance from that node's left. Nodes of different graphs that have one `key` get one row,
+// and the last graph has every key. Sets each node's and label's x and y and each link's `points`, and returns the sizes.
+function layOut(graphs) {
+  const count = assignRows(graphs);
+  const grids = graphs.map(({ nodes, links }) => fillRows(nodes, links, count));
+  const widths = grids.map(rows => {
+    orderRows(rows);
+    placeAcross(rows);
+    const left = rows.reduce((least, row) => (row.length ? Math.min(least, row[0].x) : least), Infinity);
+    for (const cell of rows.flat()) cell.x -= left;
+    return rows.flat().reduce((most, cell) => Math.max(most, cell.x + cell.width), 0);
+  });
   let height = 0;
-  let left = Infinity;
-  for (const row of rows) if (row.length) left = Math.min(left, row[0].x);
-  for (const cell of rows.flat()) cell.x -= left;
-  for (const row of rows) {
+  for (let number = 0; number < count; number++) {
+    const row = grids.flatMap(rows => rows[number]);
     const tallest = row.reduce((most, cell) => Math.max(most, cell.height), 0);
-    for (const cell of row) {
+    for (const cell of row)
       Object.assign(cell, { y: height + (tallest - cell.height) / 2, top: height, bottom: height + tallest });
-      width = Math.max(width, cell.x + cell.width);
-    }
     // Links that go far sideways get more room to bend in.
     const reach = row
       .flatMap(cell => cell.downs)
       .reduce((most, { ups, downs }) => Math.max(most, Math.abs(ups.cell.x + ups.at - downs.cell.x - downs.at)), 0);
     if (row.length) height += tallest + ROW_GAP + Math.min(reach / 7, 40);
   }
-  for (const node of nodes) for (const side of ["ups", "downs"]) spreadEnds(node, side);
-  for (const link of links) trace(link);
-  return { width, height: height - ROW_GAP };
+  for (const { nodes, links } of graphs) {
+    for (const node of nodes) for (const side of ["ups", "downs"]) spreadEnds(node, side);
+    for (const link of links) trace(link);
+  }
+  return widths.map(width => ({ width, height: height - ROW_GAP }));
 }
 
-// Nodes take the even rows. A link has a cell in each row that it passes, and its label is in the first of them.
-function fillRows(nodes, links) {
-  for (const node of nodes)
-    Object.assign(node, { row: node.gate === "top" ? 0 : 2, ins: [], outs: [], ups: [], downs: [] });
-  for (const link of links) {
-    link.upper.outs.push(link);
-    link.lower.ins.push(link);
+// Nodes take the even rows, and those with one key share a `level`. Returns the number of rows.
+function assignRows(graphs) {
+  const levels = new Map();
+  for (const node of graphs.flatMap(graph => graph.nodes).reverse()) {
+    const { key = node, gate, pinned } = node;
+    if (!levels.has(key)) levels.set(key, { row: gate === "top" ? 0 : 2, gate, pinned, ins: [], outs: [] });
+    node.level = levels.get(key);
   }
+  for (const { upper, lower } of graphs.flatMap(graph => graph.links)) {
+    upper.level.outs.push(lower.level);
+    lower.level.ins.push(upper.level);
+  }
+  const upwards = [...levels.values()];
   let last = 0;
-  for (const node of nodes) {
-    for (const link of node.ins) node.row = Math.max(node.row, link.upper.row + 2);
-    if (!node.gate) last = Math.max(last, node.row);
+  for (const level of [...upwards].reverse()) {
+    for (const upper of level.ins) level.row = Math.max(level.row, upper.row + 2);
+    if (!level.gate) last = Math.max(last, level.row);
   }
-  for (const node of nodes) if (node.gate === "bottom") node.row = last + 2;
-  for (const node of [...nodes].reverse()) {
-    if (!node.gate && !node.pinned && node.outs.length > node.ins.length) {
-      node.row = node.outs.reduce((least, link) => Math.min(least, link.lower.row - 2), Infinity);
+  for (const level of upwards) if (level.gate === "bottom") level.row = last + 2;
+  for (const level of upwards) {
+    if (!level.gate && !level.pinned && level.outs.length > level.ins.length) {
+      level.row = level.outs.reduce((least, lower) => Math.min(least, lower.row - 2), Infinity);
     }
   }
-  const rows = Array.from({ length: last + 3 }, () => []);
+  return last + 3;
+}
+
+// A link has a cell in each row that it passes, and its label is in the first of them.
+function fillRows(nodes, links, count) {
+  for (const node of nodes) Object.assign(node, { row: node.level.row, ups: [], downs: [] });
+  const rows = Array.from({ length: count }, () => []);
   for (const node of nodes) rows[node.row].push(node);
   for (const link of links) {
     link.hops = [];

@@ -50,6 +50,7 @@ function draw() {
   stage.replaceChildren();
   const views = shownViews();
   scenes = views.map(view => new Scene(view, parts(), state.closed, stage, select, toggle));
+  Scene.finish(scenes);
   if (!views.length) stage.append(new DOMParser().parseFromString(data.timeline, "image/svg+xml").documentElement);
   for (const button of document.querySelectorAll("[data-view]"))
     button.setAttribute("aria-pressed", button.dataset.view === state.view);

@@ -37,6 +37,47 @@ function paint(made, card) {
   });
 }
 
+// A box's items and the gates in its border, for `layOut`.
+function graphOf(box) {
+  for (const item of box.items) {
+    item.ownWidth = item.width;
+    for (const loop of item.loops ?? []) item.width += LOOP + 6 + (loop.label?.width ?? 0);
+  }
+  const at = (item, edge, side) => (item.items ? item.gates[side].get(edge) : item.loops && item.ownWidth / 2);
+  for (const link of box.links) {
+    link.upperAt = at(link.upper, link.edge, "bottom");
+    link.lowerAt = at(link.lower, link.edge, "top");
+  }
+  const tops = box.links.filter(link => link.upper.gate);
+  const bottoms = box.links.filter(link => link.lower.gate);
+  const nodes = [...tops.map(link => link.upper), ...box.items, ...bottoms.map(link => link.lower)];
+  return { box, nodes, links: box.links, tops, bottoms };
+}
+
+// One box in each view, from the inside out. Until then, a box has the size of its heading.
+function arrange(boxes) {
+  const inner = boxes.map(box => box.items.filter(item => item.items));
+  inner[0].forEach((_, place) => arrange(inner.map(items => items[place])));
+  const graphs = boxes.map(graphOf);
+  const sizes = layOut(graphs);
+  const above = Math.max(
+    ...graphs.map(({ box, tops }) => (tops.length ? Math.max(box.height - ROW_GAP, MARGIN) : box.height + MARGIN)),
+  );
+  const below = graphs.every(graph => graph.bottoms.length) ? 0 : MARGIN;
+  graphs.forEach(({ box, tops, bottoms }, place) => {
+    const size = sizes[place];
+    if (!box.parent) return Object.assign(box, size, { insetX: 0, insetY: 0 });
+    // The heading is on the left of the edges that enter.
+    const first = tops.reduce((least, link) => Math.min(least, link.points[0][0]), size.width);
+    box.insetX = MARGIN + Math.max(0, box.width + 8 - first);
+    box.insetY = above;
+    box.width = box.insetX + size.width + MARGIN;
+    box.height = above + size.height + below;
+    const gates = (links, end) => new Map(links.map(link => [link.edge, box.insetX + link.points.at(end)[0]]));
+    box.gates = { top: gates(tops, 0), bottom: gates(bottoms, -1) };
+  });
+}
+
 // `parts` are those of the page's data, and `closed` holds some of them. `onSelect` and `onToggle` are given an item.
 class Scene {
   constructor(view, parts, closed, parent, onSelect, onToggle) {
@@ -62,14 +103,11 @@ class Scene {
     for (const each of [...this.shown.values(), ...this.edges.map(edge => edge.label)]) {
       if (each?.face) Object.assign(each, { width: each.face.offsetWidth, height: each.face.offsetHeight });
     }
-    this.arrange(this.root);
-    this.place(this.root, 0, 0);
-    for (const edge of this.edges) this.drawEdge(edge);
   }
 
   addItem(part, parent, open) {
     const card = open ? part[this.view].heading : part[this.view].card;
-    const item = { part, parent, view: this.view, turn: this.shown.size, pinned: card.role === "input" };
+    const item = { part, key: part.key, parent, view: this.view, turn: this.shown.size, pinned: card.role === "input" };
     item.element = element("div", open ? "" : "card", this.element);
     item.face = open ? element("div", "heading", item.element) : item.element;
     paint(item.element, card);
@@ -106,6 +144,7 @@ class Scene {
   addSums(sums) {
     const found = new Map();
     const seats = new Set();
+    const last = item => (item.items ? last(item.items.findLast(inner => !inner.part.values)) : item.turn);
     const common = items =>
       items.map(item => chainOf(item.parent)).reduce((all, each) => all.filter(box => each.includes(box)));
     for (const { maker, values, readers, words } of sums) {
@@ -117,11 +156,10 @@ class Scene {
         seat,
         false,
       );
-      item.turn = maker.turn + 0.5;
+      item.turn = last(chainOf(maker).find(each => each.parent === seat) ?? maker) + 0.5;
       seats.add(seat);
       for (const value of values) found.set(value, item);
     }
-    const last = item => (item.items ? last(item.items.findLast(inner => !inner.part.values)) : item.turn);
     for (const seat of seats) seat.items.sort((a, b) => last(a) - last(b));
     return found;
   }
@@ -152,34 +190,14 @@ class Scene {
     for (let k = down.length - 2; k > 0; k--) add(down[k], gate("top"), down[k - 1]);
   }
 
-  // From the inside out. Until then, a box has the size of its heading.
-  arrange(box) {
-    for (const item of box.items) {
-      if (item.items) this.arrange(item);
-      item.ownWidth = item.width;
-      for (const loop of item.loops ?? []) item.width += LOOP + 6 + (loop.label?.width ?? 0);
+  // Lays scenes out together, so that a part is at the same height in each, and draws their edges.
+  static finish(scenes) {
+    if (scenes.length) arrange(scenes.map(scene => scene.root));
+    for (const scene of scenes) {
+      Object.assign(scene.element.style, { width: `${scene.root.width}px`, height: `${scene.root.height}px` });
+      scene.place(scene.root, 0, 0);
+      for (const edge of scene.edges) scene.drawEdge(edge);
     }
-    const at = (item, edge, side) => (item.items ? item.gates[side].get(edge) : item.loops && item.ownWidth / 2);
-    for (const link of box.links) {
-      link.upperAt = at(link.upper, link.edge, "bottom");
-      link.lowerAt = at(link.lower, link.edge, "top");
-    }
-    const tops = box.links.filter(link => link.upper.gate);
-    const bottoms = box.links.filter(link => link.lower.gate);
-    const size = layOut([...tops.map(link => link.upper), ...box.items, ...bottoms.map(link => link.lower)], box.links);
-    if (box === this.root) {
-      Object.assign(box, { insetX: 0, insetY: 0 });
-      Object.assign(this.element.style, { width: `${size.width}px`, height: `${size.height}px` });
-      return;
-    }
-    // The heading is on the left of the edges that enter.
-    const first = tops.reduce((least, link) => Math.min(least, link.points[0][0]), size.width);
-    box.insetX = MARGIN + Math.max(0, box.width + 8 - first);
-    box.insetY = tops.length ? Math.max(box.height - ROW_GAP, MARGIN) : box.height + MARGIN;
-    box.width = box.insetX + size.width + MARGIN;
-    box.height = box.insetY + size.height + (bottoms.length ? 0 : MARGIN);
-    const gates = (links, end) => new Map(links.map(link => [link.edge, box.insetX + link.points.at(end)[0]]));
-    box.gates = { top: gates(tops, 0), bottom: gates(bottoms, -1) };
   }
 
   place(box, left, top) {
