@@ -172,14 +172,9 @@ def render(folder: Path, suffix: str = "svg") -> None:
         segmenter, (images,), hardware=gm.Hardware(devices=4, link_bandwidth=1e11), strategy="pipeline", microbatches=8
     )
     draw(segmenter, "u_net_plan", plan=plan, depth=0)
-    plan = gm.plan(
-        language, (tokens,), loss=nn.MSELoss(), hardware=gm.Hardware(devices=4), strategy="pipeline", microbatches=8
-    )
-    draw(plan, "pipeline_timeline", view="timeline")
-    options = {"loss": nn.MSELoss(), "strategy": "pipeline", "microbatches": 8, "schedule": "zero-bubble"}
-    draw(
-        gm.plan(deeper, (tokens,), hardware=gm.Hardware(devices=4), **options), "zero_bubble_timeline", view="timeline"
-    )
+    options = {"loss": nn.MSELoss(), "hardware": gm.Hardware(devices=4), "strategy": "pipeline", "microbatches": 8}
+    draw(gm.plan(language, (tokens,), schedule="1f1b", **options), "pipeline_timeline", view="timeline")
+    draw(gm.plan(deeper, (tokens,), schedule="zero-bubble", **options), "zero_bubble_timeline", view="timeline")
     ranks = gm.Hardware(devices=4, ranks=True)
     plan = gm.plan(blocks, (rows,), loss=nn.MSELoss(), hardware=ranks, mesh={"shard": 2, "tensor+sequence": 2})
     draw(blocks, "mesh_plan", plan=plan, view="both")

@@ -90,7 +90,7 @@ class Drawing:
             whole = fit_whole(parts, on_page) or whole
         if not whole and not self._compact:
             on_page = functools.partial(on_page, terse=True)
-            whole = fit_whole(parts, on_page)
+            whole = fit_whole(parts, on_page, last_try=True)
         return whole or fit_most(parts, on_page)
 
     def _lay_out(self, parts: list[Part], page: float = math.inf, *, lean: bool = False, terse: bool = False) -> Layout:

@@ -18,9 +18,10 @@ _TRIALS = 30
 LayOut = Callable[[list[Part]], Layout]
 
 
-def fit_whole(parts: list[Part], lay_out: LayOut) -> Layout | None:
+def fit_whole(parts: list[Part], lay_out: LayOut, *, last_try: bool = False) -> Layout | None:
     """With every box open that is not marked as closed, if that fits."""
-    return _fitting(parts, set(_openable(parts)), lay_out)
+    boxes = set(_openable(parts))
+    return _fitting(parts, boxes, lay_out, _STRETCH * PAGE if last_try and any(box.repeat for box in boxes) else PAGE)
 
 
 def _fitting(parts: list[Part], opened: set[Box], lay_out: LayOut, most: float = PAGE) -> Layout | None:
