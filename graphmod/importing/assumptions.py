@@ -45,6 +45,8 @@ class Assumptions:
             if isinstance(child, nn.Module) and attribute(module, name) is not child:
                 return f"{f'{path}.{name}'.lstrip('.')!r} has changed"
         for path, module, names in self.containers:
+            if watch:
+                watch.settings(module, internals.CHILDREN)
             if tuple(internals.children_of(module)) != names:
                 return f"{path!r} has gained or lost a module"
         comparison = Comparison(watch)

@@ -5,6 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from graphmod.internals.autograd import *
 from graphmod.internals.compiler import *
+from graphmod.internals.graphs import *
 from graphmod.internals.modes import *
 from graphmod.internals.modules import *
 from graphmod.internals.operators import *

@@ -85,6 +85,11 @@ def will_accumulate(node: Any) -> bool:
         return False
 
 
+def backward_id() -> int:
+    """It differs from one backward pass to the next."""
+    return torch._C._current_graph_task_id()
+
+
 def backward_keeps_graph() -> bool:
     """Whether the backward pass that is running was asked to `retain_graph`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

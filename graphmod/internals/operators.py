@@ -8,7 +8,10 @@ import torch
 
 # Operators that run in place of a public function, by name.
 PACK, PAD = "_pack_padded_sequence", "_pad_packed_sequence"
+# CUDA's kernels for these read a status on the host, and no tag says so.
+READ_ON_HOST = ("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_lstsq", "histc")
 FLATTEN_RNN = "_cudnn_rnn_flatten_weight"
+RESHAPE_FRESH = torch.ops.aten._unsafe_view.default  # Its result does not count as a view.
 CAST = torch.ops.aten._to_copy.default
 ADOPT = "aten::lift_fresh.default"
 DETACH_SAVED = "aten::detach.default"  # What autograd does to a result that an `autograd.Function` saves.

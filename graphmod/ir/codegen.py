@@ -132,7 +132,7 @@ class Code(Swappable):
             self.blame(error)
             raise
 
-    def culprit(self, error: Exception) -> tuple[Step, list[Any]] | None:
+    def culprit(self, error: BaseException) -> tuple[Step, list[Any]] | None:
         """The failing step with its operands, from the traceback, which costs nothing while nothing fails."""
         trace: TracebackType | None = error.__traceback__
         while trace is not None and trace.tb_frame.f_code.co_filename != self._file:

@@ -72,7 +72,9 @@ def parallelize(
     if (world or weights) and any(map(internals.is_lazy, graph.modules())):
         _initialise_lazy(graph, *given[:2])
     if plan is None:
-        plan = planning.plan(graph, example, **plan_options)
+        # One line that cannot be captured would keep all of a closed module from being replayed.
+        in_parts = planning.plan_in_parts(graph, *given[:2], plan_options) if replay and not world else None
+        plan = in_parts or planning.plan(graph, example, **plan_options)
     elif not isinstance(plan, Plan):
         raise PlanError(f"`plan` is what graphmod.plan returns, not {type(plan).__name__}.")
     elif extra := sorted(plan_options.keys() - {"loss", *_EXAMPLE}):

@@ -93,6 +93,15 @@ def plan(
     return _plan_opened(graph, example, options, world)
 
 
+def plan_in_parts(module: nn.Module, args: Any, keywords: dict[str, Any], options: dict[str, Any]) -> Plan | None:
+    """A plan for one process in which the module is opened, also on one device. None if it cannot be."""
+    if args is None or not can_open(module) or (graph := opened(module, args, keywords)) is None:
+        return None
+    options = options | {"example_kwargs": keywords}
+    made = plan(graph, args, **options)
+    return dataclasses.replace(made, fingerprint=fingerprint(module), opened=graph)
+
+
 def is_idle(plan: Plan) -> str | None:
     return next((note for note in plan.notes if note.startswith(IDLE)), None)
 

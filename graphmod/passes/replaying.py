@@ -39,15 +39,18 @@ class Mirrored:
     def __init__(self, subgraph: Subgraph, context: Context) -> None:
         self._subgraph, self._context, self.steps = subgraph, context, subgraph.steps
         self.stored = [place for place, ref in enumerate(subgraph.operands) if ref in context.stored]
+        self.makers = list(map({step.ref: step for step in self.steps}.__getitem__, subgraph.results))
         self.returns = not set(leaves(context.lowered.outputs, Ref)).isdisjoint(subgraph.results)
         self.state = State([module for step in self.steps for module in step.modules])
 
     def read(self) -> None:
         self.state = State(self.state.modules)
 
-    def step_of(self, error: Exception) -> Step | None:
-        found = self._code.culprit(error)
-        return found[0] if found else None
+    def step_of(self, error: BaseException) -> Step | None:
+        """Ending a failed capture raises errors of its own."""
+        if found := self._code.culprit(error):
+            return found[0]
+        return self.step_of(error.__context__) if error.__context__ else None
 
     def functions(self, arguments: Callable[[Sequence[Tensor]], Any]) -> tuple[Function, Function | None]:
         def bound(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:

@@ -25,6 +25,32 @@ class Idle(Exception):
     """The part launches nothing."""
 
 
+class Aliased(Exception):
+    """Copies of the results at these `places` of its table would not share the memory that they do."""
+
+    def __init__(self, places: list[int]) -> None:
+        self.places = places
+
+
+def _check_aliases(results: Sequence[Any], inputs: Sequence[Tensor]) -> None:
+    owners, given, places = {internals.storage_id(each): each for each in inputs}, set(map(id, inputs)), []
+    for place, result in enumerate(results):
+        tensors = [each for each in leaves(result, Tensor) if id(each) not in given and each.numel()]
+        if {each for each in tensors if owners.setdefault(internals.storage_id(each), each) is not each}:
+            places.append(place)
+    if places:
+        raise Aliased(places)
+
+
+def _saved_storages(function: Callable[[], Any]) -> set[int]:
+    found: set[int] = set()
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda each: found.add(internals.storage_id(each)), lambda _: Tensor()
+    ):
+        function()
+    return found
+
+
 def _stand_in(tensor: Tensor, *, fixed: bool) -> Tensor:
     """A leaf with hooks and a count of writes of its own. It shares the tensor's memory if that is `fixed`."""
     own = tensor.data if fixed else torch.empty_like(tensor.data).copy_(tensor.data)
@@ -63,7 +89,7 @@ def _upstream(nodes: Sequence[Any]) -> set[Any]:
 
 
 class Backward(NamedTuple):
-    """The graph for gradients of certain results. It leaves the inputs' in flat `buckets`, one for each dtype."""
+    """The graph for gradients of certain results. It leaves the inputs' in flat `buckets`, where weights share."""
 
     graph: Any
     seeds: list[Tensor]
@@ -83,6 +109,7 @@ class Capture:
     """The first `weights` of the `inputs` may be written. Those that are `fixed` are read where they are.
 
     `plain` is followed operator by operator, and is what is captured unless there is a `compiled` function.
+    Results that are `returned` go to the user's code.
     The capture's autograd graph is kept. Each replay fills what that has saved, so any backward can run on it.
     """
 
@@ -94,25 +121,34 @@ class Capture:
         fixed: Sequence[bool],
         plain: Function,
         compiled: Function | None,
+        *,
+        returned: bool,
     ) -> None:
         self.device, self._followed, grad = device, compiled is None, torch.is_grad_enabled()
-        room = free_bytes(device)
+        self._weights = weights
         with torch.inference_mode(False), torch.set_grad_enabled(grad), _casting_anew(), aside(device):
+            room = free_bytes(device)
             own = [_stand_in(each, fixed=flag) for each, flag in zip(inputs, fixed, strict=True)]
             survey = Survey(device, own[:weights], own[weights:], undoing=True, backward=False)
             try:
                 with Branching(device), survey:
-                    self._check_results(plain(own))
+                    results = plain(own)
+                    saved = _saved_storages(lambda: plain(own)) if grad else set()
             finally:
                 survey.undo()
             if not survey.kernels:
                 raise Idle
+            self._check_results(results)
+            if returned:
+                _check_aliases(results, [*own, *survey.outside.values()])
+            del results
             self.written = [at for at, each in enumerate(own) if internals.storage_id(each) in survey.written]
             if compiled:
                 earlier = [own[at].clone() for at in self.written]
                 compiled(own)
                 put_back([own[at] for at in self.written], earlier)
             self._graph, self._template = captured(device, lambda: self._issue(lambda: (compiled or plain)(own)))
+            free = free_bytes(device)
         self.draws, self.precisions = survey.draws, survey.precisions
         self.results, self._order = distinct(self._template)
         self.fixed, self._moving = list(fixed), [not flag for flag in fixed]
@@ -120,13 +156,19 @@ class Capture:
         self._addresses = [each.data for each in (*itertools.compress(own, fixed), *self._outside)]
         self._slots = [each.data for each in itertools.compress(own, self._moving)]
         self._returned = {at: own[at].data for at in self.written if not fixed[at]}
+        places = {id(each): at for at, each in enumerate(own)}
+        self.passed = {at: places[id(each)] for at, each in enumerate(self.results) if id(each) in places}
         self.unwritten = [at for at, flag in enumerate(fixed) if flag and at not in self.written]
+        # Fused and compiled code may read weights again that autograd would not have saved.
+        saved |= {internals.storage_id(each) for each in own if compiled or each.requires_grad}
+        self._saved = [at for at in self.unwritten if internals.storage_id(own[at]) in saved]
+        self._saved_outside = [each for key, each in survey.outside.items() if key in saved]
         nodes = _upstream([each.grad_fn for each in self.results])
         reached = {id(each) for each in (*self.results, *[getattr(node, "variable", None) for node in nodes])}
         self.trained = [at for at, each in enumerate(own) if grad and each.requires_grad and id(each) in reached]
         self.leaves = [own[at] for at in self.trained]
         # Its backward, and the ordinary step beside it, are still to come.
-        if (free := free_bytes(device)) < 3 * (room - free + sum(each.nbytes for each in self.leaves)):
+        if free < 3 * (room - free + sum(each.nbytes for each in self.leaves)):
             raise torch.OutOfMemoryError
         self.intermediates = [each.grad_fn in nodes for each in self.results]
         self.backwards: dict[tuple[bool, ...], Backward | None] = {}  # By which results have a gradient.
@@ -135,6 +177,10 @@ class Capture:
 
     def lend(self, borrower: Any) -> None:
         self.borrower = weakref.ref(borrower)
+
+    def saved(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """What backward reads in place."""
+        return [*map(inputs.__getitem__, self._saved), *self._saved_outside]
 
     def holds(self, inputs: Sequence[Tensor]) -> bool:
         """Whether all that it reads in place is still there."""
@@ -171,10 +217,10 @@ class Capture:
                 found = run()
             if survey.draws and not self.draws:
                 raise Obstacle("draws random numbers in backward alone")
-            kinds: dict[torch.dtype, list[int]] = {}
+            kinds: dict[torch.dtype | int, list[int]] = {}
             for place, grad in enumerate(found):
-                if grad is not None:
-                    kinds.setdefault(grad.dtype, []).append(place)
+                if grad is not None:  # An operand's may be kept for long, and must not count others' writes.
+                    kinds.setdefault(grad.dtype if self.trained[place] < self._weights else place, []).append(place)
             layouts = [(Bucket([self.leaves[at] for at in places]), places) for places in kinds.values()]
             del found
 

@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 
 import torch
 
+from graphmod import internals
 from graphmod.calls.randomness import RandomStream, Seed
 from graphmod.replay.streams import streams_of
 from graphmod.sharding.transfers import on_streams
 
 Result = TypeVar("Result")
+_failed: list[Any] = []  # The allocator of pinned memory still points to each of these graphs.
 
 
 def graph_class(device: torch.device) -> Any:
@@ -20,9 +22,9 @@ def graph_class(device: torch.device) -> Any:
 
 
 def free_bytes(device: torch.device) -> int:
-    """With what the allocator has in its cache."""
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    return torch.accelerator.get_memory_info(device)[0] + cached
+    """It empties the allocator's cache first: a graph's own pool cannot draw on that. Call it `aside`."""
+    torch.accelerator.empty_cache()
+    return torch.accelerator.get_memory_info(device)[0]
 
 
 @contextlib.contextmanager
@@ -43,18 +45,30 @@ def aside(device: torch.device) -> Iterator[None]:
 
 def captured(device: torch.device, function: Callable[[], Result]) -> tuple[Any, Result]:
     """A graph of what `function` launches, and its result, which has numbers only after a replay. Call it `aside`."""
-    graph, collects = graph_class(device)(), gc.isenabled()
+    graph, pool, collects = graph_class(device)(), torch.get_device_module(device).graph_pool_handle(), gc.isenabled()
+    torch.accelerator.empty_cache()  # During a capture the allocator cannot do that when it runs short.
     gc.disable()  # Freeing another graph would end the capture.
     try:
-        graph.capture_begin(capture_error_mode="thread_local")  # Other workers go on meanwhile.
-        try:
-            result = function()
-        except BaseException:
-            with contextlib.suppress(RuntimeError):
-                graph.capture_end()
-            raise
-        graph.capture_end()
+        with internals.own_workspaces(device):
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # Other workers go on meanwhile.
+            try:
+                return graph, function()
+            finally:
+                _end(graph, device, pool)
     finally:
         if collects:
             gc.enable()
-    return graph, result
+
+
+def _end(graph: Any, device: torch.device, pool: Any) -> None:
+    """If a capture was invalidated, PyTorch leaves its allocators and the generator as they are during one."""
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _failed.append(graph)
+        internals.leave_pool(device, pool)
+        other = graph_class(device)()
+        other.capture_begin(capture_error_mode="thread_local")
+        torch.ones(1, device=device)
+        other.capture_end()
+        raise

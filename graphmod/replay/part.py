@@ -22,9 +22,9 @@ from graphmod.devices import device_kinds
 from graphmod.fusion.switch import is_unfused, is_watched
 from graphmod.ir.steps import Step
 from graphmod.replay.backward import Loan, Replayed
-from graphmod.replay.capture import Capture, Function, Grads, Idle, distinct, put_back
+from graphmod.replay.capture import Aliased, Capture, Function, Grads, Idle, distinct, put_back
 from graphmod.replay.comparison import first_difference
-from graphmod.replay.state import Recent, Replays, reason_of
+from graphmod.replay.state import Kind, Recent, Replays, reason_of
 from graphmod.tables import LITERALS, leaves, outline, refill
 from graphmod.tracing.audit import audit
 from graphmod.tracing.entry_check import EntryCheck
@@ -41,6 +41,7 @@ class Body(Protocol):
 
     steps: list[Step]
     stored: list[int]  # The places of the operands that are weights.
+    makers: list[Step]  # Of each of its results.
     returns: bool  # Some of its results go to the caller.
 
     def read(self) -> None:
@@ -49,7 +50,7 @@ class Body(Protocol):
     def functions(self, arguments: Callable[[Sequence[Tensor]], Any]) -> tuple[Function, Function | None]:
         """Plain and compiled. `arguments` gives the weights and the operands, from what those take."""
 
-    def step_of(self, error: Exception) -> Step | None: ...
+    def step_of(self, error: BaseException) -> Step | None: ...
 
 
 class Site(NamedTuple):
@@ -68,6 +69,7 @@ class _Entry:
     """What one worker has for one signature."""
 
     storages: list[weakref.ref[torch.UntypedStorage]] | None = None  # Those of the weights in the last usual call.
+    has_effects: bool = False  # A usual call has changed Python state.
     captures: list[Capture] = field(default_factory=list)
     full: bool = False
 
@@ -107,7 +109,7 @@ def reason_against(step: Step, check: EntryCheck) -> str | None:
     inner = [each for module in step.modules for each in module.modules()]
     if inner and (any(internals.GLOBAL_HOOKS) or any(any(internals.hooks_of(each)) for each in inner)):
         return "has a hook"
-    return audit(step, check)
+    return audit(step, check, ("tolist", "numpy"))  # On the CPU they read a tensor without an operator.
 
 
 class Part:
@@ -122,10 +124,13 @@ class Part:
         self._misses = 0
 
     def __call__(self, site: Site, operands: Sequence[Any]) -> Any:
-        if (entry := self._entry(site, operands)) is None:
+        kind = self._replays.kind
+        if kind is None or is_watched() or internals.in_dispatch_mode() or (check := self._check()) is None:
             return site.usual(*operands)
-        held = site.weights()
-        inputs, order = distinct([held, [operands[at] for at in self._body.stored], operands])
+        template = [site.weights(), [operands[at] for at in self._body.stored], operands]
+        inputs, order = distinct(template)
+        if (entry := self._entry(kind, site.worker, (check, *order), operands)) is None:
+            return site.usual(*operands)
         weights = 1 + max(order[: len(order) - len(leaves(operands, Tensor))], default=-1)
         if not all(capture.holds(inputs) for capture in entry.captures):
             entry.captures, entry.storages, entry.full = [], None, False
@@ -137,25 +142,29 @@ class Part:
         elif entry.storages is not None and not entry.full:
             pairs = zip(entry.storages, inputs, strict=False)
             fixed = [earlier() is each.untyped_storage() for earlier, each in pairs] + [False] * (len(inputs) - weights)
-            template = [held, [operands[at] for at in self._body.stored], operands]
             self._capture(entry, site.device, inputs, weights, fixed, functools.partial(_arguments, template, order))
-        if entry.storages is None:
+        if entry.storages is not None:
+            return site.usual(*operands)
+        # Code that fills a cache once may be replayed after that. Code that keeps a result for the caller may not.
+        own = {step: _check_of([step])[0] for step in self._body.steps} if entry.has_effects else {}
+        results = site.usual(*operands)
+        if check.holds():
             entry.storages = [weakref.ref(each.untyped_storage()) for each in inputs[:weights]]
-        return site.usual(*operands)
+        else:
+            entry.has_effects = True
+            self._refuse({step: "changes a list or dict" for step, each in own.items() if not each.holds()})
+        return results
 
-    def _entry(self, site: Site, operands: Sequence[Any]) -> _Entry | None:
-        kind = self._replays.kind
-        if kind is None or is_watched() or internals.in_dispatch_mode() or (check := self._check()) is None:
-            return None
+    def _entry(self, kind: Kind, worker: int, key: Hashable, operands: Sequence[Any]) -> _Entry | None:
         try:
-            signature = (check, _settings(), outline(list(operands), _leaf_key), *distinct(operands)[1])
+            signature = (key, _settings(), outline(list(operands), _leaf_key))
         except TypeError as error:
             self._replays.note(f"For {type(error.args[0]).__name__} as an operand, {self._title} run as usual.")
             return None
         workers = kind.parts.setdefault(self, {})
-        if site.worker not in workers:
-            workers[site.worker] = Recent(_MOST_SIGNATURES, _Entry, lambda entry: bool(entry.captures))
-        return workers[site.worker].find(signature)
+        if worker not in workers:
+            workers[worker] = Recent(_MOST_SIGNATURES, _Entry, lambda entry: bool(entry.captures))
+        return workers[worker].find(signature)
 
     def _check(self) -> EntryCheck | None:
         """The one that holds, which stands for the state of the modules."""
@@ -195,8 +204,13 @@ class Part:
     ) -> None:
         entry.full = True
         try:
-            entry.captures.append(Capture(device, inputs, weights, fixed, *self._body.functions(arguments)))
+            functions = self._body.functions(arguments)
+            entry.captures.append(Capture(device, inputs, weights, fixed, *functions, returned=self._body.returns))
         except Idle:
+            return
+        except Aliased as error:
+            makers = [self._body.makers[place] for place in error.places]
+            self._refuse(dict.fromkeys(makers, "gives the caller a view of another result, a weight or an input"))
             return
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError) or (step := self._body.step_of(error)) is None:
@@ -220,13 +234,15 @@ class Part:
         else:
             return None
         if capture.trained:
-            loan = Loan(capture, self._replays, self._title, [inputs[at] for at in capture.unwritten], ordinary)
+            loan = Loan(capture, self._replays, self._title, capture.saved(inputs), ordinary)
             results = Replayed.apply(loan, results, *[inputs[at] for at in capture.trained])
             if self._body.returns and any(capture.intermediates):
                 read = {id(each) for each, flag in zip(results, capture.intermediates, strict=True) if flag}
                 guards = guarded([each for each in results if each.requires_grad], read)
                 results = [guards.get(id(each), each) for each in results]
-        return capture.table(results)
+        return capture.table(
+            [inputs[capture.passed[at]] if at in capture.passed else each for at, each in enumerate(results)]
+        )
 
     def _first_replay(
         self, capture: Capture, site: Site, operands: Sequence[Any], inputs: list[Tensor], weights: int

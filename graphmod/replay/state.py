@@ -52,6 +52,8 @@ class Kind:
 
 
 def reason_of(error: Exception) -> str:
+    while isinstance(error.__context__, RuntimeError) and isinstance(error, RuntimeError):
+        error = error.__context__  # Ending a failed capture raises errors of its own.
     if isinstance(error, Obstacle):
         return str(error)
     if isinstance(error, torch.OutOfMemoryError):

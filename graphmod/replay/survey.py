@@ -29,6 +29,8 @@ def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]
 def _waits_for_host(operator: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name in ("index", "index_put", "index_put_", internals.INDEX_PUT):
         return any(each.dtype in (torch.bool, torch.uint8) for each in leaves(args[1], Tensor))
+    if name in internals.READ_ON_HOST or (name == "normal" and isinstance(args[1], Tensor)):
+        return True
     if kwargs.get("output_size") is not None:
         return False
     return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags

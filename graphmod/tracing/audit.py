@@ -168,8 +168,8 @@ def _is_plain_class(kind: type) -> bool:
 
 
 class _Audit:
-    def __init__(self, check: EntryCheck) -> None:
-        self._check = check
+    def __init__(self, check: EntryCheck, forbidden: Collection[str] = ()) -> None:
+        self._check, self._forbidden = check, forbidden
         self._seen: dict[int, Any] = {}
         self._pending: list[Any] = []
         self._names = {"forward", "extra_repr", internals.MODULE_CALL}  # Of all attributes that any of the code names.
@@ -233,6 +233,8 @@ class _Audit:
             self._class(value, made=True)
         elif hasattr(value, "__dict__") and not isinstance(value, types.ModuleType):
             self._instance(value)
+        elif isinstance(value, types.BuiltinFunctionType):
+            raise _Watched(f"refers to {value.__name__}")
         else:
             raise _Watched(f"refers to a {type(value).__name__}")
 
@@ -310,6 +312,8 @@ class _Audit:
         reading = _read(function.__code__)
         if reading.objection:
             raise _Watched(reading.objection)
+        if names := reading.attributes.intersection(self._forbidden):
+            raise _Watched(f"reads {min(names)}")
         self._names |= reading.attributes
         self._makes_any |= reading.takes_class
         self._makes_text |= reading.makes_text and function.__name__ not in ("extra_repr", "__repr__")
@@ -347,12 +351,15 @@ def _roots(step: Step) -> list[Any]:
     return [*leaves((step.target, step.args, step.kwargs)), *hooks]
 
 
-def audit(step: Step, check: EntryCheck) -> str | None:
-    """Why a step's code must be watched. If there is no reason, `check` now covers all that it depends on."""
+def audit(step: Step, check: EntryCheck, forbidden: Collection[str] = ()) -> str | None:
+    """Why a step's code must be watched. If there is no reason, `check` now covers all that it depends on.
+
+    `forbidden` are further attributes that it must not name.
+    """
     check.contents(vars(nn.functional))
     check.members(torch.Tensor)
     try:
-        _Audit(check).run(_roots(step))
+        _Audit(check, forbidden).run(_roots(step))
     except _Watched as reason:
         return str(reason)
     except ValueError:

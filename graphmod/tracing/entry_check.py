@@ -27,7 +27,7 @@ def _is_constant(value: Any) -> bool:
 class EntryCheck:
     """Add what is to be watched, and `seal` it. `holds` then runs no Python code for any of it.
 
-    It may also fail when a value is replaced by an equal one. That costs only a closer look.
+    It may also fail when a value other than a float is replaced by an equal one. That costs only a closer look.
     """
 
     def __init__(self, *, only_devices: bool = False) -> None:
@@ -126,7 +126,11 @@ class EntryCheck:
         try:
             if any(self._empty) or self._states != states or self._facts() != facts:
                 return False
-            return all(map(operator.is_, self._identities(), identities))
+            found = self._identities()
+            if all(map(operator.is_, found, identities)):
+                return True
+            pairs = itertools.compress(zip(found, identities, strict=True), map(operator.is_not, found, identities))
+            return all(type(new) is float and type(old) is float and new.hex() == old.hex() for new, old in pairs)
         except (ValueError, RuntimeError):  # A cell has been emptied, or a setting has become a tensor.
             return False
 

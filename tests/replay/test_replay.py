@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 import graphmod as gm
 from benchmarks import workloads
-from graphmod.replay import state, streams
+from graphmod.replay import state, streams, survey
 from tests.replay.support import counting_replays
 from tests.support import Function, assert_close, assert_same_call, assert_same_state, seated
 
@@ -253,7 +253,7 @@ def test_changes_to_the_model_are_followed(change, devices):
     for each in (net, twin):
         CHANGES[change](each)
     (replayed,) = train(model, twin, rows(), 5)
-    assert bool(replayed.unwritten) == (change != "a hook")  # Otherwise it is of the loss alone.
+    assert replayed.unwritten
 
 
 class Counting(nn.Module):
@@ -266,12 +266,15 @@ class Counting(nn.Module):
         return x * len(self.calls)
 
 
+MIX = torch.ones(2)
 OBSTACLES = {
     "wait for the values": lambda: Function(lambda x: x / x.abs().max().item()),
     "the host wait": lambda: Function(lambda x: x * x[x > 0].sum()),
     "on the host": lambda: Function(lambda x: x * torch.tensor([2.0], device=x.device)),
     "refers to os": lambda: Function(lambda x: x * len(os.environ.get("GRAPHMOD_NONE", "12"))),
     "because it": Counting,
+    "in normal": lambda: Function(lambda x: x + 0 * torch.normal(x.detach(), x.detach().abs())),
+    "reads tolist": lambda: Function(lambda x: x * MIX.tolist()[0]),
 }
 
 
@@ -282,6 +285,109 @@ def test_what_cannot_be_captured_runs_as_usual_and_the_plan_says_why(reason, dev
     (note,) = [note for note in model.plan.notes if "eplay" in note]
     assert note.startswith("Node '2' (") and reason in note and "is not replayed" in str(model.plan)
     assert "# node '2'" in model.code
+
+
+def test_a_capture_that_fails_leaves_out_its_node_alone(devices, monkeypatch):
+    monkeypatch.setattr(survey, "_waits_for_host", lambda *_: False)
+    net = mlp(OBSTACLES["the host wait"]())
+    model, twin = replaying(net, devices[:1], torch.randn(4, 6), loss=nn.MSELoss())
+    assert len(train(model, twin, rows(), 9)) == 2
+    assert "Node '2' (Function) is not replayed, because it fails to be captured" in " ".join(model.plan.notes)
+    assert F.dropout(torch.ones(99, device=devices[0])).count_nonzero() < 99
+
+
+def test_a_plain_module_is_opened_around_what_cannot_be_captured(devices):
+    net = Function(
+        lambda self, x: self.last(self.first(x) * torch.tensor([2.0], device=x.device)),
+        first=nn.Linear(6, 6),
+        last=nn.Linear(6, 3),
+    )
+    assert len(train(*replaying(net, devices[:1], torch.randn(4, 6), loss=nn.MSELoss()), rows(), 7)) == 2
+
+
+def keeping(self, x):
+    self.kept.append(x.square().mean())
+    return x + 1
+
+
+def test_a_list_that_the_loop_empties_is_filled_in_every_step(devices):
+    keeper = Function(keeping, unused=nn.Identity())
+    keeper.kept = []
+    model, twin = replaying(mlp(keeper), devices[:1], torch.randn(4, 6))
+    for _ in range(7):
+        x = torch.randn(4, 6)
+        with counting_replays() as seen:
+            for each, own in ((model, keeper), (twin, twin[2])):
+                (each(x).sum() + own.kept.pop()).backward()
+        assert_same_state(model, twin)
+    assert len(seen) == 2 and "changes a list" in " ".join(model.plan.notes)
+
+
+def test_a_setting_that_is_replaced_by_its_equal_needs_no_new_capture(devices):
+    model, _ = replaying(net := mlp(nn.Dropout(0.1)), devices[:1], x := torch.randn(4, 6))
+    with counting_replays() as seen:
+        for _ in range(8):
+            net[2].p = float("0.1")
+            model(x).sum().backward()
+    assert len(seen) == 6
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.start, self.layer = nn.Parameter(torch.randn(4, 6)), nn.Linear(6, 6)
+        self.register_buffer("queue", torch.randn(6, 6))
+
+    def forward(self, x, state):
+        return self.layer(x + self.start) * state @ self.queue.clone()
+
+
+def remembering(devices):
+    net, inputs = Remembering(), [gm.Input(), gm.Input()]
+    twin, example = copy.deepcopy(net), (torch.randn(4, 6),) * 2
+    return (
+        gm.parallelize(gm.Graph(inputs, gm.apply(net, *inputs)), example, devices=devices[:1], replay=True),
+        net,
+        twin,
+    )
+
+
+def test_a_weight_may_be_an_input_in_some_calls(devices):
+    model, net, twin = remembering(devices)
+    for _ in range(STEPS):
+        x = torch.randn(4, 6)
+        with counting_replays() as seen:
+            for each, own in ((model, net), (twin, twin)):
+                each(x, each(x, own.start)).sum().backward()
+        assert_same_state(net, twin)
+    assert len(seen) == 2
+
+
+def test_a_buffer_that_backward_does_not_read_may_change_before_it(devices):
+    model, net, twin = remembering(devices)
+    for _ in range(STEPS):
+        x, kept = torch.randn(4, 6), []
+        with counting_replays() as seen:
+            for each, own in ((model, net), (twin, twin)):
+                loss = each(x, given := x.to(own.queue.device, copy=True).requires_grad_()).sum()
+                own.queue[:4] = x
+                loss.backward()
+                kept.append(given.grad)
+        assert_same_state(net, twin)
+        assert_close(*kept)
+    assert seen and kept[0].untyped_storage().nbytes() == kept[0].nbytes  # It holds no weight's gradient.
+
+
+def test_results_share_the_memory_that_they_would(devices):
+    hidden = (x := gm.Input()) >> mlp()
+    graph = gm.Graph(x, [hidden, hidden[:, :2], x >> nn.Flatten()])
+    model = gm.parallelize(graph, (given := torch.randn(4, 6, device=devices[0]),), devices=devices[:1], replay=True)
+    for _ in range(7):
+        with torch.no_grad(), counting_replays() as seen:
+            whole, view, same = model(given)
+        whole.zero_()
+        assert not view.any() and same.data_ptr() == given.data_ptr()
+    assert seen
 
 
 def test_the_plan_names_what_it_can_before_any_call(workers):
