@@ -138,11 +138,10 @@ class _Foresight:
         """None if it would not be fused, and otherwise whether that is certain."""
         seat, specs = self._seats[block.steps[0]], [self._spec(ref) for ref in block.operands]
         assert seat.device
-        split = self._is_split(block.steps[0])
         if not all(specs):
-            return False if would_fuse(block, None, seat.device, split=split) else None
+            return False if would_fuse(block, None, seat.device) else None
         operands = [self._operand(ref, spec, seat) for ref, spec in zip(block.operands, specs, strict=True) if spec]
-        if not would_fuse(block, operands, seat.device, split=split):
+        if not would_fuse(block, operands, seat.device):
             return None
         fixed = not leaves([spec.sizes for spec in specs if spec], Free) and (self._plan or not block.steps[0].table)
         return block.slices or bool(fixed)

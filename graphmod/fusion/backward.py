@@ -1,12 +1,15 @@
-"""Backward through a fused block with several results, of which some may get no gradient.
+"""Backward through a fused block of whose results some may get no gradient.
 
-A batched operation would take zeros for those. Unused weights would then get a gradient, and a NaN in an unused lane
-would reach what the lanes share. So in that case, and under `create_graph`, the lanes that count are computed again,
-one by one.
+Autograd must see what it would see without fusion, or hooks would fire and graphs be freed in branches that are not
+used. So each result has a node of its own, which leads to that result's inputs alone. Its copy, which is newer and so
+has its backward sooner, notes the gradient. If all have come, the first node computes the whole block's at once.
+Otherwise, and under `create_graph`, each computes its own branch again.
 """
 
 import contextlib
+import functools
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,95 +23,111 @@ from graphmod.fusion.batched import Batched
 Grads = Sequence[Tensor | None]
 
 
-class _Saved:
-    """One call. `values` have an autograd graph of their own, which starts at the `packed` inputs."""
+def _version(value: Any) -> int:
+    return internals.version(value) if isinstance(value, Tensor) and not value.is_inference() else 0
 
-    def __init__(self, batched: Batched, inputs: Sequence[Any], needs: Sequence[bool]) -> None:
-        self.batched, self.inputs = batched, inputs
-        self._versions = [internals.version(each) if isinstance(each, Tensor) else 0 for each in inputs]
+
+class _Call:
+    """`values` have an autograd graph of their own, which starts at the `packed` inputs."""
+
+    def __init__(self, batched: Batched, inputs: Sequence[Any]) -> None:
+        self._batched, self._inputs, self._versions = batched, inputs, list(map(_version, inputs))
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in device_kinds()
         ]
-        self.pending = set(itertools.compress(range(len(batched.results)), batched.differentiable))
-        self._trained = [any(map(needs.__getitem__, pack.places)) for pack in batched.packs]
-        pairs = zip(batched.pack(inputs), self._trained, strict=True)
+        with torch.no_grad():
+            packed = batched.pack(inputs)
+        pairs = zip(packed, batched.trained_packs, strict=True)
         self.packed = [each.detach().requires_grad_() if trained else each for each, trained in pairs]
-        with torch.enable_grad():
-            self.values = batched.compute(self.packed)
+        self.values = batched.compute(self.packed)
+        # For each backward pass: the results' gradients, and then those of the inputs, by their places.
+        self.arrived: dict[int, dict[int, Tensor]] = {}
+        self._totals: dict[int, dict[int, Tensor]] = {}
 
-    def fused(self, grads: Grads, *, retain: bool) -> Grads:
-        roots, seeds, supply = [], [], iter(grads)
-        for outlet, value in zip(self.batched.outlets, self.values, strict=True):
+    def gradients(self, at: int, grad: Tensor) -> Grads:
+        """For the sources of one result. An input that several share gets all of its gradient from the first."""
+        task, batched = internals.backward_id(), self._batched
+        if len(self.arrived.get(task, ())) == batched.trained_results and not torch.is_grad_enabled():
+            self._totals[task] = self._together(self.arrived.pop(task))
+        if task in self._totals:
+            return [self._totals[task].pop(place, None) for place in batched.sources[at]]
+        self.arrived.get(task, {}).pop(at, None)
+        return self._alone(at, grad)
+
+    def _together(self, grads: dict[int, Tensor]) -> dict[int, Tensor]:
+        batched, roots, seeds = self._batched, [], []
+        supply = map(grads.get, itertools.count())
+        for outlet, value in zip(batched.outlets, self.values, strict=True):
             own = list(itertools.islice(supply, len(outlet.lanes) or 1))
-            if value.requires_grad and (seed := outlet.join(own, value)) is not None:
+            if any(grad is not None for grad in own):
                 roots.append(value)
-                seeds.append(seed)
-        leaves = list(itertools.compress(self.packed, self._trained))
+                seeds.append(outlet.join(own, value))
+        leaves, retain = list(itertools.compress(self.packed, batched.trained_packs)), internals.backward_keeps_graph()
         totals = torch.autograd.grad(roots, leaves, seeds, retain_graph=retain, allow_unused=True)
-        found: list[Any] = [None] * len(self.inputs)
-        for pack, total in zip(itertools.compress(self.batched.packs, self._trained), totals, strict=True):
+        found: dict[int, Tensor] = {}
+        for pack, total in zip(itertools.compress(batched.packs, batched.trained_packs), totals, strict=True):
             for place, grad in () if total is None else zip(pack.places, pack.split(total), strict=True):
-                found[place] = grad if found[place] is None else found[place] + grad
+                found[place] = found[place] + grad if place in found else grad
         return found
 
-    def lane_by_lane(self, grads: Grads) -> Grads:
-        given = {ref: grad for ref, grad in zip(self.batched.results, grads, strict=True) if grad is not None}
-        aliases: dict[int, Tensor] = {}  # One input may have been computed from another.
+    def _alone(self, at: int, grad: Tensor) -> Grads:
+        batched, aliases = self._batched, dict[int, Tensor]()  # One input may have been computed from another.
 
         def read(place: int) -> Any:
-            value = self.inputs[place]
-            if not isinstance(value, Tensor):
-                return value
-            if internals.version(value) != self._versions[place]:
+            value = self._inputs[place]
+            if _version(value) != self._versions[place] and not batched.is_updated(place):
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation:"
-                    f" an input or weight of the nodes {self.batched.block.name!r}."
+                    f" an input or weight of the nodes {batched.block.name!r}."
                 )
-            return aliases.setdefault(place, value.view_as(value)) if value.requires_grad else value
+            return aliases.setdefault(place, value.view_as(value)) if place in batched.sources[at] else value
 
         create_graph = torch.is_grad_enabled()
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
-            values = self.batched.lane_by_lane(given, read)
-        found: dict[int, Tensor | None] = {}
-        if refs := [ref for ref in given if values[ref].requires_grad]:
-            roots, seeds = [values[ref] for ref in refs], [given[ref] for ref in refs]
-            totals = torch.autograd.grad(
-                roots, list(aliases.values()), seeds, create_graph=create_graph, allow_unused=True
-            )
-            found = dict(zip(aliases, totals, strict=True))
-        return [found.get(place) for place in range(len(self.inputs))]
+            value = batched.one_lane(batched.results[at], read)
+        sources = [aliases[place] for place in batched.sources[at]]
+        if not value.requires_grad:
+            return [None] * len(sources)
+        return torch.autograd.grad(value, sources, grad, create_graph=create_graph, allow_unused=True)
 
 
-class FusedBlock(torch.autograd.Function):
+class FusedBranch(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, batched: Batched, *inputs: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, result: tuple[_Call, int, Tensor], *sources: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        saved = ctx.saved = _Saved(batched, inputs, ctx.needs_input_grad[1:])
-        results = batched.unpack(saved.values)
-        if not all(batched.differentiable):
-            ctx.mark_non_differentiable(*[a for a, b in zip(results, batched.differentiable, strict=True) if not b])
-        batched.commit(inputs, saved.packed)
-        return tuple(results)
+        ctx.call, ctx.at, value = result
+        return value.data
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        saved: _Saved | None = ctx.saved
-        reached = {place for place, grad in enumerate(grads) if grad is not None}
-        if not reached:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
             return (None,) * len(ctx.needs_input_grad)
-        if saved is None:
+        if (call := ctx.call) is None:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True in the first backward."
             )
-        retain = internals.backward_keeps_graph()
-        if torch.is_grad_enabled() or len(reached) < sum(saved.batched.differentiable):
-            found = saved.lane_by_lane(grads)
-        else:
-            found = saved.fused(grads, retain=retain)
-        if not retain:
-            saved.pending -= reached
-            ctx.saved = saved if saved.pending else None
-        return None, *found
+        if not internals.backward_keeps_graph():
+            ctx.call = None
+        return None, *call.gradients(ctx.at, grad)
+
+
+def _note(call: weakref.ref[_Call], at: int, grads: Grads) -> None:
+    if grads[0] is not None and (alive := call()) is not None:
+        alive.arrived.setdefault(internals.backward_id(), {})[at] = grads[0]
+
+
+def run_apart(batched: Batched, inputs: Sequence[Any]) -> list[Tensor]:
+    """The block's results, each with a history of its own."""
+    call, results = _Call(batched, inputs), list[Tensor]()
+    parts = batched.parts([value.detach() for value in call.values])
+    for at, (part, sources) in enumerate(zip(parts, batched.sources, strict=True)):
+        results.append(FusedBranch.apply((call, at, part), *map(inputs.__getitem__, sources)) if sources else part)
+    results, weak = batched.copies(results), weakref.ref(call)
+    for at, result in enumerate(results):
+        if result.grad_fn:
+            result.grad_fn.register_prehook(functools.partial(_note, weak, at))
+    batched.commit(inputs, call.packed)
+    return results

@@ -1,7 +1,7 @@
 """A block made ready for values of given shapes: what is stacked, each group's call, and what is taken apart again."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,20 +74,17 @@ class Outlet(NamedTuple):
     sizes: tuple[int, ...] = ()  # The lanes' widths along `dim`, where they differ.
     dim: int = 0
 
-    def split(self, value: Tensor) -> list[Tensor]:
-        """Each has memory and a count of writes of its own, so that it may be changed in place."""
+    def split(self, value: Tensor) -> Sequence[Tensor]:
         if not self.lanes:
-            return [_copy(value, self.order)]
-        if self.sizes:
-            return [_copy(part, self.order) for part in value.split(self.sizes, self.dim)]
-        parts = _copy(value, self.order and (0, *[dim + 1 for dim in self.order])).unbind()
-        return [parts[lane].data for lane in self.lanes]
+            return [value]
+        parts = value.split(self.sizes, self.dim) if self.sizes else value.unbind()
+        return [parts[lane] for lane in self.lanes]
 
-    def join(self, grads: Sequence[Tensor | None], value: Tensor) -> Tensor | None:
+    def join(self, grads: Sequence[Tensor | None], value: Tensor) -> Tensor:
         """The gradient of the value. Lanes that have none count as zeros."""
-        if not self.lanes:
-            return grads[0]
         parts: list[Any] = list(grads)
+        if not self.lanes:
+            return parts[0]
         if len(parts) < len(self.sizes or value) or any(grad is None for grad in grads):
             zeros = torch.zeros_like(value)
             parts = list(zeros.split(self.sizes, self.dim) if self.sizes else zeros.unbind())
@@ -145,7 +142,11 @@ class Batched:
         weight_bytes = sum(inputs[place].nbytes for pack in self.packs if pack.fresh for place in pack.places)
         edge_bytes = sum(self.sizes[ref] for ref in (*block.operands, *block.results))
         self._features_first = weight_bytes > edge_bytes and all(call.form.keeps_layout for call in self._calls)
-        self.differentiable = self._differentiable(inputs)
+        self._orders = [outlet.order for outlet in self.outlets for _ in outlet.lanes or [0]]
+        trained = {place for place, each in enumerate(inputs) if getattr(each, "requires_grad", False)}
+        self.trained_packs = [not trained.isdisjoint(pack.places) for pack in self.packs]
+        self.sources = self._sources(trained)
+        self.trained_results = sum(map(bool, self.sources))
         self._likes = {
             group: functools.partial(
                 _ones, self._samples[group.refs[0]].to("meta"), self._samples[group.refs[0]].device
@@ -188,7 +189,16 @@ class Batched:
         """The `results`."""
         if self.block.is_joined and self.outlets[0].order is None and values[0].is_contiguous():
             return [values[0]]
+        pairs = zip(self.parts(values), self.sources, strict=True)
+        return self.copies([part if sources else part.detach() for part, sources in pairs])
+
+    def parts(self, values: Sequence[Tensor]) -> list[Tensor]:
+        """A view for each result."""
         return [part for outlet, value in zip(self.outlets, values, strict=True) for part in outlet.split(value)]
+
+    def copies(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        """Each has memory of its own, laid out as its node would have, so it may be kept, viewed or written to."""
+        return list(map(_copy, parts, self._orders))
 
     def commit(self, inputs: Sequence[Any], packed: Sequence[Any]) -> None:
         """Give each lane its running statistics. As in BatchNorm's own kernel, that counts as no write."""
@@ -196,9 +206,9 @@ class Batched:
             sources = [lane for pack in self._updated for lane in packed[self.packs.index(pack)].unbind()]
             internals.copy_tensors([inputs[at].data for pack in self._updated for at in pack.places], sources)
 
-    def lane_by_lane(self, wanted: Collection[Ref], read: Callable[[int], Any]) -> dict[Ref, Any]:
-        """The values of some results, as the steps themselves compute them. `read` gives the input at a place."""
-        needed = set(wanted)
+    def one_lane(self, result: Ref, read: Callable[[int], Any]) -> Tensor:
+        """As the steps themselves compute it. `read` gives the input at a place."""
+        needed = {result}
         for step in reversed(self.block.steps):
             if step.ref in needed:
                 needed.update(step.operands)
@@ -210,10 +220,14 @@ class Batched:
                     values[step.ref] = self._lane_join(step, given)
                 else:
                     values[step.ref] = self._forms[step].one(*given, *map(read, self._weights[step]))
-        return values
+        return values[result]
 
     def is_updated(self, place: int) -> bool:
         return any(place in pack.places for pack in self._updated)
+
+    def has_tied_statistics(self, inputs: Sequence[Any]) -> bool:
+        statistics = [id(inputs[place]) for pack in self._updated for place in pack.places]
+        return len(set(statistics)) < len(statistics)
 
     def _join_of(self, step: Step) -> tuple[str, int]:
         kind, dim = forms.join_of(step) or ("", 0)
@@ -255,7 +269,7 @@ class Batched:
 
     def _check_settings(self, group: Group) -> None:
         modules = [self._targets[step] for step in group.steps if isinstance(step.target, nn.Module)]
-        names = forms.setting_names(first) if isinstance(first := group.steps[0].target, nn.Module) else []
+        names = forms.setting_names(modules[0]) if modules else []
         kinds = {
             repr([vars(each)[name] for name in names if not (group.ragged and name in forms.WIDTHS)])
             for each in modules
@@ -294,15 +308,13 @@ class Batched:
                 results.append(step.ref)
         return outlets, results
 
-    def _differentiable(self, inputs: Sequence[Any]) -> list[bool]:
-        """For each of the `results`."""
-        needs = [getattr(each, "requires_grad", False) for each in inputs]
-        found = {ref for ref, place in self._operands.items() if needs[place]}
+    def _sources(self, trained: set[int]) -> list[list[int]]:
+        """For each of the `results`, the places of the inputs to which it passes a gradient."""
+        found = {ref: trained & {place} for ref, place in self._operands.items()}
         for step in self.block.steps:
-            own = [place for place in self._weights.get(step, ()) if place < len(needs)]
-            if not found.isdisjoint(differentiated(step)) or any(needs[place] for place in own):
-                found.add(step.ref)
-        return [ref in found for ref in self.results]
+            own = trained.intersection(self._weights.get(step, ()))
+            found[step.ref] = own.union(*[found[ref] for ref in differentiated(step)])
+        return [sorted(found[ref]) for ref in self.results]
 
 
 def _ones(like: Tensor, device: torch.device) -> Tensor:

@@ -1,7 +1,6 @@
 """What fusion makes of a list of steps, as data."""
 
 import enum
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -57,8 +56,7 @@ class Block:
     joins: list[Join]
     results: list[Ref]
     slices: bool = False
-    # Backward from one result goes to all operands, if only with no gradient. These must have no history to disturb.
-    exposed: Sequence[Ref] = ()
+    together: bool = True  # All its results get a gradient or none does. Then autograd needs no help.
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -77,7 +75,7 @@ class Block:
 
     @property
     def is_joined(self) -> bool:
-        """Whether its one result is a join. Then all lanes get a gradient or none does, and autograd needs no help."""
+        """Whether its one result is a join."""
         return self.results == [join.step.ref for join in self.joins[:1]]
 
     def kind(self, group: Group) -> Fusion:

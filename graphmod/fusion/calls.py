@@ -13,7 +13,7 @@ from graphmod import internals, observers
 from graphmod.calls.inline import inline
 from graphmod.devices import device_kinds
 from graphmod.fusion import costs, forms
-from graphmod.fusion.backward import FusedBlock
+from graphmod.fusion.backward import run_apart
 from graphmod.fusion.batched import Batched
 from graphmod.fusion.blocks import Block
 from graphmod.fusion.switch import is_unfused, is_watched
@@ -24,7 +24,6 @@ from graphmod.ir.structure import Ref
 from graphmod.tables import LITERALS
 
 _FACTS = operator.attrgetter("shape", "dtype", "device", "requires_grad")
-_HOOKS = operator.attrgetter(internals.GRADIENT_HOOKS[0])
 _PLAIN = {Tensor, nn.Parameter}
 _MOST_SIGNATURES = 256
 
@@ -86,7 +85,6 @@ class FusedCall(BlockCall):
 
     def __init__(self, block: Block, plain: Code) -> None:
         super().__init__(block, plain)
-        self._exposed = [block.operands.index(ref) for ref in block.exposed]
         self._bind({step: step.target for step in block.steps})
 
     def swapping(self, swap: Callable[[Any], Any]) -> Self:
@@ -96,7 +94,7 @@ class FusedCall(BlockCall):
 
     def _bind(self, targets: dict[Step, Any]) -> None:
         self._targets = targets
-        self._decisions: dict[Hashable, tuple[Batched, list[int], list[int]] | None] = {}
+        self._decisions: dict[Hashable, tuple[Batched, list[int]] | None] = {}
         weights: list[tuple[dict[str, Any], str, str]] = []
         absent: list[tuple[dict[str, Any], str, str]] = []  # Such as a bias, which may yet be given.
         settings: list[tuple[dict[str, Any], str]] = []
@@ -126,8 +124,8 @@ class FusedCall(BlockCall):
             self._decisions[signature] = self._decide(inputs)
         if (decision := self._decisions[signature]) is None:
             return None
-        batched, order, stacked = decision
-        if any(_HOOKS(inputs[place]) for place in stacked):  # The hook of an unused lane would be called with None.
+        batched, order = decision
+        if batched.has_tied_statistics(inputs):
             return None
         return lambda: list(map(_run(batched, inputs).__getitem__, order))
 
@@ -140,15 +138,13 @@ class FusedCall(BlockCall):
                 return None
         if any(each is not None for each in _read(self._absent)):
             return None
-        if any(getattr(operands[place], "grad_fn", None) for place in self._exposed):
-            return None
         strides = map(Tensor.stride, tensors[: len(operands) - len(literals)])
         settings = map(operator.getitem, *self._settings) if self._settings else ()
         autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in device_kinds()]
         return torch.is_grad_enabled(), *autocast, *literals, *strides, *map(_FACTS, tensors), *settings
 
-    def _decide(self, inputs: list[Any]) -> tuple[Batched, list[int], list[int]] | None:
-        """With the place of each of the block's results among its own, and the inputs that may be left unused."""
+    def _decide(self, inputs: list[Any]) -> tuple[Batched, list[int]] | None:
+        """With the place of each of the block's results among its own."""
         block, tensors = self.block, [each for each in inputs if isinstance(each, Tensor)]
         if len({each.device for each in tensors}) != 1 or any(each.numel() == 0 for each in tensors):
             return None
@@ -168,8 +164,7 @@ class FusedCall(BlockCall):
         except Exception:  # If the steps themselves cannot take these values, they will say so.
             return None
         places = {ref: place for place, ref in enumerate(batched.results)}
-        stacked = [at for pack in batched.packs if len(pack.places) > 1 for at in pack.places if at < len(inputs)]
-        return batched, [places[ref] for ref in block.results], stacked if grad and not block.is_joined else []
+        return batched, [places[ref] for ref in block.results]
 
 
 def _read(columns: Sequence[Sequence[Any]]) -> Any:
@@ -179,8 +174,8 @@ def _read(columns: Sequence[Sequence[Any]]) -> Any:
 
 def _run(batched: Batched, inputs: list[Any]) -> Sequence[Tensor]:
     inputs = batched.with_masks(inputs)
-    if not batched.block.is_joined and torch.is_grad_enabled() and any(batched.differentiable):
-        return FusedBlock.apply(batched, *inputs)
+    if not batched.block.together and torch.is_grad_enabled() and batched.trained_results:
+        return run_apart(batched, inputs)
     packed = batched.pack(inputs)
     results = batched.unpack(batched.compute(packed))
     batched.commit(inputs, packed)

@@ -43,7 +43,7 @@ _ON_ACCELERATOR = Prices(
 )
 _TENSOR = 4.0  # Stacking one, or taking it out of a stack.
 _ENTRY = 80.0  # The check on entry.
-_NESTING = 160.0  # The autograd function of a block with several results.
+_APART = 170.0, 30.0  # A block whose results have autograd functions of their own, and each of those.
 _FORWARD_SHARE = 0.35  # Of a call's price.
 _CACHE = 1 << 20
 _MOST_WEIGHT = 512 << 10  # Bytes in a lane. Stacked weights are kept for backward, which no plan has budgeted for.
@@ -90,7 +90,7 @@ def group_gain(group: Group, prices: Prices, *, grad: bool = True) -> float:
 
 def gain(block: Block, prices: Prices, sizes: Sizes = lambda ref: 0, *, grad: bool = True) -> float:
     """In microseconds. With no `sizes`, it is an upper bound."""
-    saved, spent = -_ENTRY, _NESTING if grad and not block.is_joined else 0
+    saved, spent = -_ENTRY, _APART[0] + _APART[1] * len(block.results) if grad and not block.together else 0
     inside, results = {group.refs for group in block.groups}, set(block.results)
     copied = {column for group in block.groups for column in group.columns if len(set(column)) > 1} - inside
     for group in block.groups:

@@ -6,29 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphmod import internals
 from graphmod.fusion import costs, forms
 from graphmod.fusion.batched import Batched
 from graphmod.fusion.blocks import Block
 from graphmod.ir.steps import Step
 
 
-def would_fuse(block: Block, operands: Sequence[Any] | None, device: torch.device, *, split: bool) -> bool:
-    """For `operands` on the meta device, which stands for `device`. With None, whether it would for some.
-
-    A `split` stage computes with replicas, which lack the hooks on the user's weights.
-    """
+def would_fuse(block: Block, operands: Sequence[Any] | None, device: torch.device) -> bool:
+    """For `operands` on the meta device, which stands for `device`. With None, whether it would for some."""
     if block.slices:
         return operands is None or isinstance(operands[0], Tensor)
     weights, places = _weights(block)
-    if any(nn.parameter.is_lazy(each) for each in weights) or (not split and _has_hooked_lane(block)):
+    if any(nn.parameter.is_lazy(each) for each in weights):
         return False
     prices, grad = costs.prices_on(device), any(getattr(each, "requires_grad", False) for each in weights)
     if operands is None:
         return costs.gain(block, prices, grad=grad) > 0
     tensors = [each for each in operands if isinstance(each, Tensor)]
-    exposed = [value for ref, value in zip(block.operands, operands, strict=True) if ref in block.exposed]
-    if any(getattr(each, "grad_fn", None) for each in exposed) or not all(each.numel() for each in tensors):
+    if not all(each.numel() for each in tensors):
         return False
     grad = grad or any(each.requires_grad for each in tensors)
     blanks = [torch.empty(each.shape, dtype=each.dtype, device="meta") for each in weights]
@@ -56,9 +51,3 @@ def _weights(block: Block) -> tuple[list[Tensor], dict[Step, list[int]]]:
             weights += _tensors(step)
             places[id(step.target)] = list(range(first, len(block.operands) + len(weights)))
     return weights, {step: places[id(step.target)] for step in block.steps}
-
-
-def _has_hooked_lane(block: Block) -> bool:
-    stacked = [step for group in block.groups if not group.shares_module for step in group.steps]
-    hooked = any(getattr(each, internals.GRADIENT_HOOKS[0]) for step in stacked for each in _tensors(step))
-    return hooked and not block.is_joined

@@ -44,6 +44,7 @@ _CONVOLUTIONS: dict[type, Callable[..., Tensor]] = {
     nn.Conv2d: functional.conv2d,
     nn.Conv3d: functional.conv3d,
 }
+_WEIGHTS = {"weight": 0, "bias": 1, "running_mean": 2, "running_var": 3}
 WIDTHS = ("out_features", "out_channels")
 
 
@@ -52,10 +53,11 @@ def _is_constant(value: Any) -> bool:
 
 
 def weight_places(module: nn.Module) -> list[tuple[str, str]]:
-    """The table and name of each of its tensors."""
+    """The table and name of each of its tensors, in an order that pruning does not change."""
     state = vars(module)
     held = (internals.PARAMETERS, internals.BUFFERS)
-    return [(table, name) for table in held for name, each in state[table].items() if each is not None]
+    places = [(table, name) for table in held for name, each in state[table].items() if each is not None]
+    return sorted(places, key=lambda place: _WEIGHTS.get(place[1], len(_WEIGHTS)))
 
 
 def setting_names(module: nn.Module) -> list[str]:
@@ -63,6 +65,7 @@ def setting_names(module: nn.Module) -> list[str]:
     if type(module) is nn.Linear:
         return []
     ignored = ["inplace"] if type(module) in (nn.Dropout, *_BATCH_NORMS) else ["inplace", "training"]
+    ignored += [name for _, name in weight_places(module)]  # A replica has them among its attributes.
     return [name for name in settings_of(module) if name not in ignored and not name.startswith("_")]
 
 
@@ -268,6 +271,17 @@ def key_of(step: Step, *, any_width: bool = False) -> Any:
     return owner, arguments, shapes, tuple(pair for pair in settings if pair[0] != "training")
 
 
+def makes_new_tensor(step: Step) -> bool:
+    """Whether its value is sure to be neither an operand nor a view of one."""
+    target = step.target
+    if isinstance(target, nn.Module):
+        return standard.makes_fresh_value(target) or bool(weight_places(target))
+    if isinstance(target, Composite):
+        return bool(target.operations) and not target.has_branches() and _ELEMENTWISE.issuperset(target.operations)
+    writes = standard.writes_first_operand(target, step.args, step.kwargs)
+    return bool(join_of(step)) or (kind_of(target) in _ELEMENTWISE and not writes)
+
+
 def is_entry(step: Step) -> bool:
     """Whether it only takes an entry from a table."""
     picks = step.target is operator.getitem and type(step.args[1]) is int
@@ -293,7 +307,9 @@ def joined(stacked: Tensor, kind: str, dim: int) -> Tensor:
         return stacked.sum(0)
     dim %= stacked.dim() - (kind == "cat")
     moved = stacked.movedim(0, dim).clone(memory_format=torch.contiguous_format)
-    return moved if kind == "stack" else moved.flatten(dim, dim + 1)
+    return (
+        moved if kind == "stack" else internals.RESHAPE_FRESH(moved, (*moved.shape[:dim], -1, *moved.shape[dim + 2 :]))
+    )
 
 
 def slice_of(step: Step) -> tuple[int, int] | None:

@@ -1,18 +1,17 @@
-"""Which of a block's operands a backward pass could disturb.
+"""Which values get their gradients together, and which may reach other code under another name."""
 
-To autograd a block is one node. So backward from one lane's result also visits what made the other lanes' operands,
-with no gradient. Standard operations only free what they have saved. A custom one would be given zeros.
-"""
-
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Sequence
 
 from torch import nn
 
 from graphmod.fusion import forms
-from graphmod.fusion.blocks import Block
+from graphmod.ir.labels import kind_of
 from graphmod.ir.steps import Kind, Lowered, Step
 from graphmod.ir.structure import Composite, Ref
 from graphmod.tables import leaves
+from graphmod.tracing.calls import words
+
+_PASSING = words("hstack vstack dstack mm bmm einsum scaled_dot_product_attention")  # Beside those that can be fused.
 
 
 def differentiated(step: Step) -> list[Ref]:
@@ -27,15 +26,19 @@ def _always_passes(step: Step) -> bool:
     """Whether all its operands get a gradient if its result does."""
     if step.kind is not Kind.CALL:
         return True
-    return step.is_standard() and (isinstance(step.target, nn.Module) or forms.key_of(step) is not None)
+    if not step.is_standard() or (isinstance(step.target, Composite) and step.target.has_branches()):
+        return False
+    if isinstance(step.target, nn.Module) and len(step.operands) == 1:
+        return True
+    if not isinstance(step.target, Composite) and kind_of(step.target) in _PASSING:
+        return True
+    return bool(forms.join_of(step)) or forms.key_of(step) is not None
 
 
 class Reach:
     """For each value, the *sinks* that it leads to, as bits: outputs, and operands that may get no gradient."""
 
     def __init__(self, lowered: Lowered) -> None:
-        self._steps = {step.ref: step for step in lowered.steps}
-        self._stored = {each.ref for each in lowered.stored}
         self._sinks: dict[Ref, int] = {}
         bits: dict[Hashable, int] = {}
         for ref in leaves([lowered.outputs, lowered.taps], Ref):
@@ -45,37 +48,16 @@ class Reach:
             for ref in differentiated(step):
                 own = self._sinks.get(step.ref, 0) if passes else bits.setdefault((step, ref), 1 << len(bits))
                 self._sinks[ref] = self._sinks.get(ref, 0) | own
-        weighted = [step for step in lowered.steps if any(True for each in step.modules for _ in each.parameters())]
-        self._weighted = {self._sinks.get(step.ref, 0) for step in weighted}
 
-    def exposed(self, block: Block) -> list[Ref]:
-        """The operands that must have no history, if the block is to be fused."""
-        if block.is_joined:
-            return []
-        whole, through = self._union(block.results), dict[Ref, int]()
-        for step in block.steps:
-            for ref in differentiated(step):
-                through[ref] = through.get(ref, 0) | self._sinks.get(step.ref, 0)
-        partial = [ref for ref in block.operands if through.get(ref, whole) != whole]
-        # If one layer leads to all the sinks, a second backward would need `retain_graph` without fusion too.
-        tied = any(sinks & whole == whole for sinks in self._weighted)
-        return [] if tied and self._has_standard_history(partial, whole) else partial
+    def are_together(self, refs: Sequence[Ref]) -> bool:
+        """Whether any backward pass gives all of them a gradient, or none."""
+        return len({self._sinks.get(ref, 0) for ref in refs}) == 1
 
-    def _union(self, refs: Iterable[Ref]) -> int:
-        sinks = 0
-        for ref in refs:
-            sinks |= self._sinks.get(ref, 0)
-        return sinks
 
-    def _has_standard_history(self, refs: list[Ref], whole: int) -> bool:
-        """As far back as backward from some sink would not have come anyway."""
-        pending, seen = list(refs), set(self._stored)
-        while pending:
-            if (ref := pending.pop()) in seen or self._sinks.get(ref, 0) & whole == whole:
-                continue
-            seen.add(ref)
-            step = self._steps.get(ref)
-            if step is None or step.recompute or not step.is_standard():
-                return False
-            pending += differentiated(step)
-        return True
+def escaping(steps: Sequence[Step], kept: Collection[Ref]) -> set[Ref]:
+    """What is `kept`, and the operands that those may be, or be views of."""
+    found = set(kept)
+    for step in reversed(steps):
+        if step.ref in found and not forms.makes_new_tensor(step):
+            found.update(differentiated(step))
+    return found

@@ -13,7 +13,7 @@ from graphmod.calls.randomness import MAY_DRAW
 from graphmod.devices import CPU, accelerators
 from graphmod.fusion import costs, forms
 from graphmod.fusion.blocks import Block, Group, Join
-from graphmod.fusion.reach import Reach
+from graphmod.fusion.reach import Reach, differentiated, escaping
 from graphmod.ir.steps import Kind, Lowered, Step
 from graphmod.ir.structure import Composite, Ref
 from graphmod.tracing.calls import words
@@ -51,8 +51,15 @@ def _bits(places: Iterable[int]) -> int:
 class _Search:
     """Among steps that have no effect but on buffers and on generators. Steps go by their places in the list."""
 
-    def __init__(self, steps: Sequence[Step], ordered: Collection[Step], place: Place, kept: Collection[Ref]) -> None:
-        self._steps, self._kept = steps, kept
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        ordered: Collection[Step],
+        place: Place,
+        kept: Collection[Ref],
+        reach: Callable[[], Reach],
+    ) -> None:
+        self._steps, self._kept, self._reach, self._escaping = steps, kept, reach, escaping(steps, kept)
         self._at = {step.ref: at for at, step in enumerate(steps)}
         self._prices = costs.prices_on((*accelerators(), CPU)[0])
         self._data = [[self._at[ref] for ref in step.operands if ref in self._at] for step in steps]
@@ -61,6 +68,7 @@ class _Search:
             for need in needs:
                 self._readers[need].append(at)
         self._needs, contested = self._with_turns(ordered)
+        contested |= self._aliases()
         self._places = [at not in contested and place(step) for at, step in enumerate(steps)]
         self._keys: list[Hashable] = []
         numbers: dict[Hashable, int] = {}
@@ -83,6 +91,19 @@ class _Search:
                 latest["turn"] = at
             needs.append(self._data[at] + earlier)
         return needs, contested
+
+    def _aliases(self) -> set[int]:
+        """The steps that may hand other code a value which others read too. A copy would lack their gradients."""
+        found: set[int] = set()
+        for at, step in enumerate(self._steps):
+            if step.ref in self._escaping and not forms.makes_new_tensor(step):
+                given = [self._at.get(ref) for ref in differentiated(step)]
+                if any(each is None or each in found or self._has_other_reader(each) for each in given):
+                    found.add(at)
+        return found
+
+    def _has_other_reader(self, at: int) -> bool:
+        return len(self._readers[at]) + (self._steps[at].ref in self._kept) > 1
 
     @functools.cached_property
     def _upstream(self) -> list[int]:
@@ -169,7 +190,7 @@ class _Search:
 
     def _is_seen(self, group: Group) -> bool:
         """Whether other code may ask for the gradient of a lane. It would lack what the block's own readers add."""
-        return any(ref in self._kept for ref in group.refs)
+        return any(ref in self._escaping and self._has_other_reader(self._at[ref]) for ref in group.refs)
 
     def _following(self, lanes: Sequence[int]) -> Iterator[tuple[int, ...]]:
         """Steps that are alike, of which each reads the value of one lane in the same way."""
@@ -198,6 +219,7 @@ class _Search:
         for step in block.steps:
             if step.ref in self._kept or not inside.issuperset(self._readers[self._at[step.ref]]):
                 block.results.append(step.ref)
+        block.together = len(block.results) == 1 or self._reach().are_together(block.results)
         return block
 
     def _without_loose_entries(self, groups: list[Group]) -> list[Group]:
@@ -227,7 +249,7 @@ class _Search:
         """Each slice's backward would fill a tensor of the whole size. The views of an unbind cannot be written to."""
         classes: dict[Hashable, dict[int, int]] = {}
         for at, step in enumerate(self._steps):
-            if self._places[at] and step.ref not in self._kept and (found := forms.slice_of(step)):
+            if self._places[at] and step.ref not in self._escaping and (found := forms.slice_of(step)):
                 classes.setdefault((self._places[at], step.operands, found[0]), {}).setdefault(found[1], at)
         for members in classes.values():
             if len(members) >= costs.LEAST_SLICES and max(members) - min(members) < len(members):
@@ -281,11 +303,7 @@ class Fuser:
     """Fuses the steps of one lowered graph."""
 
     def __init__(self, lowered: Lowered) -> None:
-        self._lowered = lowered
-
-    @functools.cached_property
-    def _reach(self) -> Reach:
-        return Reach(self._lowered)
+        self._reach = functools.cache(lambda: Reach(lowered))
 
     def arrange(self, steps: Sequence[Step], place: Place, exported: Collection[Ref]) -> list[Step | Block]:
         """`steps`, with blocks in place of some, in an order in which they can run. `exported` are read after them."""
@@ -299,10 +317,7 @@ class Fuser:
         for stop in [*[at for at, effect in enumerate(effects) if effect is _Effect.ANY], len(steps)]:
             run = steps[start:stop]
             kept = {step.ref for step in run if last_reads.get(step.ref, -1) >= stop}
-            items += _Search(run, ordered, place, kept).run() if len(run) > 1 else run
+            items += _Search(run, ordered, place, kept, self._reach).run() if len(run) > 1 else run
             items += steps[stop : stop + 1]
             start = stop + 1
-        for block in items:
-            if isinstance(block, Block) and not block.slices:
-                block.exposed = self._reach.exposed(block)
         return items

@@ -42,6 +42,9 @@ class Glue(Composite):
         self.standard, self.pure, self.static = standard, pure, static
         self.function = write_function(block)  # Not at the first call, which a compiler may be following.
 
+    def has_branches(self) -> bool:
+        return any(isinstance(line, Branch) for line in self.block.lines)
+
     def is_guard(self) -> bool:
         return any(each.target is unforeseen or each.target is expect for each in self.block.operations())
 

@@ -44,7 +44,9 @@ def is_standard_function(function: Any) -> bool:
 def is_standard_module(module: nn.Module) -> bool:
     return all(
         is_standard_layer(inner)
-        and all(is_standard_function(value) for value in vars(inner).values() if callable(value))
+        and all(
+            is_standard_function(value) or value == inner.forward for value in vars(inner).values() if callable(value)
+        )
         for inner in module.modules()
     )
 

@@ -69,6 +69,9 @@ class Composite(Leaf):
     def __call__(self, *operands: Any) -> Any:
         return self.function(*operands)
 
+    def has_branches(self) -> bool:
+        return True
+
     def is_guard(self) -> bool:
         """Whether it may find that the steps after it do not suit the call."""
         return False

@@ -1,5 +1,6 @@
 """Layers that hold other modules. In a graph they dissolve, and each child is a step of its own."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,11 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from graphmod import internals, tables
+from graphmod.fusion.switch import is_unfused, is_watched
 from graphmod.graph.layer import Layer
 from graphmod.ir import standard
 from graphmod.ir.lowering import Lowering
 from graphmod.ir.structure import Ref
 from graphmod.layers import checks
+from graphmod.runtime.direct import Mapped
+
+_RUNS = (64, 32, 16, 8)
+_codes = weakref.WeakKeyDictionary[nn.Module, dict[int, Mapped]]()
 
 
 class _Now:
@@ -118,6 +124,13 @@ class ConcatTable(_Branches):
         return self._each(calls, [input] * len(self))
 
 
+def _mapped(table: "MapTable", count: int) -> Mapped:
+    made = _codes.setdefault(table, {})
+    if count not in made or made[count].module is not table.module or not made[count].watch.holds():
+        made[count] = Mapped(table.module, count)
+    return made[count]
+
+
 class MapTable(_Container):
     """Applies one module, with one set of weights, to every entry of a table, and lists the results."""
 
@@ -126,6 +139,23 @@ class MapTable(_Container):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self._adopt("module", module)
+
+    def forward(self, input: Any) -> Any:
+        """A table whose length only a call shows is fused here, in runs of a few fixed lengths."""
+        if torch.compiler.is_compiling() or is_unfused() or is_watched() or torch.jit.is_tracing():
+            return self._route(NOW, input)
+        items, results = tables.entries(input), list[Any]()
+        for count in _RUNS if all(type(item) is Tensor for item in items) else ():
+            while len(items) >= count and (code := _mapped(self, count).code):
+                try:
+                    results += code.function(*items[:count])
+                except Exception as error:
+                    error.add_note(f"in the entries {len(results)} to {len(results) + count - 1} of a MapTable")
+                    raise
+                items = items[count:]
+        return results + self._route(NOW, items)
+
+    _lower = _Container._lower  # It still describes `forward`.
 
     def _route(self, calls: _Calls, input: Any) -> Any:
         if isinstance(input, Ref):  # Only a run will show how many entries there are.

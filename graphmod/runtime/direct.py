@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graphmod import internals
 from graphmod.calls.inline import inline
@@ -55,6 +55,18 @@ def _generate(lowered: Lowered) -> Code:
             builder.attribute_to(step, node)
         builder.values[step.ref] = node
     return builder.finish(lowered.outputs)
+
+
+class Mapped:
+    """One module's calls on `count` values. Its `code` takes those and lists the results, if the module is standard."""
+
+    def __init__(self, module: nn.Module, count: int) -> None:
+        lowering = Lowering()
+        lowered, self.module, self.watch = lowering.lowered, module, lowering.watch
+        refs = [lowering.input(f"entry_{index}") for index in range(count)]
+        lowered.outputs = [lowering.child(str(index), module, ref) for index, ref in enumerate(refs)]
+        standard = all(step.is_standard() and not step.recompute for step in lowered.steps)
+        self.code = _generate(lowered) if standard and not lowered.constrained else None
 
 
 class Direct:

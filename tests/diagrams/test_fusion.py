@@ -64,7 +64,7 @@ def apart(branches):
 def with_a_hooked_weight():
     branches = towers(nn.Tanh)
     branches[3][0].weight.register_hook(lambda grad: grad)
-    return apart(branches)
+    return joined(branches)
 
 
 def recomputed():
@@ -90,13 +90,14 @@ MODELS = {  # With whether anything is fused for a few rows.
     "towers": (lambda: joined(towers(nn.ReLU, nn.Dropout)), True),
     "norms": (lambda: joined(towers(lambda: nn.BatchNorm1d(8), nn.ReLU)), True),
     "layer norms": (lambda: joined(towers(lambda: nn.LayerNorm(8), lanes=24)), True),
-    "apart": (lambda: apart(towers(nn.Tanh)), True),
-    "widths": (lambda: apart([nn.Linear(8, 1 + place) for place in range(24)]), True),
+    "apart": (lambda: apart(towers(*[nn.Tanh] * 8)), True),
+    "short and apart": (lambda: apart(towers(nn.Tanh)), False),
+    "widths": (lambda: joined([nn.Linear(8, 1 + place) for place in range(24)]), True),
     "unrolled": (unrolled, True),
     "imported": (lambda: gm.from_module(Branches(towers(nn.GELU), torch.hstack), (torch.randn(4, 8),)), True),
     "a hook": (hooked, True),
     "few": (lambda: joined(towers(nn.Tanh, lanes=2)), False),
-    "a hooked weight": (with_a_hooked_weight, False),
+    "a hooked weight": (with_a_hooked_weight, True),
     "recomputed": (recomputed, False),
     "unequal": (unequal, False),
 }
@@ -127,17 +128,17 @@ def test_the_size_of_a_shard_decides():
 
 
 def test_lanes_on_two_workers_are_two_groups():
-    graph, x = apart(towers(nn.Tanh, lanes=24)), torch.randn(4, 8)
-    seats = {f"tower{lane}.{layer}": (lane // 12,) for lane in range(24) for layer in range(3)}
+    graph, x = apart(towers(*[nn.Tanh] * 8, lanes=24)), torch.randn(4, 8)
+    seats = {f"tower{lane}.{layer}": (lane // 12,) for lane in range(24) for layer in range(10)}
     model = seated(graph, ["cpu", "cpu"], seats, example=(x,))
     assert (groups := marked(model)) == really_fused(model, x)
-    assert all(len(paths) <= 12 for _, paths in groups)
+    assert {len(paths) for _, paths in groups} == {12}
 
 
 def test_tables_pins_and_spans_mark_what_their_calls_fuse():
     x, given = gm.Input(8, name="x"), torch.randn(8, 8)
-    table = gm.Graph(x, x >> gm.DataParallelTable(ConcatTable(*towers(nn.Tanh)), ["cpu", "cpu"]))
-    pinned = gm.Graph(x, (x >> ConcatTable(*towers(nn.Tanh))).on("cpu"))
+    table = gm.Graph(x, x >> gm.DataParallelTable(ConcatTable(*towers(*[nn.Tanh] * 8)), ["cpu", "cpu"]))
+    pinned = gm.Graph(x, (x >> ConcatTable(*towers(*[nn.Tanh] * 8))).on("cpu"))
     for graph in (table, pinned):
         assert marked(graph) == really_fused(graph, given) != set()
     plan = gm.plan(graph := joined(towers(nn.Tanh)), (given,), devices=["cpu"])

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import graphmod as gm
 from graphmod.fusion import batched, costs
+from tests.support import assert_close, forward_backward
 
 LANES = 12
 PRODUCTS = ("addmm", "mm", "bmm", "baddbmm", "convolution")
@@ -77,6 +78,19 @@ def declared(branches, join=None, apart=False):
     inputs = [gm.Input() for _ in branches] if apart else gm.Input()
     results = inputs >> (gm.ParallelTable if apart else gm.ConcatTable)(*branches)
     return gm.Graph(inputs, results >> join if join else results), twin
+
+
+def between(*layers):
+    return lambda: nn.Sequential(nn.Linear(6, 6), *copy.deepcopy(layers), nn.Linear(6, 3)).double()
+
+
+def assert_same(model, twin, *inputs, tolerance=1e-9):
+    results = []
+    for each in (model, twin):
+        torch.manual_seed(1)
+        results.append(forward_backward(each, inputs, {}))
+    assert_close(*results, tolerance)
+    assert_close(state(model), state(twin), tolerance)
 
 
 def state(module):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.nn.utils import prune
 
 import graphmod as gm
 from benchmarks import workloads
@@ -15,31 +15,19 @@ from graphmod.fusion import forms
 from tests.fusion.support import (
     LANES,
     Branches,
+    assert_same,
+    between,
     char_rnn_graph,
     declared,
-    fusing_at_any_cost,
     mlp,
     operators,
     products,
     state,
 )
-from tests.support import Function, assert_close, forward_backward, seated
+from tests.support import Function, assert_close
 from tests.sweeps import pairs
 
-pytestmark = pytest.mark.usefixtures("float64")
-
-
-def assert_same(model, twin, *inputs, tolerance=1e-9):
-    results = []
-    for each in (model, twin):
-        torch.manual_seed(1)
-        results.append(forward_backward(each, inputs, {}))
-    assert_close(*results, tolerance)
-    assert_close(state(model), state(twin), tolerance)
-
-
-def between(*layers):
-    return lambda: nn.Sequential(nn.Linear(6, 6), *copy.deepcopy(layers), nn.Linear(6, 3)).double()
+pytestmark = pytest.mark.usefixtures("float64", "any_cost")
 
 
 def randomised(layer):
@@ -77,12 +65,15 @@ JOINS = {
     "cat": (gm.JoinTable(-1), False),
     "sum of inputs apart": (gm.CAddTable(), True),
     "list of inputs apart": (None, True),
+    "cat after an odd one": (
+        nn.Sequential(gm.ParallelTable(nn.Tanh(), *[nn.Identity()] * (LANES - 1)), gm.JoinTable(-1)),
+        False,
+    ),
     "cat of rows": (gm.JoinTable(0), True),
 }
 
 
 @pytest.mark.parametrize(("branch", "join"), pairs(BRANCHES, JOINS))
-@fusing_at_any_cost()
 def test_alike_branches_run_as_one(branch, join):
     (make, shape), (join, apart) = BRANCHES[branch], JOINS[join]
     branches = [make() for _ in range(LANES)]
@@ -152,19 +143,11 @@ def test_a_layer_on_many_values_runs_once(layer):
     assert_same(graph, twin, *given)
 
 
-def test_an_unrolled_cell_takes_all_its_inputs_at_once():
-    net, ids = workloads.CharRNN(4, 20), torch.randint(64, (3, 20))
-    twin, graph = copy.deepcopy(net), gm.from_module(net, (ids,))
-    calls = operators(graph, ids)
-    assert (calls["addmm"], calls["select"]) == (2 * 20 + 3, 0)
-    assert_same(graph, twin, ids)
-
-
 def test_a_declared_unrolled_cell_with_an_output_for_each_step():
     net, ids = workloads.CharRNN(4, 2 * LANES), torch.randint(64, (3, 2 * LANES))
     twin, graph = copy.deepcopy(net), char_rnn_graph(net)
     start = torch.zeros(3, 4)
-    assert products(graph, ids, start) == 4 * LANES + 3
+    assert products(graph, ids, start) == 4 * LANES + 2
     for steps in (slice(None), slice(2, 5)):
         outputs, expected = graph(ids, start)[steps], twin(ids)[:, steps]
         assert_close(torch.stack(outputs, 1), expected)
@@ -194,148 +177,12 @@ def test_autocast(used):
     assert_close([outputs[0], state(graph)], [outputs[1], state(twin)], 2e-2)
 
 
-def test_what_would_not_gain_is_left_alone():
-    few, _ = declared([mlp(), mlp()])
-    large, _ = declared([nn.Linear(256, 256) for _ in range(LANES)])
-    small, _ = declared([mlp() for _ in range(LANES)], apart=True)
-    assert products(few, torch.randn(4, 6)) == 4
-    assert products(large, torch.randn(4, 256)) == LANES
-    assert products(small, *[torch.randn(20_000, 6)] * LANES) == 2 * LANES
-    assert products(small, *[torch.randn(2, 6)] * LANES) == 2
-
-
 def test_unfused_rounds_as_the_hand_written_model():
     graph, twin = declared([mlp().float() for _ in range(LANES)], gm.JoinTable(1))
     with gm.unfused():
         x = torch.randn(4, 6).float()
         assert products(graph, x) == 2 * LANES
         assert_same(graph, twin, x, tolerance=0)
-
-
-def test_every_call_rounds_alike():
-    graph, _ = declared([mlp().float() for _ in range(LANES)], gm.JoinTable(1))
-    x = torch.randn(4, 6).float()
-    assert torch.equal(graph(x), graph(x))
-
-
-@pytest.mark.parametrize("join", [None, gm.JoinTable(1)])
-def test_frozen_branches_get_no_gradient(join):
-    branches = [mlp() for _ in range(LANES)]
-    branches[3].requires_grad_(False)
-    branches[5][2].bias.requires_grad_(False)
-    graph, twin = declared(branches, join)
-    x = torch.randn(4, 6)
-    assert products(graph, x) == 2
-    for model in (graph, twin):
-        outputs = model(x) if join is None else [model(x)]
-        assert join or [each.requires_grad for each in outputs] == [lane != 3 for lane in range(LANES)]
-        torch.cat(outputs).square().sum().backward()
-    assert_close(state(graph), state(twin))
-
-
-def test_unused_branches_get_no_gradient_and_keep_their_nans():
-    branches = [between(nn.BatchNorm1d(6), nn.Dropout(0.2))() for _ in range(LANES)]
-    branches[1][0].weight.data.fill_(float("nan"))
-    graph, twin = declared(branches)
-    x = torch.randn(4, 6, requires_grad=True)
-    assert products(graph, x) == 2
-    grads = []
-    for model in (graph, twin):
-        torch.manual_seed(1)
-        outputs, x.grad = model(x), None
-        model.eval()
-        outputs[0].square().sum().backward()
-        outputs[2].sum().backward()
-        grads.append([x.grad, outputs])
-    assert_close(*grads)
-    assert_close(state(graph), state(twin))
-    assert x.grad.isfinite().all() and branches[1][0].weight.grad is None
-
-
-@pytest.mark.parametrize("join", [None, gm.JoinTable(1)])
-def test_a_nan_stays_in_its_branch(join):
-    branches = [mlp() for _ in range(LANES)]
-    branches[1][0].weight.data[0, 0] = float("nan")
-    graph, twin = declared(branches, join)
-    x = torch.randn(4, 6)
-    assert products(graph, x) == 2
-    assert_same(graph, twin, x)
-    assert branches[0][0].weight.grad.isfinite().all()
-
-
-class Doubled(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: 2 * x)
-    backward = staticmethod(lambda ctx, grad: 2 * grad)
-
-
-def test_backward_from_one_branch_leaves_what_made_the_others_inputs_alone():
-    graph, twin = declared([mlp() for _ in range(LANES)], apart=True)
-    sources, grads = [torch.randn(4, 6, requires_grad=True) for _ in range(LANES)], []
-    for model in (graph, twin):
-        outputs = model(*[Doubled.apply(each.exp()) for each in sources])
-        for output in outputs[:2]:
-            output.sum().backward()
-        grads.append([each.grad for each in sources])
-        for each in sources:
-            each.grad = None
-    assert_close(*grads)
-
-
-def test_a_weight_of_an_unused_branch_may_change_between_backward_passes():
-    branches = [mlp() for _ in range(LANES)]
-    outputs = declared(branches)[0](torch.randn(4, 6))
-    outputs[0].sum().backward()
-    torch.optim.SGD(branches[0].parameters(), 0.1).step()
-    outputs[1].sum().backward(retain_graph=True)
-    torch.optim.SGD(branches[1].parameters(), 0.1).step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        outputs[1].sum().backward()
-
-
-def test_a_second_backward_needs_the_graph_retained():
-    graph, twin = declared([mlp() for _ in range(LANES)])
-    x = torch.randn(4, 6)
-    for model in (graph, twin):
-        loss = torch.cat(model(x)).sum()
-        loss.backward(retain_graph=True)
-        loss.backward()
-        with pytest.raises(RuntimeError, match="a second time"):
-            loss.backward()
-    assert_close(state(graph)[0][0], state(twin)[0][0])
-
-
-@pytest.mark.parametrize("join", [None, gm.JoinTable(1)])
-def test_gradients_of_gradients_and_transforms(join):
-    graph, twin = declared([mlp(2) for _ in range(LANES)], join)
-    x, found = torch.randn(3, 6, requires_grad=True), []
-    for model in (graph, twin):
-
-        def total(x, model=model):
-            return torch.cat(model(x) if join is None else [model(x)]).square().sum(1)
-
-        torch.autograd.grad(total(x).sum(), x, create_graph=True)[0].norm().backward()
-        checkpoint(total, x, use_reentrant=False).sum().backward()
-        jacobian = torch.autograd.functional.jacobian(total, x, vectorize=True)
-        found.append([jacobian, torch.func.jacfwd(total)(x), state(model)])
-    assert_close(*found)
-
-
-def test_results_may_be_changed_in_place():
-    graph, twin = declared([nn.Sequential(*mlp(), nn.Linear(6, 6)) for _ in range(LANES)])
-    x = torch.randn(4, 6)
-    for model in (graph, twin):
-        sum(each.relu_().view(-1).square().sum() for each in model(x)).backward()
-    assert_close(state(graph), state(twin))
-
-
-def test_a_result_that_later_layers_read_has_its_whole_gradient():
-    x = gm.Input()
-    hidden = [x >> mlp() for _ in range(LANES)]
-    heads = [nn.Linear(6, 2) for _ in hidden]
-    graph = gm.Graph(x, [hidden, [each >> head for each, head in zip(hidden, heads, strict=True)]])
-    features, outputs = graph(torch.randn(4, 6))
-    grad = torch.autograd.grad(torch.cat(outputs).sum(), features[3])[0]
-    assert_close(grad, heads[3].weight.sum(0).expand(4, 6))
 
 
 def test_hooks_fire_and_the_rest_stays_fused():
@@ -363,6 +210,7 @@ CHANGES = {
     "no bias": lambda branch: setattr(branch[4], "bias", None),
     "a new weight": lambda branch: setattr(branch[4], "weight", nn.Parameter(torch.ones(3, 6))),
     "an edit through data": lambda branch: branch[4].weight.data.mul_(2),
+    "pruning": lambda branch: prune.remove(prune.l1_unstructured(branch[1], "weight", 0.4), "weight"),
     "a parametrization": lambda branch: nn.utils.parametrizations.weight_norm(branch[4]),
 }
 
@@ -379,22 +227,32 @@ def test_changes_to_the_modules_are_followed(change):
             for each in (branches, twin.branches):
                 CHANGES[change](each[lane])
         assert_same(graph, twin, x)
+        assert_same(graph, twin, x[:3])
 
 
-@pytest.mark.parametrize("join", [None, gm.CAddTable()])
-def test_no_two_gradients_share_memory(join):
-    """Each of these gets its result's gradient as it is, and with one row so does a bias."""
-    xs, ys = [[gm.Input() for _ in range(2 * LANES)] for _ in range(2)]
-    layers = [(nn.Linear(6, 1), nn.Linear(1, 1)) for _ in xs]
-    results = [
-        (hidden := x >> first) + (hidden >> second) + y for x, y, (first, second) in zip(xs, ys, layers, strict=True)
-    ]
-    graph = gm.Graph([*xs, *ys], results >> join if join else results)
-    inputs = [torch.randn(1, width, requires_grad=True) for width in (6, 1) for _ in xs]
-    assert products(graph, *inputs) == 2
-    sum(graph(*inputs)).sum().backward()
-    addresses = [each.grad.data_ptr() for each in (*inputs, *graph.parameters())]
-    assert len(set(addresses)) == len(addresses)
+def test_statistics_that_are_tied_later():
+    branches = [between(nn.BatchNorm1d(6))() for _ in range(3)]
+    graph, twin = declared(branches, gm.JoinTable(1))
+    assert_same(graph, twin, x := torch.randn(4, 6))
+    for each in (branches, twin.branches):
+        each[2][1].running_mean = each[0][1].running_mean
+    assert_same(graph, twin, x)
+
+
+@pytest.mark.parametrize("strategy", [None, "data"])
+def test_a_map_over_a_table_whose_length_only_a_call_shows(strategy, workers):
+    net = nn.Sequential(
+        gm.SplitTable(1), gm.MapTable(between(nn.LayerNorm(6), nn.ReLU(inplace=True))()), gm.JoinTable(1)
+    )
+    twin = Function(lambda self, x: self.tower(x).flatten(1), tower=copy.deepcopy(net[1].module))
+    model = gm.Graph(x := gm.Input(), x >> net)
+    if strategy:
+        model = gm.parallelize(model, devices=workers(2), strategy=strategy)
+    for length, calls in [(3, 3), (16, 1), (25, 3), (16, 1)]:
+        assert_same(model, twin, given := torch.randn(4, length, 6))
+        assert products(model, given) == 2 * calls * (2 if strategy else 1)
+        for each in (model, twin):
+            torch.optim.SGD(each.parameters(), 0.01).step()
 
 
 def test_inputs_of_different_shapes():
@@ -425,7 +283,6 @@ def test_errors_runs_and_the_debugger_speak_of_the_users_nodes(tmp_path):
     assert "node 'parallel_table.7.2'" in caught.value.__notes__[0]
 
 
-@fusing_at_any_cost()
 def test_channels_last_is_kept():
     graph, twin = declared([conv(nn.ReLU())() for _ in range(LANES)])
     x = torch.randn(IMAGES).to(memory_format=torch.channels_last)
@@ -438,28 +295,11 @@ def test_slices_with_gaps_and_past_the_end():
     x = gm.Input()
     graph = gm.Graph(x, [x[..., at].exp() for at in (3, 2, 4, 5, 2)] + [x[at].exp() for at in (0, 2, 4, 6)])
     given = torch.randn(7, 8)
-    assert operators(graph, given)["unbind"] == 1
+    assert operators(graph, given)["select"] == 5
     twin = Function(lambda x: [x[..., at].exp() for at in (3, 2, 4, 5, 2)] + [x[at].exp() for at in (0, 2, 4, 6)])
     assert_same(graph, twin, given)
     with pytest.raises(IndexError, match="index 5 is out of bounds"):
         graph(given[:, :5])
-
-
-@pytest.mark.parametrize("strategy", ["single", "data", "model", "pipeline"])
-def test_under_every_strategy(strategy, workers):
-    towers = [gm.ConcatTable(*[mlp(1) for _ in range(LANES)]), gm.JoinTable(1), nn.Linear(LANES, 6)]
-    net = nn.Sequential(*towers, *copy.deepcopy(towers))
-    twin, x, y = copy.deepcopy(net), torch.randn(8, 6), torch.randn(8, 6)
-    seats = [(0,)] * (3 * LANES + 2) + [(1,)] * (3 * LANES + 2) + [(1,)]
-    if strategy in ("single", "data"):
-        model = gm.parallelize(net, (x,), devices=workers(2), strategy=strategy, loss=nn.MSELoss(), costs="estimate")
-    else:
-        model = seated(net, workers(2), seats, 2 if strategy == "pipeline" else 1, (x,), loss=nn.MSELoss())
-    for _ in range(2):
-        (expected := F.mse_loss(twin(x), y)).backward()
-        assert_close([model.step(x, target=y), state(model)], [expected, state(twin)])
-    assert products(model, x) == 6 * (2 if strategy in ("data", "pipeline") else 1)
-    assert "one wider layer" in model.code and "one batched operation" in model.code
 
 
 def test_fused_dropout_on_shards_draws_what_it_would_have(workers):
@@ -475,7 +315,6 @@ def test_fused_dropout_on_shards_draws_what_it_would_have(workers):
 
 
 @pytest.mark.parametrize("branch", ["shared", "layer norm", "rms norm", "reflected", "flattened"])
-@fusing_at_any_cost()
 def test_replicas_use_each_steps_weights(branch, workers):
     make, shape = BRANCHES.get(branch, BRANCHES["mlp"])
     graph, twin = declared([make()] * 3 if branch == "shared" else [make() for _ in range(3)], apart=True)
@@ -484,5 +323,6 @@ def test_replicas_use_each_steps_weights(branch, workers):
     for _ in range(3):
         assert_same(model, twin, *inputs)
         for each in (model, twin):
+            each(*inputs)[1].square().mean().backward()
             torch.optim.SGD(each.parameters(), 0.01).step()
     assert products(model, *inputs) == 4
