@@ -15,7 +15,7 @@ from graphmod.devices import CPU
 from graphmod.diagrams.model import Diagram, Fused, blocks_in
 from graphmod.diagrams.plans import example_of
 from graphmod.fusion.blocks import Block
-from graphmod.fusion.foresight import would_fuse
+from graphmod.fusion.decision import would_fuse
 from graphmod.fusion.search import Fuser
 from graphmod.fusion.switch import is_unfused
 from graphmod.graph.core import GraphCore

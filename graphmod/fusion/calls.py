@@ -12,10 +12,11 @@ from torch import Tensor, fx, nn
 from graphmod import internals, observers
 from graphmod.calls.inline import inline
 from graphmod.devices import device_kinds
-from graphmod.fusion import costs, forms
+from graphmod.fusion import forms
 from graphmod.fusion.backward import run_apart
 from graphmod.fusion.batched import Batched
 from graphmod.fusion.blocks import Block
+from graphmod.fusion.decision import decide, weight_slots
 from graphmod.fusion.switch import is_unfused, is_watched
 from graphmod.ir.codegen import Builder, Code, Swappable, Trail
 from graphmod.ir.labels import Origin
@@ -95,21 +96,14 @@ class FusedCall(BlockCall):
     def _bind(self, targets: dict[Step, Any]) -> None:
         self._targets = targets
         self._decisions: dict[Hashable, tuple[Batched, list[int]] | None] = {}
-        weights: list[tuple[dict[str, Any], str, str]] = []
+        weights = [(vars(targets[step]), table, name) for step, table, name in weight_slots(self.block)[0]]
         absent: list[tuple[dict[str, Any], str, str]] = []  # Such as a bias, which may yet be given.
         settings: list[tuple[dict[str, Any], str]] = []
-        places: dict[nn.Module, list[int]] = {}
-        for step, module in targets.items():
-            if isinstance(module, nn.Module) and module not in places:
-                first, own = len(self.block.operands) + len(weights), forms.weight_places(step.target)  # type: ignore[arg-type]
-                places[module] = list(range(first, first + len(own)))
-                weights += [(vars(module), *place) for place in own]
-                settings += [(vars(module), name) for name in forms.setting_names(step.target)]  # type: ignore[arg-type]
-                held = [(table, vars(step.target)[table]) for table in (internals.PARAMETERS, internals.BUFFERS)]
-                absent += [(vars(module), table, name) for table, each in held for name in each if each[name] is None]
-        self._places = {
-            step: places[module] if isinstance(module, nn.Module) else [] for step, module in targets.items()
-        }
+        modules = {step.target: vars(own) for step, own in targets.items() if isinstance(step.target, nn.Module)}
+        for module, state in modules.items():
+            settings += [(state, name) for name in forms.setting_names(module)]
+            for table in (internals.PARAMETERS, internals.BUFFERS):
+                absent += [(state, table, name) for name, each in vars(module)[table].items() if each is None]
         self._weights, self._absent, self._settings = (
             list(zip(*each, strict=True)) for each in (weights, absent, settings)
         )
@@ -145,26 +139,14 @@ class FusedCall(BlockCall):
 
     def _decide(self, inputs: list[Any]) -> tuple[Batched, list[int]] | None:
         """With the place of each of the block's results among its own."""
-        block, tensors = self.block, [each for each in inputs if isinstance(each, Tensor)]
-        if len({each.device for each in tensors}) != 1 or any(each.numel() == 0 for each in tensors):
+        tensors = [each for each in inputs if isinstance(each, Tensor)]
+        if len({each.device for each in tensors}) != 1:
             return None
-        prices = costs.prices_on(tensors[0].device)
         grad = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-        sizes = {ref: getattr(value, "nbytes", 0) for ref, value in zip(block.operands, inputs, strict=False)}
-        if costs.gain(block, prices, lambda ref: sizes.get(ref, 0), grad=grad) <= 0:
-            return None
-        try:
-            with internals.outside_dispatch_modes(), torch.no_grad():
-                batched = Batched(block, self._targets, self._places, inputs)
-                if costs.gain(block, prices, batched.sizes.__getitem__, grad=grad) <= 0:
-                    return None
-                batched.confirm()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # If the steps themselves cannot take these values, they will say so.
+        if (batched := decide(self.block, self._targets, inputs, tensors[0].device, grad=grad)) is None:
             return None
         places = {ref: place for place, ref in enumerate(batched.results)}
-        return batched, [places[ref] for ref in block.results]
+        return batched, [places[ref] for ref in self.block.results]
 
 
 def _read(columns: Sequence[Sequence[Any]]) -> Any:
