@@ -48,7 +48,7 @@ def node_plans(program: SimulatedProgram) -> tuple[NodePlan, ...]:
             reason = reason or "needs all rows at once, and so has no micro-batches"
         if placement == "split":
             if (key := (task.rows, len(mesh))) not in shares:
-                lanes = job.degree if task.rows == job.rows else 1
+                lanes = _lanes(job, index)
                 shares[key] = tuple(n for n in even_sizes(task.rows // lanes, len(mesh) // lanes) for _ in range(lanes))
             rows = shared_rows(task, program.cluster, mesh, program.homes[index].microbatches) or shares[key]
         reads = tuple(dict.fromkeys(job.tasks[source].name for source in task.reads))
@@ -101,14 +101,23 @@ def _moves(program: SimulatedProgram) -> Iterator[Transfer]:
                 spread = len(targets) > max(1, len(sources))
                 kind = "scatter" if spread else "gather" if len(sources) > len(targets) else "send"
                 size = task.whole.output * (len(targets) if task.copied else 1)
+                size /= _copies_counted(job, value) if kind == "gather" and _lanes(job, index) == 1 else 1
                 yield Transfer(kind, task.name, job.tasks[index].name, sources, targets, round(size))
     callers = tuple(range(len(program.role))) if program.cluster.ranks else (0,)
     for index in job.outputs:
         task, mesh = job.tasks[index], program.meshes[index]
         if mesh and (len(mesh) > 1 or mesh != callers) and task.whole.output and not task.is_loss and not task.copied:
-            yield Transfer(
-                "gather" if len(mesh) > 1 else "send", task.name, "", mesh, callers, round(task.whole.output)
-            )
+            size = task.whole.output / _copies_counted(job, index)
+            yield Transfer("gather" if len(mesh) > 1 else "send", task.name, "", mesh, callers, round(size))
+
+
+def _copies_counted(job: Job, index: int) -> int:
+    """A task's bytes count a replicated value once for each lane, but only the first lane's is gathered."""
+    return 1 if "Shard" in (job.tasks[index].layout or "") else _lanes(job, index)
+
+
+def _lanes(job: Job, index: int) -> int:
+    return job.degree if job.tasks[index].rows == job.rows else 1
 
 
 def transfers(program: SimulatedProgram) -> Iterator[Transfer]:

@@ -123,3 +123,15 @@ def test_a_run_on_ranks_shows_how_they_hold_its_weights():
 
     expected = [{"all-gather weights": WEIGHT}, {"all-gather weights": WEIGHT, "reduce-scatter grads": WEIGHT}]
     assert on_ranks(2, draw_it) == [list(map(said, expected))] * 2
+
+
+@pytest.mark.parametrize("ranks", [False, True])
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_replicated_value_is_gathered_once(ranks, mixed):
+    x = gm.Input((256, WIDTH))
+    hidden = (x >> nn.Linear(WIDTH, 4 * WIDTH) >> nn.ReLU() >> nn.Linear(4 * WIDTH, WIDTH)).annotate("down")
+    graph = gm.Graph(x, hidden - hidden.mean(0) if mixed else hidden)  # That mixes rows, and so runs whole.
+    hardware, mesh = gm.Hardware(devices=4, ranks=ranks), {"replicate": 2, "tensor": 2}
+    plan = gm.plan(graph, (torch.empty(ROWS, 256, WIDTH),), hardware=hardware, mesh=mesh)
+    gathers = [line for edge in Scene(graph, plan=plan).edges for line in edge.lines if line.startswith("gather")]
+    assert gathers and set(gathers) == set(said({"gather": VALUE}))
