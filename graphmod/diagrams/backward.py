@@ -37,7 +37,7 @@ class Backward(View):
         for values in [summed] if len(summed) > _MOST_SUMS else [[value] for value in summed]:
             self.sums |= dict.fromkeys(values, len(self.picture.cards))
             terms = f"sum of {max(counts[values[0]].values())}" if len(values) == 1 else "sums of the"
-            tooltip, turn = f"the {terms} gradients of {block.path or block.name}", len(self.blocks) - 0.5
+            tooltip, turn = f"the {terms} gradients of {wording.all_names(block)}", len(self.blocks) - 0.5
             self.picture.cards.append(Card("sum", "Σ", tooltip=tooltip, turn=turn))
 
     def _add_arrows(self) -> None:
@@ -100,7 +100,7 @@ class Backward(View):
                 card.lines.append(Line("None" if all(value.inert for value in values) else "zeros", Tone.DETAIL))
         card.lines += _weight_lines(block, card.idle)
         if not card.idle:
-            if (shared := self._sharing(block)) and not all(weight.frozen for weight in block.weights):
+            if (shared := self.sharing(block)) and not all(weight.frozen for weight in block.weights):
                 card.lines.append(Line(f"{shared}:\ngradients add up", Tone.MARK))
             card.lines += [wording.move_line(move, Tone.MARK) for move in self.moves(block)]
         routes = block.role == "call" and not block.placements  # Its pieces are shown further on.

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from graphmod.diagrams.model import Block, Box, Part, blocks_in
 from graphmod.diagrams.palette import WORKERS
 from graphmod.diagrams.picture import Arrow, Card, Line, Picture, Tone
-from graphmod.diagrams.shorthand import MINUS, TIMES, is_unit, shorthand
+from graphmod.diagrams.shorthand import TIMES, is_unit, right_operands, shorthand
 from graphmod.diagrams.views import View
 from graphmod.diagrams.wording import move_line, worker_names
 
 _KEPT = (Tone.MOVE, Tone.FLAW, Tone.ALARM)
 _MOST_OF = 0.7
+_SHARED = Line("shared weights", Tone.MARK)
 
 
 def with_units_closed(parts: list[Part]) -> list[Part]:
@@ -53,6 +54,8 @@ def condensed(view: View) -> Picture:
         if len(view.diagram.devices) > len(WORKERS) and block.weights and picture.cards[index].workers:
             teams = sorted(picture.cards[index].workers)  # Their colours would not tell.
             picture.cards[index].lines.append(Line(worker_names(view.diagram, teams), Tone.DETAIL))
+        if view.sharing(block) and _SHARED not in picture.cards[index].lines:
+            picture.cards[index].lines.append(_SHARED)
         if not old.cards[index].idle:
             picture.cards[index].lines += [move_line(move, Tone.MARK) for move in view.moves(block)]
         if block.role != "call":
@@ -75,10 +78,13 @@ def _card(card: Card, part: Part) -> Card:
     card = dataclasses.replace(card, title=label, family=family, lines=_kept(card.lines), chips=[])
     if isinstance(part, Block) and part.placements:
         card.workers = tuple(dict.fromkeys(worker for each in part.placements for worker in each.workers))
-    if part.repeat and isinstance(part, Block):
-        card.title = f"{label} {TIMES} {part.repeat.count:,}"
-    elif part.repeat:
-        card.lines.insert(0, Line(f"{TIMES} {part.repeat.count:,}", Tone.COUNT))
+    if repeat := part.repeat:
+        count = f"{TIMES} {repeat.count:,}" + " in parallel" * (not repeat.chained)
+        if isinstance(part, Block):
+            card.title = f"{label} {count}"
+        else:
+            card.lines.insert(0, Line(count, Tone.COUNT))
+        card.lines += [_SHARED] * bool(repeat.weights and repeat.tied)
     return card
 
 
@@ -88,13 +94,12 @@ def _terminal(block: Block, view: str) -> str:
 
 
 def _mark_second_operands(view: View, picture: Picture) -> None:
-    """The edge of what is subtracted, or divided by, has the sign too."""
+    """The edge of what stands to the right of a sign, such as what is subtracted, has the sign too."""
     makers = {value: index for block, index in view.blocks.items() for value in block.made}
     seconds = {
-        (makers[port.value], index): picture.cards[index].title
+        (makers[port.value], index): shorthand(block).label
         for block, index in view.blocks.items()
-        for port in block.operands
-        if port.place == "1" and picture.cards[index].title in (MINUS, "÷")
+        for port in right_operands(block)
     }
     for arrow in picture.arrows:
         if sign := seconds.get((arrow.maker, arrow.reader)):

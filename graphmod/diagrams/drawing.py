@@ -25,7 +25,7 @@ from graphmod.planner.plan import Plan
 
 _VIEWS = {"forward": (Forward,), "backward": (Backward,), "both": (Forward, Backward), "timeline": ()}
 _STYLES, _DIRECTIONS = ("detailed", "compact"), ("down", "right", "up")
-_LEAN = "Nodes that only reshape, unpack or make masks are left out."
+_LEAN = "Nodes that only reshape, slice, unpack or make masks are left out."
 _TERSE = "A shape is given only where it changes."
 
 

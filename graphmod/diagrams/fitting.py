@@ -10,7 +10,8 @@ from graphmod.diagrams.model import Box, Part, blocks_in, walk
 from graphmod.diagrams.wording import NUMBER
 
 PAGE = 1600  # Points, each way.
-_STRETCH = 1.1  # It may be so much larger, if only that shows the inside of a repeated block.
+_STRETCH = 1.1  # It may be so much larger to show all of a repeated block,
+_MOST_STRETCH = 1.2  # and so much if it would otherwise show none of its inside.
 _MOST_BLOCKS, _MOST_LENGTH = 160, 800  # More would not fit, and is not worth laying out.
 _GROUPS = (12, 6, 3)  # To cut a long list into: fewer where the groups lie side by side.
 _TRIALS = 30
@@ -51,7 +52,7 @@ def fit_most(parts: list[Part], lay_out: LayOut) -> Layout:
             continue
         first_repeat = any(box.repeat for box in boxes) and not any(box.repeat for box in opened)
         if layout := _fitting(
-            tree, opened | boxes, lay_out, _STRETCH * PAGE if first_repeat else max(PAGE, _side(best))
+            tree, opened | boxes, lay_out, _MOST_STRETCH * PAGE if first_repeat else max(PAGE, _side(best))
         ):
             best, opened = layout, opened | boxes
         else:

@@ -15,7 +15,7 @@ class Forward(View):
         if block.weights:
             each = " each" * bool(block.repeat and not block.repeat.tied)
             card.lines.append(Line(wording.parameter_count(block.weights) + each, Tone.DETAIL))
-        if shared := self._sharing(block):
+        if shared := self.sharing(block):
             card.lines.append(Line(shared, Tone.MARK))
         reasons = [each for each in block.placements if each.reason and not (each.reason == "is pinned" and block.pin)]
         if block.contents and len(reasons) < len(block.placements):  # It does not hold for all that is in the box.

@@ -88,6 +88,7 @@ class _Outline:
             "path": visible(part.path),
             "closed": isinstance(part, Box) and part.closed,
             "repeated": bool(block.copies),
+            **({"names": visible(wording.all_names(block))} if block.copies else {}),
             "weights": [weight.key for weight in block.weights],
             "sums": self._sums[part],  # Its readers fill this in.
         }

@@ -1,17 +1,20 @@
 """Leaving out what a figure does not show: nodes that only hand values on, and an imported model's bookkeeping."""
 
 import dataclasses
+import re
 
 from graphmod.diagrams.captions import REARRANGING
 from graphmod.diagrams.model import Block, Box, Diagram, Part, Port, blocks_in, summed
 from graphmod.diagrams.shorthand import kind_of, operations_of
 
 _TABLES = ("entry", "Input", "Identity", "contiguous", "SelectTable", "NarrowTable", "FlattenTable")
+_NOISE = re.compile(r"rand|normal|uniform|bernoulli|multinomial|exponential|poisson")
 
 
 def without_plumbing(diagram: Diagram, *, declared: bool) -> Diagram:
     """What read such a node reads what that read. Those that the user declared go only with `declared`."""
     sources: dict[int, tuple[Port, ...]] = {}
+    returned = {port.value for block in blocks_in(diagram.parts) if block.role == "output" for port in block.operands}
 
     def rewired(port: Port) -> list[Port]:
         if port.value not in sources:
@@ -35,7 +38,8 @@ def without_plumbing(diagram: Diagram, *, declared: bool) -> Diagram:
                 operands = tuple(each for _, ports in own for each in ports)
                 if diagram.weights is None:  # In a plan a table is one value, however many of its entries are read.
                     operands = tuple(dict.fromkeys(operands))
-                if not ((declared or part.imported) and _is_plumbing(diagram, part, operands)):
+                needed = not operands and returned.intersection(part.made)  # An output would be left with no edge.
+                if needed or not ((declared or part.imported) and _is_plumbing(diagram, part, operands)):
                     found.append(dataclasses.replace(part, operands=operands))
                     continue
                 for value in part.made:
@@ -68,6 +72,9 @@ def _is_plumbing(diagram: Diagram, block: Block, reads: tuple[Port, ...]) -> boo
         return True
     if not block.imported or not kind_of(block).islower():
         return False
-    operands = [diagram.values[port.value] for port in reads]
+    names, operands = operations_of(block), [diagram.values[port.value] for port in reads]
+    if any(map(_NOISE.match, names)):
+        return False
     masks = all(value.inert for value in (*operands, *results))  # And positions.
-    return masks or not operands or all(name in REARRANGING for name in operations_of(block))
+    lookup = "getitem" in names and len({value.inert is None for value in operands}) > 1  # By a tensor of indices.
+    return masks or not operands or (not lookup and all(name in REARRANGING for name in names))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from graphmod.diagrams.captions import REARRANGING
-from graphmod.diagrams.model import Block, Part
+from graphmod.diagrams.model import Block, Part, Port
 
 TIMES, MINUS = "\N{MULTIPLICATION SIGN}", "\N{MINUS SIGN}"
 _SIGNS = {
@@ -19,10 +19,14 @@ _SIGNS = {
     "√": "sqrt",
 }
 _SIGN_OF = {name: sign for sign, names in _SIGNS.items() for name in names.split()}
+_SYMMETRIC = ("+", TIMES)
 _WORDS = {
     "\N{GREEK SMALL LETTER SIGMA}": "sigmoid Sigmoid",
     "tanh": "Tanh",
     "Add": "add",
+    "Sub": "sub",
+    "Mul": "mul",
+    "Div": "div truediv",
     "ReLU": "relu",
     "GELU": "gelu",
     "SiLU": "silu",
@@ -54,7 +58,7 @@ _FAMILIES = {
 }
 _ALIKE = ("norm", "activation", "pooling", "dropout")  # What such a layer is says more than what a model calls it.
 _COUNTER = re.compile(r"[_.]?\d+(?:…\d+)?$")
-_CONSTANT = re.compile(r"\w+\((-?[\d.e+-]+)(, _)?\)")
+_CONSTANT = re.compile(r"\w+\((-?[\d.e+-]+|constant|weight)(, _)?\)")
 _ROTATION = {"mul", "neg", "cat", "add"}  # `x * cos + cat([-second_half, first_half]) * sin`
 _LONGEST = 28
 
@@ -106,7 +110,7 @@ def shorthand(part: Part) -> Shorthand:
     if family == "convolution" and (sizes := re.search(r"-> (\d+), ([\dx]+)(?:, stride (\d+))?", part.layer)):
         stride = f", /{sizes[3]}" if sizes[3] and word == "Conv" else ""
         word, name = f"{word} {sizes[2].replace('x', TIMES)}, {sizes[1]}{stride}", name * (not part.imported)
-    by_kind = part.imported and (family in _ALIKE or not part.weights)
+    by_kind = part.imported and (family in _ALIKE or not part.weights or part.repeat is not None)
     return Shorthand(_clipped(word if by_kind or not name else name), family)
 
 
@@ -136,13 +140,30 @@ def _family(words: str) -> str:
 def _sign(block: Block) -> str | None:
     """With its constant, on the side where that stands."""
     kind = kind_of(block).strip("_")
-    flipped = kind not in _SIGN_OF and kind.startswith("r")
     sign = _SIGN_OF.get(kind) or (_SIGN_OF.get(kind[1:]) if kind[:1] in "ri" else None)
     if not sign or "(" not in block.layer:
         return sign
-    if found := _CONSTANT.fullmatch(block.layer):
-        return f"{found[1]} {sign}" if found[2] or flipped else f"{sign} {found[1]}"
-    return sign if re.fullmatch(r"\w+\((constant|weight)(, _)?\)", block.layer) else None
+    if not (found := _CONSTANT.fullmatch(block.layer)):
+        return None
+    if found[1].isalpha() and sign in _SYMMETRIC:
+        return sign
+    return f"{found[1]} {sign}" if bool(found[2]) != _is_reflected(block) else f"{sign} {found[1]}"
+
+
+def _is_reflected(block: Block) -> bool:
+    """As `rsub` is, which subtracts its first argument."""
+    return (kind := kind_of(block).strip("_")) not in _SIGN_OF and kind.startswith("r")
+
+
+def right_operands(block: Block) -> list[Port]:
+    """What stands to the right of a lone sign, if its side matters."""
+    label, family, _ = shorthand(block)
+    if family != "sign" or label not in _SIGNS or label in _SYMMETRIC:
+        return []
+    if block.operations:  # Its operands have no places, but come in the order of their first use.
+        return [port for port in block.operands if not port.measured][1:]
+    places = ("0", "input") if _is_reflected(block) else ("1", "other", "exponent", "mat2")
+    return [port for port in block.operands if port.place in places]
 
 
 def _joined(block: Block) -> Shorthand:
@@ -150,10 +171,13 @@ def _joined(block: Block) -> Shorthand:
     names = [name for name in dict.fromkeys(operations_of(block)) if name not in REARRANGING] or [kind_of(block)]
     if attention := next((name for name in names if _family(name) == "attention"), None):
         return Shorthand("RoPE & " * (set(names) > _ROTATION) + _word(attention), "attention")
-    if len(names) == 1 and names[0] in _SIGN_OF:
-        return Shorthand(_SIGN_OF[names[0]], "sign")
+    sign, operands = _SIGN_OF.get(names[0]), sum(not port.measured for port in block.operands)
+    if len(names) == 1 and sign and (sign in _SYMMETRIC or operands == 2):  # Otherwise it could not be read.
+        return Shorthand(sign, "sign")
     if set(names) == _ROTATION:
         return Shorthand("RoPE", "embedding")
+    if len(names) > 2:  # It ends with the one that it is named for, which may also have come earlier.
+        names[1:] = sorted(names[1:], key=lambda name: name == kind_of(block))
     words = [_word(name) for name in names]
     label = " & ".join(words) if len(words) <= 2 else f"{words[0]} … {words[-1]}"
     return Shorthand(_clipped(label), _family(names[-1]) if len(names) <= 2 else "")

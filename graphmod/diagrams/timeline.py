@@ -63,6 +63,15 @@ def _teams(plan: Plan, rows: dict[int, list[Activity]], forecasts: dict[int, For
     return [list(team) for _, team in itertools.groupby(sorted(rows), doing)]
 
 
+def _waits_in_bars(plan: Plan, end: float) -> bool:
+    """Whether a worker's bars are visibly longer than the time that it computes for."""
+    waits = {each.worker: -each.busy for each in plan.forecasts}
+    for each in plan.timeline:
+        if each.kind in _LETTERS and each.worker in waits:
+            waits[each.worker] += each.stop - each.start
+    return any(seconds > 0.01 * end for seconds in waits.values())
+
+
 def _ticks(end: float) -> Iterator[float]:
     power = 10 ** math.floor(math.log10(end / 4))
     step = next(power * factor for factor in (1, 2, 5, 10) if end / (power * factor) <= 8)
@@ -187,8 +196,9 @@ class _Chart:
         notes = ["Numbers are micro-batches."] if plan.microbatches > 1 else []
         if any(each.chunk for each in plan.timeline):
             notes.append("A line marks each later chunk of a worker.")
-        if notes:
-            self._words(" ".join(notes), 0, top + _BAR + 14, colour=GREY, side=1)
+        waits = "Idle also counts waits within bars: for the host, a shared device or a slower worker."
+        for row, words in enumerate(filter(None, [" ".join(notes), waits * _waits_in_bars(plan, self._end)]), 1):
+            self._words(words, 0, top + _BAR + 14 * row, colour=GREY, side=1)
 
     def _box(self, left: float, top: float, width: float, height: float, fill: str, line: str, **look: str) -> None:
         look["tooltip"] = markup.attribute("tooltip", look.get("tooltip") or " ")

@@ -153,7 +153,7 @@ class View(abc.ABC):
         alarms = part.alarms[:_MOST_ALARMS]
         return lines + [Line(each.text, Tone.ALARM if each.view == self.name else Tone.FLAW) for each in alarms]
 
-    def _sharing(self, block: Block) -> str | None:
+    def sharing(self, block: Block) -> str | None:
         """A phrase that says which other blocks use its weights, if any do."""
         users = [self._users.get(weight.key, {}) for weight in block.weights]
         inside = set(block.nodes if block.weights else ())

@@ -1,6 +1,7 @@
 """The phrases that the views and the summary share."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from graphmod.diagrams.model import Block, Diagram, Move, Placement, Reading, Weight, blocks_in, summed
@@ -27,6 +28,11 @@ def spanning(texts: Sequence[str]) -> str:
 
 def _range(numbers: Sequence[str]) -> str:
     return f"{min(numbers, key=float)}…{max(numbers, key=float)}"
+
+
+def all_names(block: Block) -> str:
+    """Its dotted name, or those of its first and last copies."""
+    return " … ".join([block.path or block.name, *[last.path for last in block.copies[-1:]]])
 
 
 def sizes(shape: Sequence[int]) -> str:
@@ -92,13 +98,17 @@ def fusion_lines(block: Block) -> list[Line]:
     if block.contents:
         return [Line(f"{count(len(groups), 'node')} fused{'' if certain else ' if small'}", Tone.FUSED)]
     first, paths = next(node for node in block.nodes if node.fused), groups[0].paths
-    if len(paths) <= 3:
+    others = sorted({len(each.paths) - 1 for each in groups})
+    if len(others) > 1:
+        company = f"{others[0]:,}…{others[-1]:,} others"
+    elif len(paths) <= 3:
         box = first.path.removesuffix(first.name)
         company = " and ".join(path.removeprefix(box) for path in paths if path != (first.step or first.path))
     else:
         company = count(len(paths) - 1, "other")
-    some = f"\nin {len(groups):,} of {len(block.nodes):,} copies" * (len(groups) < len(block.nodes))
-    return [Line(f"fused{'' if certain else ' if small,'} with {company}:\n{groups[0].kind}{some}", Tone.FUSED)]
+    kinds, copies = Counter(each.kind for each in groups), len(block.nodes)
+    ways = [kind + f"\nin {number:,} of {copies:,} copies" * (number < copies) for kind, number in kinds.items()]
+    return [Line("\n".join([f"fused{'' if certain else ' if small,'} with {company}:", *ways]), Tone.FUSED)]
 
 
 def move_line(move: Move, tone: Tone) -> Line:

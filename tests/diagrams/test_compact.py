@@ -76,7 +76,8 @@ def test_an_imported_convolution_takes_in_its_norm_and_activation_and_wrappers_g
         (lambda x: x * 0.5, f"{TIMES} 0.5"),
         (lambda x: 1 - x, f"1 {MINUS}"),
         (lambda x: x / 2, "÷ 2"),
-        (lambda x: x @ x, "@"),
+        (lambda x: x - torch.ones(6), f"{MINUS} constant"),
+        (lambda x: x * torch.ones(6), TIMES),
         (lambda x: torch.add(x, x, alpha=2), "Add"),
         (lambda x: torch.cat([x, x]), "Concat"),
         (lambda x: [x, x.exp()] >> SelectTable(1) >> nn.Identity(), "exp"),
@@ -110,3 +111,71 @@ def test_a_transfer_outlives_the_plumbing_that_it_went_through():
     run = model.run(torch.ones(2, 4))
     assert figure(run).between("chunk", "product").lines == ["send 32 B"]
     assert figure(run).footer[:3] == ["Devices", "cpu #0", "cpu #1"]
+
+
+@pytest.mark.parametrize(
+    ("make", "sign"),
+    [
+        (lambda a, b: torch.rsub(a, b), MINUS),
+        (lambda a, b: torch.sub(b, other=a), MINUS),
+        (lambda a, b: b / a, "÷"),
+        (lambda a, b: b**a, "^"),
+        (lambda a, b: b @ a, "@"),
+    ],
+)
+def test_the_operand_to_the_right_of_a_sign_is_marked(make, sign):
+    a, b = gm.Input(2, name="a"), gm.Input(2, name="b")
+    scene = figure(gm.Graph([a, b], make(a, b).annotate("output_")))
+    assert (scene.between("a", "output_").lines, scene.between("b", "output_").lines) == ([sign], [])
+
+
+class Formula(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula, self.first = formula, nn.Identity()  # A module with no children is not opened.
+
+    def forward(self, a, b, c):
+        return self.formula(self.first(a), b, c)
+
+
+def imported(formula, c=None):
+    return figure(gm.from_module(Formula(formula), (torch.ones(2, 2), torch.ones(2, 2), c or torch.ones(2, 2))))
+
+
+def test_an_imported_difference_has_a_sign_only_if_that_can_be_read():
+    scene = imported(lambda a, b, c: (b.t() - a.t(), c))
+    assert (scene.between("a", MINUS).lines, scene.between("b", MINUS).lines) == ([MINUS], [])
+    scene = imported(lambda a, b, c: a - b - c)
+    assert scene.below("c") == ["Sub"] and not any(edge.lines for edge in scene.edges)
+
+
+def test_a_joined_node_ends_with_its_last_operation():
+    assert imported(lambda a, b, c: (a.sigmoid() * b + c) * a).below("c") == [f"{SIGMA} … Mul"]
+
+
+def test_noise_and_lookups_are_no_bookkeeping():
+    def noisy(a, b, c):
+        noise = torch.randn(a.shape)
+        return a + noise, b * noise, c
+
+    assert "randn" in imported(noisy).titles
+    assert imported(lambda a, b, c: (a[c], b), torch.ones(1, dtype=torch.int64)).below("c") == ["Slice"]
+
+
+def test_an_output_that_reads_no_input_keeps_its_maker():
+    assert imported(lambda a, b, c: (a + b + c, torch.zeros(3))).below("zeros") == ["output 1"]
+
+
+def test_copies_side_by_side_do_not_look_like_a_stack():
+    x = gm.Input(4, name="x")
+    towers = [x >> nn.Linear(4, 4) for _ in range(9)]
+    assert figure(gm.Graph(x, torch.cat(towers, 1))).below("x") == [f"Linear {TIMES} 9 in parallel"]
+    assert f"Linear {TIMES} 9" in figure(nn.Sequential(*[nn.Linear(4, 4) for _ in range(9)])).titles
+
+
+def test_shared_weights_are_marked():
+    a, b, twin = gm.Input(4), gm.Input(4), nn.Linear(4, 4)
+    scene = figure(gm.Graph([a, b], ((a >> twin) + (b >> twin)) >> nn.Linear(4, 1)))
+    marks = sorted(node.lines[1:] for node in scene.nodes if node.lines[0] == "Linear")
+    assert marks == [[], ["shared weights"], ["shared weights"]]
+    assert [f"Linear {TIMES} 9", "shared weights"] in [node.lines for node in figure(nn.Sequential(*[twin] * 9)).nodes]

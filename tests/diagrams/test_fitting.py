@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import graphmod as gm
-from benchmarks.workloads import GPT, token_loss
+from benchmarks.workloads import GPT, CharRNN, token_loss
 from tests.diagrams.models import decoder, residual
 from tests.diagrams.scene import Scene
 from tests.diagrams.test_layout import assert_tidy
@@ -117,3 +117,8 @@ def test_both_passes_of_a_gpts_plan_show_one_block_on_about_a_page(strategy):
     plan = gm.plan(net, (ids,), loss=token_loss, hardware=gm.Hardware(devices=4, ranks=True), strategy=strategy)
     scene = Scene(net, plan=plan, view="both")
     assert max(scene.size) <= 1760 and scene.titles.count("qkv") == 2
+
+
+def test_an_unrolled_cell_shows_its_inside():
+    scene = Scene(gm.from_module(CharRNN(16, 6), (torch.zeros(3, 6, dtype=torch.int64),)))
+    assert max(scene.size) <= 1920 and any("to the next copy" in edge.lines for edge in scene.edges)

@@ -44,7 +44,7 @@ def test_its_backward_sums_what_all_steps_read_and_what_goes_two_ways():
     assert (scene.below("x"), scene.below("start"), scene.below("tanh")) == (["Σ"], ["linear_1"], ["Σ"])
     assert sorted(node.tooltip for node in scene.nodes if node.lines == ["Σ"]) == [
         "the sum of 100 gradients of x",
-        "the sum of 2 gradients of tanh",
+        "the sum of 2 gradients of tanh … tanh_99",
     ]
     assert scene.overlaps() == []
 

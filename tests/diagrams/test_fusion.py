@@ -177,3 +177,12 @@ def test_the_marks_are_on_the_users_own_nodes():
         assert "fused with 15 others: one batched operation" in scene.node("members.0.2").text
     assert "48 nodes fused" in Scene(model, depth=0).node("members").lines
     assert "fused if small, with 15 others:" in Scene(graph).node("members.0.1").lines
+
+
+def test_copies_that_fuse_in_different_ways_say_so():
+    x = gm.Input(8, name="x")
+    stacks = [nn.Sequential(*[each for _ in range(4) for each in (nn.Linear(8, 8), nn.ReLU())]) for _ in range(16)]
+    graph = gm.Graph(x, (x >> ConcatTable(*stacks)).annotate("towers") >> JoinTable(1))
+    text = " ".join(Scene(graph).node("towers.0.0").lines)
+    kinds = {kind for kind, paths in marked(graph) if "towers.0.2" in paths}
+    assert f"one wider layer in 16 of 64 copies {kinds.pop()} in 48 of 64 copies" in text

@@ -375,7 +375,7 @@ def test_details_list_each_read_and_the_real_ends_of_a_sum(show):
     assert page.each("#details a")[1] == "pair.nested.add … pair.nested.add_4 (5 copies)"
 
     page.press("[data-view=backward]")
-    page.press(".sum[title$='of pair.nested.add']")
+    page.press(".sum[title$='of pair.nested.add … pair.nested.add_5']")
     assert page.each("#details a") == ["pair.nested.add_5", "pair.sin", "getitem_1"]
     assert page.details[:2] == ["Σ", "Gives gradients to"]
     page.press("[title^='pair (']")

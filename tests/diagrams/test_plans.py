@@ -195,3 +195,16 @@ def test_ranks_draw_the_whole_run_together():
         return scene.between("three", "four").lines[1] == f"norm {expected:.3g}"
 
     assert on_ranks(2, draw_it) == [True, True]
+
+
+def test_the_timeline_says_when_its_bars_are_longer_than_the_work(pipeline):
+    def explains(share):
+        passes = [each for each in pipeline.timeline if each.kind not in ("transfer", "reduce")]
+        forecasts = [
+            dataclasses.replace(each, busy=share * sum(a.stop - a.start for a in passes if a.worker == each.worker))
+            for each in pipeline.forecasts
+        ]
+        scene = Scene(dataclasses.replace(pipeline, forecasts=tuple(forecasts)), view="timeline")
+        return any("waits within bars" in node.text for node in scene.nodes)
+
+    assert explains(0.5) and not explains(1)

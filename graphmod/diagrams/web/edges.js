@@ -89,7 +89,9 @@ function findSums(cards, makerOf) {
       maker,
       values: group.map(each => each.value),
       readers: group.flatMap(each => each.readers),
-      words: `the ${group.length > 1 ? "sums of the" : `sum of ${group[0].terms}`} gradients of ${nameOf(maker.part)}`,
+      words:
+        `the ${group.length > 1 ? "sums of the" : `sum of ${group[0].terms}`} gradients` +
+        ` of ${maker.part.names ?? nameOf(maker.part)}`,
     })),
   );
 }
