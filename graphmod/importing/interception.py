@@ -30,6 +30,7 @@ class Listener(Protocol):
     def call_function(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def call_checkpointed(self, function: Callable[[], Any], reentrant: bool) -> Any: ...
     def read_attribute(self, module: nn.Module, name: str) -> Any: ...
+    def write_attribute(self, module: nn.Module, name: str) -> None: ...
 
 
 class _Current(threading.local):
@@ -50,6 +51,15 @@ def _attribute(module: nn.Module, name: str) -> Any:
     if current.listener is None or name.startswith("__") or name in internals.BOOKKEEPING:
         return object.__getattribute__(module, name)
     return current.listener.read_attribute(module, name)
+
+
+def _reported(plain: Callable[[nn.Module, str, Any], None]) -> Callable[[nn.Module, str, Any], None]:
+    def assign(module: nn.Module, name: str, value: Any) -> None:
+        if current.listener is not None:
+            current.listener.write_attribute(module, name)
+        plain(module, name, value)
+
+    return assign
 
 
 def _function_apply(plain: Any) -> Any:
@@ -107,6 +117,7 @@ def intercepting(modules: list[nn.Module]) -> Iterator[None]:
         patches: list[tuple[Any, str, Any]] = [
             *[(home, name, functions[id(f)]) for home in homes for name, f in vars(home).items() if id(f) in functions],
             (nn.Module, "__getattribute__", _attribute),
+            (nn.Module, "__setattr__", _reported(nn.Module.__setattr__)),
             (torch.autograd.Function, "apply", _function_apply(vars(torch.autograd.Function)["apply"])),
             (nn.RNNBase, "flatten_parameters", _skipped(nn.RNNBase.flatten_parameters)),  # graphmod sees to that.
             (builtins, "len", _length(len)),

@@ -129,6 +129,7 @@ class Tracer(TorchFunctionMode):
         self._outcomes: dict[Expression, bool] = {}
         self._stateful: set[nn.Module] = set()
         self._settings: list[tuple[nn.Module, str]] = []  # The plain attributes that it read.
+        self._assigned: set[str] = set()  # Also with the value that was there, which a later call may not find.
         self._snapshot = snapshot
         self._contexts = internals.autocast_depth(), internals.saved_tensor_hooks()
         self._unfixable: str | None = None  # It counts only if the value was not for an error's message.
@@ -169,6 +170,8 @@ class Tracer(TorchFunctionMode):
             raise CannotOpen(self._unfixable)
         if wrote or tables.outline((args, list(kwargs.values())), id) != nesting:
             raise CannotOpen(f"changes {wrote or 'a list or dict among its arguments'}")
+        if assigned := self._assigned - derived.keys():
+            raise CannotOpen(f"changes the attribute {min(assigned)!r}")
         for tensor in self._held:
             self._expression_of(tensor)
         if shared := [name for module, name in self._settings if module in self._stateful]:
@@ -400,6 +403,10 @@ class Tracer(TorchFunctionMode):
         if module is self._module and name in self._methods:
             return functools.partial(self._call_method, self._methods[name])
         return object.__getattribute__(module, name)
+
+    def write_attribute(self, module: nn.Module, name: str) -> None:
+        if id(module) in self._source.keys:
+            self._assigned.add(name)
 
     # What it does with tensors.
 

@@ -206,6 +206,7 @@ CLOSED = {
     "after it was changed in place through a view": through_data,
     "after it was changed in place|gives other": dropped_in_place,
     "changes 'calls'": counting,
+    "changes the attribute 'calls'": lambda m, x: setattr(m, "calls", m.calls) or m.a(x),
     "changes a parameter or buffer in place": moving,
     "uses a tensor that is not its argument": lambda m, x: m.a(x) + CONSTANT,
     "generator of random numbers": lambda m, x: m.a(x) * (1 + (random.random() > 2)),
