@@ -19,6 +19,7 @@ from torch import Tensor
 from graphmod import internals
 from graphmod.devices import device_kinds
 from graphmod.fusion.batched import Batched
+from graphmod.tables import map_type
 
 Grads = Sequence[Tensor | None]
 
@@ -37,6 +38,9 @@ class _Call:
         ]
         with torch.no_grad():
             packed = batched.pack(inputs)
+            for at, pack in enumerate(batched.packs):
+                if len(pack.places) == 1 and pack.places[0] < len(batched.block.operands):
+                    packed[at] = map_type(Tensor, torch.clone, packed[at])
         pairs = zip(packed, batched.trained_packs, strict=True)
         self.packed = [each.detach().requires_grad_() if trained else each for each, trained in pairs]
         self.values = batched.compute(self.packed)
@@ -70,20 +74,34 @@ class _Call:
                 found[place] = found[place] + grad if place in found else grad
         return found
 
+    @functools.cached_property
+    def _copies(self) -> dict[int, Tensor]:
+        """The inputs as forward had them, by their places. Only weights that all lanes share have not been copied."""
+        found: dict[int, Tensor] = {}
+        for pack, value in zip(self._batched.packs, self.packed, strict=True):
+            if len(pack.places) > 1:
+                found.update(zip(pack.places, pack.lanes(value.detach()), strict=True))
+            elif pack.places[0] < len(self._batched.block.operands) and isinstance(value, Tensor):
+                found[pack.places[0]] = value
+        return found
+
     def _alone(self, at: int, grad: Tensor) -> Grads:
         batched, aliases = self._batched, dict[int, Tensor]()  # One input may have been computed from another.
+        create_graph = torch.is_grad_enabled()
 
         def read(place: int) -> Any:
-            value = self._inputs[place]
-            if _version(value) != self._versions[place] and not batched.is_updated(place):
+            value, is_source = self._inputs[place], place in batched.sources[at]
+            if place in self._copies and not (create_graph and is_source):
+                value = self._copies[place].detach().requires_grad_(is_source)
+            elif _version(value) != self._versions[place]:
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation:"
                     f" an input or weight of the nodes {batched.block.name!r}."
                 )
-            return aliases.setdefault(place, value.view_as(value)) if place in batched.sources[at] else value
+            return aliases.setdefault(place, value.view_as(value)) if is_source else value
 
-        create_graph = torch.is_grad_enabled()
         with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
             for kind, dtype, enabled in self._autocast:
                 stack.enter_context(torch.autocast(kind, dtype, enabled))
@@ -114,7 +132,7 @@ class FusedBranch(torch.autograd.Function):
         return None, *call.gradients(ctx.at, grad)
 
 
-def _note(call: weakref.ref[_Call], at: int, grads: Grads) -> None:
+def _note(call: weakref.ref[_Call], at: int, _: Grads, grads: Grads) -> None:
     if grads[0] is not None and (alive := call()) is not None:
         alive.arrived.setdefault(internals.backward_id(), {})[at] = grads[0]
 
@@ -128,6 +146,6 @@ def run_apart(batched: Batched, inputs: Sequence[Any]) -> list[Tensor]:
     results, weak = batched.copies(results), weakref.ref(call)
     for at, result in enumerate(results):
         if result.grad_fn:
-            result.grad_fn.register_prehook(functools.partial(_note, weak, at))
+            result.grad_fn.register_hook(functools.partial(_note, weak, at))
     batched.commit(inputs, call.packed)
     return results

@@ -50,8 +50,10 @@ class Pack(NamedTuple):
     def split(self, grad: Tensor) -> Sequence[Tensor]:
         if len(self.places) == 1:
             return [grad]
-        grad = grad.contiguous() if self.fresh else _copy(grad, None)
-        return grad.split(self.sizes) if self.sizes else grad.unbind()
+        return self.lanes(grad.contiguous() if self.fresh else _copy(grad, None))
+
+    def lanes(self, value: Tensor) -> Sequence[Tensor]:
+        return value.split(self.sizes) if self.sizes else value.unbind()
 
 
 def _own(grad: Tensor | None) -> Tensor | None:
@@ -221,9 +223,6 @@ class Batched:
                 else:
                     values[step.ref] = self._forms[step].one(*given, *map(read, self._weights[step]))
         return values[result]
-
-    def is_updated(self, place: int) -> bool:
-        return any(place in pack.places for pack in self._updated)
 
     def has_tied_statistics(self, inputs: Sequence[Any]) -> bool:
         statistics = [id(inputs[place]) for pack in self._updated for place in pack.places]

@@ -37,7 +37,7 @@ _OTHERS = words("""
     Unflatten MaxPool1d MaxPool2d AvgPool1d AvgPool2d AdaptiveAvgPool1d AdaptiveAvgPool2d JoinTable Narrow Select
     LayerNorm RMSNorm GroupNorm PReLU
 """)
-_KNOWN = _ACTIVATIONS | _ELEMENTWISE | _OTHERS
+KNOWN = _ACTIVATIONS | _ELEMENTWISE | _OTHERS
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _CONVOLUTIONS: dict[type, Callable[..., Tensor]] = {
     nn.Conv1d: functional.conv1d,
@@ -244,7 +244,7 @@ def _literal(leaf: Any) -> Any:
 def key_of(step: Step, *, any_width: bool = False) -> Any:
     """Equal for standard steps that are alike. None for one that cannot be fused."""
     target = step.target
-    if not step.operands or (type(target) not in _FORMS and not _KNOWN.issuperset(operations_of(target))):
+    if not step.operands or (type(target) not in _FORMS and not KNOWN.issuperset(operations_of(target))):
         return None
     arguments = outline((step.args, step.kwargs), _literal)
     if isinstance(target, Composite):
@@ -277,7 +277,7 @@ def makes_new_tensor(step: Step) -> bool:
     if isinstance(target, nn.Module):
         return standard.makes_fresh_value(target) or bool(weight_places(target))
     if isinstance(target, Composite):
-        return bool(target.operations) and not target.has_branches() and _ELEMENTWISE.issuperset(target.operations)
+        return bool(target.operations) and _ELEMENTWISE.issuperset(target.calls())
     writes = standard.writes_first_operand(target, step.args, step.kwargs)
     return bool(join_of(step)) or (kind_of(target) in _ELEMENTWISE and not writes)
 

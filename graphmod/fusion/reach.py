@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Sequence
 
+import torch
 from torch import nn
 
 from graphmod.fusion import forms
@@ -11,7 +12,8 @@ from graphmod.ir.structure import Composite, Ref
 from graphmod.tables import leaves
 from graphmod.tracing.calls import words
 
-_PASSING = words("hstack vstack dstack mm bmm einsum scaled_dot_product_attention")  # Beside those that can be fused.
+_UNFUSED = words("hstack vstack dstack mm bmm einsum scaled_dot_product_attention")
+_PASSING = forms.KNOWN | _UNFUSED | {"floordiv"}
 
 
 def differentiated(step: Step) -> list[Ref]:
@@ -26,13 +28,14 @@ def _always_passes(step: Step) -> bool:
     """Whether all its operands get a gradient if its result does."""
     if step.kind is not Kind.CALL:
         return True
-    if not step.is_standard() or (isinstance(step.target, Composite) and step.target.has_branches()):
+    target = step.target
+    if not step.is_standard() or leaves((step.args, step.kwargs), torch.dtype):
         return False
-    if isinstance(step.target, nn.Module) and len(step.operands) == 1:
-        return True
-    if not isinstance(step.target, Composite) and kind_of(step.target) in _PASSING:
-        return True
-    return bool(forms.join_of(step)) or forms.key_of(step) is not None
+    if isinstance(target, Composite):
+        return forms.key_of(step) is not None and _PASSING.issuperset(target.calls())
+    if isinstance(target, nn.Module) and len(step.operands) == 1:
+        return not vars(target).get("return_indices")
+    return kind_of(target) in _UNFUSED or bool(forms.join_of(step)) or forms.key_of(step) is not None
 
 
 class Reach:

@@ -28,7 +28,7 @@ from graphmod.importing.tracing import Call, is_variable
 from graphmod.ir import standard
 from graphmod.ir.labels import default_name
 from graphmod.ir.lowering import unchanged
-from graphmod.ir.structure import Declared, Entry, Held, Method, Ref, Structure
+from graphmod.ir.structure import Declared, Entry, Held, Ref, Structure
 from graphmod.tables import leaves, map_type
 from graphmod.tracing.declarations import signature_of_target
 
@@ -200,12 +200,6 @@ def _label(node: Expression, inside: list[Expression]) -> str:
     return (heavy or names)[0]
 
 
-def _measures(expression: Expression) -> bool:
-    if expression.target is getattr:
-        return expression.args[1] in ("dtype", "device")
-    return isinstance(expression.target, Method) and expression.target.name in ("size", "numel")
-
-
 def _call_of(node: Expression, ends: Collection[Expression], calls: set[Expression]) -> tuple[str, Any, Any, Any]:
     """A node's name, target, arguments and keywords."""
     if node in calls or isinstance(node.target, Declared):
@@ -225,7 +219,9 @@ def _call_of(node: Expression, ends: Collection[Expression], calls: set[Expressi
         call = _plain_call(node)
         if standard.is_standard_function(call[0]) or not effects.standard:  # Only glue can vouch for a helper.
             return name, *call
-    read = set(walk([node], lambda each: [] if is_operand(each) or _measures(each) else each.operands))
+    read = set(
+        walk([node], lambda each: [] if is_operand(each) or glue.measures(each.target, each.args) else each.operands)
+    )
     measured = tuple(place for place, operand in enumerate(operands) if operand not in read)
     operations = dict.fromkeys(_operation(each) for each in inside if each.tensor and each.target is not choose)
     target = glue.Glue(

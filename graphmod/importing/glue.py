@@ -1,7 +1,7 @@
 """The nodes of an imported graph that lie between its modules."""
 
 import builtins
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn, Self
 
 import torch
@@ -9,9 +9,10 @@ from torch import nn
 
 from graphmod.errors import Outdated
 from graphmod.importing.blocks import Block, Branch, Operation, outline_of, write_function  # noqa: F401  # Pickles name them here.
+from graphmod.ir.labels import default_name
 from graphmod.ir.lowering import Lowering, Openable
-from graphmod.ir.structure import Composite
-from graphmod.tables import children
+from graphmod.ir.structure import Composite, Method
+from graphmod.tables import children, leaves
 
 
 class Unforeseen(Outdated):
@@ -22,6 +23,13 @@ class Unforeseen(Outdated):
             f"the imported model does not cover this input: a forward in it {self.args[0]}.\n"
             "  Import it again with this input as the example, or keep that module closed with `depth`."
         )
+
+
+def measures(target: Any, args: Any) -> bool:
+    """Whether a call reads only a tensor's size, dtype or device."""
+    if target is getattr:
+        return args[1] in ("dtype", "device")
+    return isinstance(target, Method) and target.name in ("size", "numel")
 
 
 class Glue(Composite):
@@ -42,8 +50,16 @@ class Glue(Composite):
         self.standard, self.pure, self.static = standard, pure, static
         self.function = write_function(block)  # Not at the first call, which a compiler may be following.
 
-    def has_branches(self) -> bool:
-        return any(isinstance(line, Branch) for line in self.block.lines)
+    def calls(self) -> Sequence[str]:
+        names = []
+        for line in self.block.lines:
+            if isinstance(line, Branch):
+                names.append("if")
+            elif leaves((line.args, line.kwargs), torch.dtype):
+                names.append("to")
+            elif not measures(line.target, line.args):
+                names.append(default_name(line.target))
+        return names
 
     def is_guard(self) -> bool:
         return any(each.target is unforeseen or each.target is expect for each in self.block.operations())

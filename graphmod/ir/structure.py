@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -69,8 +69,9 @@ class Composite(Leaf):
     def __call__(self, *operands: Any) -> Any:
         return self.function(*operands)
 
-    def has_branches(self) -> bool:
-        return True
+    def calls(self) -> Sequence[str]:
+        """The names of all that it does, but for reading sizes, dtypes and devices. A branch is an `"if"`."""
+        return ["if"]
 
     def is_guard(self) -> bool:
         """Whether it may find that the steps after it do not suit the call."""

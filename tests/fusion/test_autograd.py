@@ -1,5 +1,7 @@
 """Autograd can tell no fused branch from one that runs alone."""
 
+import contextlib
+import copy
 import weakref
 
 import pytest
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import graphmod as gm
 from tests.fusion.support import (
     LANES,
+    Branches,
     assert_same,
     between,
     declared,
@@ -17,7 +20,7 @@ from tests.fusion.support import (
     products,
     state,
 )
-from tests.support import assert_close
+from tests.support import Function, assert_close, forward_backward
 
 pytestmark = pytest.mark.usefixtures("float64", "any_cost")
 
@@ -85,15 +88,49 @@ def test_backward_from_one_branch_leaves_what_made_the_others_inputs_alone():
     assert_close(*grads)
 
 
-def test_a_weight_of_an_unused_branch_may_change_between_backward_passes():
-    branches = [mlp() for _ in range(LANES)]
-    outputs = declared(branches)[0](torch.randn(4, 6))
-    outputs[0].sum().backward()
-    torch.optim.SGD(branches[0].parameters(), 0.1).step()
-    outputs[1].sum().backward(retain_graph=True)
-    torch.optim.SGD(branches[1].parameters(), 0.1).step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        outputs[1].sum().backward()
+@pytest.mark.parametrize("shared", [False, True])
+def test_backward_from_one_branch_has_the_values_that_forward_had(shared):
+    branches = [mlp()] * 3 if shared else [mlp() for _ in range(3)]
+    (graph, twin), x = declared(branches, apart=shared), torch.randn(4, 6)
+    twin(*[x] * (3 if shared else 1))[0].sum().backward()
+    outputs = graph(*[x] * (3 if shared else 1))
+    x += 1
+    with torch.no_grad():
+        branches[0][0].bias += 1
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="inplace") if shared else contextlib.nullcontext():
+        outputs[0].backward(torch.ones(4, 6))
+    if not shared:
+        assert_close(*[[each.grad for each in model.parameters()] for model in (graph, twin)])
+
+
+def test_a_hook_on_a_results_node_is_obeyed():
+    models, x = declared([mlp() for _ in range(3)]), torch.randn(4, 6)
+    for model in models:
+        outputs = model(x)
+        outputs[1].grad_fn.register_prehook(lambda grads: (2 * grads[0],))
+        torch.cat(outputs).sum().backward()
+    assert_close(*map(state, models))
+
+
+NO_GRADIENT = {
+    "indices": lambda self, y: self.pool(y)[1].sum(),
+    "numel": lambda self, y: torch.numel(y),
+    "stride": lambda self, y: y.stride(1),
+    "bits": lambda self, y: y.view(torch.int64).sum() * 0,
+}
+
+
+@pytest.mark.parametrize("use", NO_GRADIENT)
+def test_a_branch_that_is_read_without_a_gradient_keeps_its_nan(use):
+    def forward(self, x):
+        first, *others = self.heads(x)
+        return sum(others) + NO_GRADIENT[use](self, first)
+
+    net = Function(forward, heads=Branches([mlp() for _ in range(4)]), pool=nn.MaxPool1d(2, return_indices=True))
+    net.heads.branches[0][0].weight.data.fill_(float("nan"))
+    twin, graph = copy.deepcopy(net), gm.from_module(net, (x := torch.randn(4, 6),))
+    assert products(graph, x) == 2
+    assert_close(*[[forward_backward(model, (x,), {}), state(own)] for model, own in ((graph, net), (twin, twin))])
 
 
 def test_a_second_backward_needs_the_graph_retained():
