@@ -84,6 +84,7 @@ def _add_command(commands: Any, name: str, purpose: str) -> argparse.ArgumentPar
     planning = command.add_argument_group("planning", argument_default=argparse.SUPPRESS)
     planning.add_argument("--devices", type=_devices, help="auto, cuda:0,cuda:1, or a number that need not be here")
     planning.add_argument("--machines", type=_whole, help="that a number of devices is spread over")
+    planning.add_argument("--ranks", action="store_true", help="give each of a number of devices its own process")
     planning.add_argument("--strategy", choices=STRATEGIES)
     planning.add_argument("--schedule", choices=SCHEDULES, help="of a pipeline")
     planning.add_argument("--mesh", type=_mesh, help="sizes of axes: pipeline=2,shard=4,tensor=8")

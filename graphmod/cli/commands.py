@@ -26,7 +26,7 @@ from graphmod.tables import map_type
 from graphmod.tracing.shapes import concrete, spec_of_input
 
 _PLANNING = (
-    *("devices", "machines", "strategy", "mesh", "schedule"),
+    *("devices", "machines", "ranks", "strategy", "mesh", "schedule"),
     *("memory", "microbatches", "loss", "optimizer", "autocast"),
 )
 
@@ -121,11 +121,11 @@ def _prepare(options: Namespace, *, needs_plan: bool) -> tuple[Subject, Plan | N
 
 
 def _with_hardware(settings: dict[str, Any]) -> dict[str, Any]:
-    machines = settings.pop("machines", None)
+    layout = {name: settings.pop(name) for name in ("machines", "ranks") if name in settings}
     if isinstance(settings.get("devices"), int):
-        settings["hardware"] = Hardware(devices=settings.pop("devices"), machines=machines or 1)
-    elif machines:
-        raise Mistake("--machines goes with a number of devices, such as --devices 16.")
+        settings["hardware"] = Hardware(devices=settings.pop("devices"), **layout)
+    elif layout:
+        raise Mistake(f"--{next(iter(layout))} goes with a number of devices, such as --devices 16.")
     return settings
 
 

@@ -147,6 +147,7 @@ def test_an_example_opens_a_plain_module_and_is_run(command):
         ("plan net.py:graph --memory 10B --devices 2", 1, "10 B"),
         ("plan net.py:graph --devices gpu", 1, "gpu"),
         ("plan net.py:graph --machines 2", 1, "a number of devices"),
+        ("plan net.py:graph --ranks", 1, "--ranks goes with a number of devices"),
         ("plan net.py:graph --loss Linear", 2, "a loss of torch.nn"),
     ],
 )
@@ -183,3 +184,9 @@ def test_the_console_script_runs_where_only_ascii_can_be_shown(command, monkeypa
         [sys.executable, "-m", "graphmod", "summary", "net.py:graph"], capture_output=True, check=True
     )
     assert b"\\u9690" in done.stdout
+
+
+def test_sharded_weights_can_be_planned_for_one_machine(command):
+    status, output, _ = command("plan net.py:graph --devices 2 --ranks --mesh shard=2 --batch 8 --json")
+    plan = gm.Plan.from_json(output)
+    assert status == 0 and plan.ranks and any(node.sharding == "gathered" for node in plan.nodes)
