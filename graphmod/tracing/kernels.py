@@ -41,6 +41,7 @@ class MetaKernels(internals.TorchDispatchMode):
         self._twin = twin
         self.random = False
         self.written: set[int] = set()  # Storages.
+        self._kept: list[torch.UntypedStorage] = []  # A later storage could otherwise get a temporary's id.
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -57,6 +58,7 @@ class MetaKernels(internals.TorchDispatchMode):
         if not internals.returns_fresh_tensors(func):
             written = leaves(internals.written_arguments(func, args, kwargs), torch.Tensor)
             self.written.update(map(internals.storage_id, written))
+            self._kept += [each.untyped_storage() for each in written]
             return self._run(func, args, kwargs)
         key = (func, torch.get_default_dtype(), outline((args, kwargs), _key))
         if key not in _memo:

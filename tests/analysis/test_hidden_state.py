@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import graphmod as gm
+from graphmod.internals import storage_id
+from graphmod.tracing.kernels import MetaKernels
 from tests.support import (
     Function,
     assert_close,
@@ -91,6 +93,13 @@ def test_spectral_norm_iterates_once_and_stays_split(devices):
     for _ in range(3):
         assert_same_call(model, reference, torch.randn(8, 3))
     assert_wholly_split(model, len(devices))
+
+
+def test_a_write_to_a_temporary_is_not_taken_for_one_to_a_later_tensor():
+    with MetaKernels(lambda tensor: tensor) as kernels:
+        for _ in range(50):
+            torch.empty(3).fill_(1)
+    assert kernels.written.isdisjoint(map(storage_id, [torch.empty(3, device="meta") for _ in range(500)]))
 
 
 def test_an_embedding_that_renormalises_its_rows_does_so_in_the_original(devices):
