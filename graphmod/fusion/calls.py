@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from types import SimpleNamespace
 from typing import Any, Protocol, Self
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from graphmod import internals, observers
 from graphmod.calls.inline import inline
-from graphmod.devices import device_kinds
+from graphmod.calls.signatures import call_modes, tensor_facts
 from graphmod.fusion import forms
 from graphmod.fusion.backward import run_apart
 from graphmod.fusion.batched import Batched
@@ -24,7 +25,7 @@ from graphmod.ir.steps import Step
 from graphmod.ir.structure import Ref
 from graphmod.tables import LITERALS
 
-_FACTS = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+UNTRAILED = SimpleNamespace(trail=None)  # The context of code that keeps no trail.
 _PLAIN = {Tensor, nn.Parameter}
 _MOST_SIGNATURES = 256
 
@@ -134,8 +135,7 @@ class FusedCall(BlockCall):
             return None
         strides = map(Tensor.stride, tensors[: len(operands) - len(literals)])
         settings = map(operator.getitem, *self._settings) if self._settings else ()
-        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in device_kinds()]
-        return torch.is_grad_enabled(), *autocast, *literals, *strides, *map(_FACTS, tensors), *settings
+        return *call_modes(), *literals, *strides, *map(tensor_facts, tensors), *settings
 
     def _decide(self, inputs: list[Any]) -> tuple[Batched, list[int]] | None:
         """With the place of each of the block's results among its own."""
@@ -166,9 +166,7 @@ def _run(batched: Batched, inputs: list[Any]) -> Sequence[Tensor]:
 
 def _call_of(block: Block, names: dict[Ref, str]) -> BlockCall:
     builder = Builder(names)
-    builder.placeholder("context")
-    for ref in block.operands:
-        builder.input(ref)
+    builder.parameters("context", block.operands)
     for step in block.steps:
         builder.values[step.ref] = builder.attribute_to(step, inline(builder, step))
     return (SlicesCall if block.slices else FusedCall)(block, builder.finish(block.results))

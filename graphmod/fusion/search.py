@@ -149,8 +149,10 @@ class _Search:
         seeds = [lanes for members in self._classes(key) for lanes in self._independent(members) if len(lanes) > 1]
         for lanes in sorted(seeds, key=lambda lanes: max(self._upstream[at].bit_count() for at in lanes)):
             free = [at for at in lanes if at not in self._taken]
-            if len(free) > 1 and not forms.is_entry(self._steps[free[0]]):
-                _ = self._accept(self._grow(free, draws=True)) or self._accept(self._grow(free, draws=False))
+            if len(free) < 2 or forms.is_entry(self._steps[free[0]]):
+                continue
+            if not self._accept(self._grow(free, draws=True)):
+                self._accept(self._grow(free, draws=False))
 
     def _independent(self, members: list[int]) -> list[list[int]]:
         """Each member goes one level above the highest that it depends on."""

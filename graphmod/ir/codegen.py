@@ -171,6 +171,13 @@ class Builder:
     def input(self, ref: Ref) -> None:
         self.values[ref] = self.placeholder(self.names[ref])
 
+    def parameters(self, context: str, refs: Sequence[Ref]) -> fx.Node:
+        """The function takes a `context`, whose node is returned, and then the values of `refs`."""
+        node = self.placeholder(context)
+        for ref in refs:
+            self.input(ref)
+        return node
+
     def attribute(self, value: Any, name: str, path: str = "") -> fx.Node:
         return self.graph.create_node("get_attr", self._key(value, name) + path)
 

@@ -42,6 +42,7 @@ def is_standard_function(function: Any) -> bool:
 
 
 def is_standard_module(module: nn.Module) -> bool:
+    """A replica may hold its own `forward` as an attribute, to skip the search for hooks."""
     return all(
         is_standard_layer(inner)
         and all(

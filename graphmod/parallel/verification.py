@@ -26,11 +26,10 @@ from graphmod.runtime.run import Run
 from graphmod.sharding.shards import Shards
 from graphmod.sharding.transfers import move
 from graphmod.tables import leaves, map_type
-from graphmod.tolerances import FLOOR, TOLERANCES
+from graphmod.tolerances import FLOOR, TOLERANCES, is_inexact
 from graphmod.tracing.mirror import attributes_of, put_back
 from graphmod.tracing.snapshot import Snapshot
 
-# Relative to a tensor's norm. Rounding differs with the order of a sum, and grows with depth.
 Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -77,12 +76,8 @@ class Report:
         return "\n  ".join(map(str, lines + [f"and {len(self.differences) - 5} more"] * (len(self.differences) > 5)))
 
 
-def _is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
 def _doubled(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64)) if _is_inexact(tensor) else tensor
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64)) if is_inexact(tensor) else tensor
 
 
 @contextlib.contextmanager
@@ -204,7 +199,7 @@ def _compare(executor: Executor, loss: Any, call: tuple[Any, Any, Any], convert:
     loosest = max((TOLERANCES.get(dtype, 0) for dtype in steady.precisions), default=0)
     largest: dict[str, float] = {}
     for (kind, _), tensors in expected.items():
-        largest[kind] = max([largest.get(kind, 0.0), *[_size(each) for each in tensors if _is_inexact(each)]])
+        largest[kind] = max([largest.get(kind, 0.0), *[_size(each) for each in tensors if is_inexact(each)]])
     differences, errors = [], []
     for (kind, name), wanted in expected.items():
         got = actual.get((kind, name), [])
@@ -215,7 +210,7 @@ def _compare(executor: Executor, loss: Any, call: tuple[Any, Any, Any], convert:
             gap = (_numbers(one) - _numbers(other)).abs()
             errors.append(float(gap.max()) if gap.numel() else 0.0)
             scale = _size(one) + (FLOOR * largest[kind] if kind != "value" else 0)
-            tolerance = max(loosest, TOLERANCES.get(one.dtype.to_real(), 0)) if _is_inexact(one) else 0
+            tolerance = max(loosest, TOLERANCES.get(one.dtype.to_real(), 0)) if is_inexact(one) else 0
             if errors[-1] and float(gap.square().mean().sqrt()) > tolerance * scale:
                 differences.append(Difference(_source(run, kind, name), kind, name, errors[-1]))
     return Report(tuple(differences), len(errors), max(errors, default=0.0))
@@ -245,7 +240,7 @@ def _verify(executor: Executor, loss: Any, inputs: Any, named: Any, target: Any)
         raise GraphError("verify was given a target, but the model has no loss.")
     report = _compare(executor, loss, (inputs, named, target), torch.Tensor.detach)
     given = leaves([*executor.module.parameters(), inputs, named], torch.Tensor)
-    if all(each.dtype.to_real() is torch.float64 for each in given if _is_inexact(each)):
+    if all(each.dtype.to_real() is torch.float64 for each in given if is_inexact(each)):
         return report
     # Rounding hides a small fault, and flips a ReLU here and there, which looks like a large one in its gradient.
     try:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from graphmod.calls.replicas import Replica, State
 from graphmod.calls.shard import ShardContext
 from graphmod.calls.whole import Turn
 from graphmod.fusion.blocks import Block
-from graphmod.fusion.calls import write_block
+from graphmod.fusion.calls import UNTRAILED, write_block
 from graphmod.ir.codegen import Builder, Code
 from graphmod.ir.steps import Kind, Step
 from graphmod.ir.structure import Ref
@@ -29,8 +28,6 @@ from graphmod.replay.graphs import graph_class
 from graphmod.replay.part import Part, Site, reason_against
 from graphmod.tables import Leaf, leaves
 from graphmod.tracing.entry_check import EntryCheck
-
-_UNTRAILED = SimpleNamespace(trail=None)
 
 
 class Mirrored:
@@ -62,7 +59,7 @@ class Mirrored:
             finally:
                 self._replica.bind(self.state, earlier)
 
-        plain = functools.partial(bound, functools.partial(self._code, _UNTRAILED))
+        plain = functools.partial(bound, functools.partial(self._code, UNTRAILED))
         return plain, None if self._context.compile is None else functools.partial(bound, self._compiled)
 
     @functools.cached_property
@@ -83,9 +80,7 @@ class Mirrored:
     @functools.cached_property
     def _code(self) -> Code:
         builder, results = Builder(self._context.names), self._subgraph.results
-        context = builder.placeholder("context")
-        for ref in self._subgraph.operands:
-            builder.input(ref)
+        context = builder.parameters("context", self._subgraph.operands)
         steps = [step for step in self.steps if step.kind is Kind.CALL]  # The usual call has checked the shapes.
         for step in self._context.fuser.arrange(
             steps, lambda each: each.is_standard() and not self._overwritten(each), results

@@ -285,9 +285,7 @@ class SplitStage:
                 self._write_gathering(builder, shard, item, operand)
             elif manners[item.steps[0]] == _REPLAYED:
                 inner = Builder(self._context.names)
-                own = inner.placeholder("shard")
-                for ref in item.operands:
-                    inner.input(ref)
+                own = inner.parameters("shard", item.operands)
                 self._write_run(inner, own, item, lambda _, ref, inner=inner: inner.values[ref], compiled)  # type: ignore[misc]
                 draws = any(self.calls[step].draws for step in item.steps)
                 self.parts.write(builder, item, inner.finish(item.results), shard, _read(item, operand), draws=draws)

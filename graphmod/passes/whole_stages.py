@@ -87,25 +87,19 @@ class WholeStage:
             if not step.is_standard() and (reason := audit(step, check)):
                 self.watched[step] = reason
         self.parts.review([step for step in self.steps if step.kind in (Kind.CALL, Kind.CHECK)])
-        builder, turn = self._begin(self.operands)
+        builder = Builder(self._context.names)
+        turn = builder.parameters("turn", self.operands)
         replayed = set(self.parts.steps)
         for run in subgraphs(self.steps, lambda step: 1 + (step in replayed), self.results):
             assert isinstance(run, Subgraph)
             if run.steps[0] in replayed:
-                inner, own = self._begin(run.operands)
-                self._write_run(inner, own, run, check, inlines)
+                inner = Builder(self._context.names)
+                self._write_run(inner, inner.parameters("turn", run.operands), run, check, inlines)
                 given = [builder.values[ref] for ref in run.operands]
                 self.parts.write(builder, run, inner.finish(run.results), turn, given, device=self.device)
             else:
                 self._write_run(builder, turn, run, check, inlines)
         self.code = builder.finish(self.results)
-
-    def _begin(self, operands: Sequence[Ref]) -> tuple[Builder, fx.Node]:
-        builder = Builder(self._context.names)
-        turn = builder.placeholder("turn")
-        for ref in operands:
-            builder.input(ref)
-        return builder, turn
 
     def _write_run(self, builder: Builder, turn: fx.Node, run: Subgraph, check: EntryCheck, inlines: bool) -> None:
         devices = self._devices(run.steps, check) if self._context.rank is None else {}
@@ -125,10 +119,12 @@ class WholeStage:
             """Workers that run side by side have a random stream for each step."""
             return devices.get(step.ref) if inlines or type(step.target) is not nn.Dropout else None
 
-        items: Iterable[Step | Block | Subgraph] = subgraphs(run.steps, self._can_compile, run.results)
-        for item in (
-            self._context.fuser.arrange(run.steps, place, run.results) if self._context.compile is None else items
-        ):
+        items: Iterable[Step | Block | Subgraph]
+        if self._context.compile is None:
+            items = self._context.fuser.arrange(run.steps, place, run.results)
+        else:
+            items = subgraphs(run.steps, self._can_compile, run.results)
+        for item in items:
             if isinstance(item, Subgraph):
                 step, call = self._call(item)
                 given = [builder.values[ref] for ref in item.operands]

@@ -5,11 +5,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from graphmod.tolerances import FLOOR, TOLERANCES
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+from graphmod.tolerances import FLOOR, TOLERANCES, is_inexact
 
 
 def _size(tensor: Tensor) -> float:
@@ -24,14 +20,14 @@ def first_difference(
     """Its place, if there is one. `precisions` are those in which the step computes."""
     if len(expected) != len(found):
         return 0
-    floor = FLOOR * max((_size(each) for each in expected if each is not None and _is_inexact(each)), default=0)
+    floor = FLOOR * max((_size(each) for each in expected if each is not None and is_inexact(each)), default=0)
     loosest = max((TOLERANCES.get(dtype.to_real(), 0) for dtype in precisions), default=0)
     for place, (one, other) in enumerate(zip(expected, found, strict=True)):
         if one is None or other is None:
             same = one is other
         elif (one.shape, one.dtype) != (other.shape, other.dtype):
             same = False
-        elif _is_inexact(one):
+        elif is_inexact(one):
             in_tf32 = one.is_cuda and one.dtype is torch.float32  # It has as many digits as float16.
             tolerance = max(loosest, TOLERANCES.get(torch.float16 if in_tf32 else one.dtype.to_real(), 0))
             close = _size(one.detach() - other) <= tolerance * max(_size(one), floor)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from graphmod import internals
 from graphmod.calls.intermediates import guarded
 from graphmod.calls.randomness import rewinder
-from graphmod.devices import device_kinds
+from graphmod.calls.signatures import call_modes, tensor_facts
 from graphmod.fusion.switch import is_unfused, is_watched
 from graphmod.ir.steps import Step
 from graphmod.replay.backward import Loan, Replayed
@@ -29,7 +29,6 @@ from graphmod.tables import LITERALS, leaves, outline, refill
 from graphmod.tracing.audit import audit
 from graphmod.tracing.entry_check import EntryCheck
 
-_FACTS = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 _HOOKS = operator.attrgetter(internals.GRADIENT_HOOKS[0])
 _MOST_CHECKS = 4
 _MOST_SIGNATURES = 4  # For one kind of call and one worker.
@@ -76,7 +75,7 @@ class _Entry:
 
 def _leaf_key(leaf: Any) -> Any:
     if type(leaf) in (Tensor, nn.Parameter) and leaf.layout is torch.strided and not leaf.is_nested:
-        return _FACTS(leaf), leaf.stride(), leaf.is_conj(), leaf.is_neg()
+        return tensor_facts(leaf), leaf.stride(), leaf.is_conj(), leaf.is_neg()
     if isinstance(leaf, LITERALS):
         return type(leaf), leaf
     raise TypeError(leaf)
@@ -84,8 +83,7 @@ def _leaf_key(leaf: Any) -> Any:
 
 def _settings() -> Hashable:
     """Those by which kernels are chosen."""
-    autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in device_kinds()]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), is_unfused(), *autocast, *internals.kernel_flags()
+    return *call_modes(), torch.get_default_dtype(), is_unfused(), *internals.kernel_flags()
 
 
 def _check_of(steps: Sequence[Step]) -> tuple[EntryCheck, dict[Step, str]]:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from graphmod.calls.protection import Protection
 from graphmod.calls.recompute import recomputed
 from graphmod.devices import accelerators
 from graphmod.fusion.blocks import Block
-from graphmod.fusion.calls import write_block
+from graphmod.fusion.calls import UNTRAILED, write_block
 from graphmod.fusion.search import Fuser
 from graphmod.ir import standard
 from graphmod.ir.codegen import Builder, Code
@@ -24,7 +23,6 @@ from graphmod.ir.structure import Entry, Ref
 from graphmod.tables import leaves
 
 _device = operator.attrgetter("device")
-_UNTRAILED = SimpleNamespace(trail=None)
 
 
 def _generate(lowered: Lowered) -> Code:
@@ -40,7 +38,7 @@ def _generate(lowered: Lowered) -> Code:
 
     for step in Fuser(lowered).arrange(lowered.steps, is_inlined, leaves(lowered.outputs, Ref)):
         if isinstance(step, Block):
-            context, given = builder.attribute(_UNTRAILED, "context"), [builder.values[ref] for ref in step.operands]
+            context, given = builder.attribute(UNTRAILED, "context"), [builder.values[ref] for ref in step.operands]
             write_block(builder, step, context, given)
             continue
         name = step.origin.name
